@@ -1,0 +1,18 @@
+"""Sear: GGUF models and fused VAEs for ComfyUI, on kernels checked and timed on your own GPU."""
+
+from typing import Any
+
+WEB_DIRECTORY = "./web"
+
+
+def comfy_entrypoint() -> Any:
+    # Imported here so that the package also works where ComfyUI is absent.
+    try:
+        from .nodes import SearExtension
+    except Exception:
+        import logging
+
+        # ComfyUI reduces a failing entry point to one line.
+        logging.exception("Sear could not load. Run `pip install -r requirements.txt` in its folder.")
+        raise
+    return SearExtension()
