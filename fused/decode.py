@@ -1,0 +1,10 @@
+"""Rows of GGUF blocks to dense rows, in torch."""
+
+import torch
+
+from ..gguf import BLOCK_TYPES, dequantize
+
+
+def decode(raw: torch.Tensor, type_name: str, dtype: torch.dtype) -> torch.Tensor:
+    """uint8 [rows, row bytes] to a new [rows, K]."""
+    return dequantize(raw, type_name, (raw.shape[0], BLOCK_TYPES[type_name].weights(raw.shape[1])), dtype)
