@@ -1,0 +1,43 @@
+"""Gives an op its two ways in: straight to the dispatcher when eager, and as an opaque custom op when traced."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .dispatcher import DISPATCHER
+from .op import Op
+from .policy import Settings
+
+# The pack can be imported twice, as a drop-in and from pip, and a second custom op would replace the first.
+NAMESPACE = f"sear_{zlib.crc32(__name__.encode()):08x}"
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def expose(op: Op, parameters: str, returns: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `call(settings, *args)`. `fake` takes the op's arguments and gives its output's shape and strides."""
+
+    def body(*args: Any) -> Any:
+        hashable = [tuple(arg) if isinstance(arg, list) else arg for arg in args[:-2]]
+        return DISPATCHER.call(op, Settings(*args[-2:]), *hashable)
+
+    custom_op = torch.library.custom_op(
+        f"{NAMESPACE}::{op.name}",
+        body,
+        mutates_args=[parameters.split(",")[i].split()[-1] for i in op.overwrites],
+        schema=f"({parameters}, str precision, str backend) -> {returns}",
+    )
+    custom_op.register_fake(lambda *args: fake(*args[:-2]))
+
+    def call(settings: Settings, *args: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return custom_op(*args, settings.precision, settings.backend)
+        if type(args[0]) in _PLAIN and not (
+            args[0].is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        ):
+            return DISPATCHER.call(op, settings, *args)  # a custom op's own overhead would be several times this
+        with DISPATCHER.frozen():
+            return custom_op(*args, settings.precision, settings.backend)
+
+    return call

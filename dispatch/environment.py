@@ -1,0 +1,133 @@
+"""The device, the back ends and the library versions that a choice depends on."""
+
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    type: str
+    name: str
+    capability: tuple[int, int] | None = None  # NVIDIA only: ROCm also calls itself "cuda"
+    shared_memory: int = 0
+    l2_cache: int = 0
+    memory: int = 0
+
+
+@functools.cache
+def describe_device(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(device.type, device.type)
+    card = torch.cuda.get_device_properties(device)
+    return Device(
+        "cuda",
+        card.name,
+        None if torch.version.hip else (card.major, card.minor),
+        getattr(card, "shared_memory_per_block_optin", 0) or 64 << 10,
+        card.L2_cache_size,
+        card.total_memory,
+    )
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _import(name: str) -> tuple[Any, str]:
+    try:
+        return importlib.import_module(name), ""
+    except Exception as error:  # a broken install raises all sorts
+        return None, f"{type(error).__name__}: {error}"
+
+
+def triton_problem() -> str | None:
+    module, failure = _import("triton")
+    if module is None:
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f"needs Triton ({failure}); install the {package} version that matches your torch"
+    return None
+
+
+def kitchen_problem(function: str | None = None) -> str | None:
+    module, failure = _import("comfy_kitchen")
+    if module is None:
+        return f"needs comfy-kitchen ({failure}); install ComfyUI's requirements"
+    cuda = module.registry.list_backends().get("cuda", {})
+    if not cuda.get("available"):
+        return f"needs comfy-kitchen's CUDA back end ({cuda.get('unavailable_reason') or 'not loaded'})"
+    if cuda.get("disabled"):
+        return "needs comfy-kitchen's CUDA back end, which ComfyUI turns off unless torch is built for CUDA 13 or later"
+    if function is not None and function not in cuda["capabilities"]:
+        return f"needs a comfy-kitchen with {function}, got {_kitchen_version()}"
+    return None
+
+
+def _kitchen_version() -> str | None:
+    try:
+        return importlib.metadata.version("comfy-kitchen")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+@functools.cache
+def versions() -> dict[str, Any]:
+    return {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or torch.version.hip,
+        "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
+        "triton": getattr(_import("triton")[0], "__version__", None),
+        "kitchen": _kitchen_version(),
+    }
+
+
+@functools.cache
+def source_digest() -> str:
+    """Covers the kernels, their references, their launch plans and the rules that judged them."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted([*root.glob("fused/*.py"), *root.glob("dispatch/**/*.py"), root / "gguf" / "blocks.py"]):
+        digest.update(path.read_text(encoding="utf-8").encode())  # as text, so that line endings do not count
+    return digest.hexdigest()[:16]
+
+
+def fingerprint(device: Device) -> dict[str, Any]:
+    return {"device": device.name, **versions(), "source": source_digest()}
+
+
+_MATMUL, _CUDNN = torch.backends.cuda.matmul, torch.backends.cudnn
+# From torch 2.9 on, reading the older TF32 switches raises once anyone has set the newer ones.
+_NEW_TF32_SWITCHES = hasattr(_CUDNN, "conv")
+FLAG_NAMES = ("tf32 matmul", "tf32 conv", "fp16 accumulation")
+
+
+def host_flags() -> tuple[bool, bool, bool]:
+    """Process-wide switches that change what torch's own path computes, in the order of FLAG_NAMES."""
+    if _NEW_TF32_SWITCHES:
+        matmul, conv = _MATMUL.fp32_precision == "tf32", _CUDNN.conv.fp32_precision == "tf32"
+    else:
+        matmul, conv = _MATMUL.allow_tf32, _CUDNN.allow_tf32
+    return matmul, conv, _MATMUL.allow_fp16_accumulation
+
+
+def device_report(device: Device) -> dict[str, Any]:
+    return {**asdict(device), "capability": list(device.capability) if device.capability else None}
+
+
+def backends_report(device: Device) -> dict[str, Any]:
+    no_gpu = None if device.type == "cuda" else f"needs a CUDA GPU, got {device.type}"
+    problems = {"triton": no_gpu or triton_problem(), "kitchen": no_gpu or kitchen_problem(), "torch": None}
+    report = {
+        name: {"available": problem is None, "version": versions()[name], "reason": problem}
+        for name, problem in problems.items()
+    }
+    report["torch"].update(cuda=versions()["cuda"], cudnn=versions()["cudnn"])
+    return report

@@ -1,0 +1,59 @@
+"""Holds a candidate's declared needs against one call. A refusal is a sentence."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from .environment import Device, interpreting, kitchen_problem, triton_problem
+from .op import Candidate, Needs, Traits
+from .policy import Settings
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def refusal(
+    candidate: Candidate, tensors: Sequence[torch.Tensor], traits: Traits, device: Device, settings: Settings
+) -> str | None:
+    needs = candidate.needs
+    if settings.backend == "torch":
+        return "backend is set to torch"
+    if needs.lossy and settings.precision != "fast":
+        return "is lossy, so it needs precision fast"
+    if not needs.autograd and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return "has no gradient, and the input requires one"
+    if any(tensor.numel() == 0 for tensor in tensors):
+        return "needs a non-empty input"
+    # Triton's interpreter runs kernels on the CPU, slowly: only for those who ask for Triton by name.
+    interpreted = candidate.backend == settings.backend == "triton" and interpreting()
+    return (
+        (None if interpreted else _device_refusal(needs, device))
+        or (triton_problem() if candidate.backend == "triton" else None)
+        or (kitchen_problem(needs.kitchen_op) if needs.kitchen_op else None)
+        or next(_call_refusals(needs, traits), None)
+    )
+
+
+def _device_refusal(needs: Needs, device: Device) -> str | None:
+    if needs.gpu and device.type != "cuda":
+        return f"needs a CUDA GPU, got {device.type}"
+    if needs.capability and (device.capability or (0, 0)) < needs.capability:
+        got = "sm_{}{}".format(*device.capability) if device.capability else device.name
+        return "needs an NVIDIA GPU of sm_{}{} or later, got {}".format(*needs.capability, got)
+    if needs.shared_memory > device.shared_memory:
+        return f"needs {needs.shared_memory >> 10} KB of shared memory, got {device.shared_memory >> 10}"
+    return None
+
+
+def _call_refusals(needs: Needs, traits: Traits) -> Iterator[str]:
+    if traits.dtype not in needs.dtypes:
+        yield f"needs {' or '.join(map(dtype_name, needs.dtypes))}, got {dtype_name(traits.dtype)}"
+    for name, factor in needs.multiples.items():
+        if traits.sizes[name] % factor:
+            yield f"needs {name} to be a multiple of {factor}, got {traits.sizes[name]}"
+    for name, limit in needs.at_most.items():
+        if traits.sizes[name] > limit:
+            yield f"needs {name} to be at most {limit}, got {traits.sizes[name]}"
+    yield from (f"needs {required}" for required in needs.layout if required not in traits.layout)
+    yield from (f"cannot fuse the {epilogue}" for epilogue in traits.epilogues if epilogue not in needs.epilogues)

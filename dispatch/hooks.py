@@ -1,0 +1,23 @@
+"""What the dispatcher needs from the program around it. The defaults suit a plain script."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+
+def _free_memory(device: torch.device) -> float:
+    if device.type != "cuda":
+        return float("inf")
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@dataclass(frozen=True)
+class HostHooks:
+    scratch_budget: Callable[[torch.device], float] = _free_memory  # bytes
+    check_cancel: Callable[[], None] = lambda: None  # raises to abandon a selection
+    is_out_of_memory: Callable[[Exception], bool] = lambda error: isinstance(error, torch.OutOfMemoryError)
+    cache_dir: Callable[[], Path | None] = lambda: None  # SEAR_CACHE_DIR overrides it; None saves nothing
+    may_capture: Callable[[], bool] = lambda: True  # whether allocating during CUDA-graph capture is safe

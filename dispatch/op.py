@@ -1,0 +1,71 @@
+"""What an op and its candidates declare to the dispatcher."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A candidate's requirements. `multiples` and `at_most` name entries of `Traits.sizes`."""
+
+    gpu: bool = True
+    capability: tuple[int, int] | None = None  # an NVIDIA compute capability, or later
+    shared_memory: int = 0
+    dtypes: tuple[torch.dtype, ...] = FLOATS
+    multiples: Mapping[str, int] = field(default_factory=dict)
+    at_most: Mapping[str, int] = field(default_factory=dict)
+    layout: tuple[str, ...] = ()
+    epilogues: tuple[str, ...] = ()  # those that it can fuse
+    lossy: bool = False
+    autograd: bool = False  # whether gradients flow through it
+    kitchen_op: str | None = None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    run: Callable[..., Any]
+    needs: Needs = Needs()
+    workspace: float = 1.0  # its peak allocation, in units of `Traits.scratch`
+
+    @property
+    def backend(self) -> str:
+        return self.name.partition(".")[0]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """One call, as the gates see it."""
+
+    bucket: str  # calls with the same text share a choice
+    dtype: torch.dtype
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    layout: tuple[str, ...] = ()  # the properties that hold
+    epilogues: tuple[str, ...] = ()
+    scratch: int = 0  # bytes
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A float64 reference for sampled [rows, columns] of the output, and the way to take that sample."""
+
+    reference: torch.Tensor
+    sample: Callable[..., torch.Tensor]  # takes the result, or the arguments that the op overwrites
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Candidates, `describe` and `probe` all take the op's arguments, of which the first is a tensor."""
+
+    name: str
+    established: Candidate  # the stock torch path: never gated, and the yardstick for error and time
+    challengers: tuple[Candidate, ...]  # in the order that SEAR_TUNE=off prefers
+    describe: Callable[..., Traits]  # raises ValueError for arguments that do not fit together
+    probe: Callable[..., Probe]
+    overwrites: tuple[int, ...] = ()  # positions of the arguments changed in place

@@ -1,0 +1,59 @@
+"""Helpers for declaring ops."""
+
+import functools
+import importlib
+import itertools
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import fused
+
+ALIGNED = "16-byte alignment"
+DENSE_VECTORS = "contiguous scales and biases"
+INT32_MAX = 2**31 - 1
+# float64 elements that a reference may expand at once: 32 MiB.
+REFERENCE_CHUNK = 1 << 22
+
+
+def triton_launcher(module: str, function: str) -> Callable[..., Any]:
+    """A function of fused/<module>.py, which is imported on the first call because that imports Triton."""
+    load = functools.cache(lambda: getattr(importlib.import_module(f".{module}", fused.__name__), function))
+    return lambda *args: load()(*args)
+
+
+def ceiling(size: int) -> int:
+    """The power of two that stands for `size` in a bucket."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def holding(properties: Mapping[str, bool]) -> tuple[str, ...]:
+    return tuple(text for text, holds in properties.items() if holds)
+
+
+def present(**tensors: torch.Tensor | None) -> tuple[str, ...]:
+    return tuple(name for name, tensor in tensors.items() if tensor is not None)
+
+
+def aligned(*tensors: torch.Tensor | None) -> bool:
+    return all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
+
+
+def contiguous(*tensors: torch.Tensor | None) -> bool:
+    return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+
+
+def expect(name: str, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """Kernels trust their arguments' shapes, so a mismatch must stop here."""
+    if tensor is not None and (tuple(tensor.shape) != tuple(shape) or tensor.dtype != dtype):
+        raise ValueError(f"{name} must be {dtype} {list(shape)}, got {tensor.dtype} {list(tensor.shape)}")
+
+
+def sample_points(sizes: Sequence[int], scattered: int, device: torch.device) -> tuple[torch.Tensor, ...]:
+    """One index tensor per axis: every mix of each axis's two ends and middle, then some points anywhere."""
+    marks = [sorted({0, min(1, size - 1), size // 2, max(size - 2, 0), size - 1}) for size in sizes]
+    own = random.Random(0)  # leaves the global generators alone
+    points = [*itertools.product(*marks), *([own.randrange(size) for size in sizes] for _ in range(scattered))]
+    return torch.tensor(points, device=device).unbind(1)

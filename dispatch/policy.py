@@ -1,0 +1,59 @@
+"""The user's settings, and how much error each precision allows."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+PRECISIONS = ("strict", "fast")
+BACKENDS = ("auto", "triton", "kitchen", "torch")
+
+L2_FACTOR, L2_FLOOR = 1.1, 1e-5
+WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4
+LOSSY_ROW_BOUND = 2e-2
+
+
+class Settings(NamedTuple):
+    precision: str = "strict"
+    backend: str = "auto"
+
+    def check(self) -> None:
+        for name, value, allowed in (("precision", self.precision, PRECISIONS), ("backend", self.backend, BACKENDS)):
+            if value not in allowed:
+                raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+
+
+class Error(NamedTuple):
+    l2: float  # relative
+    worst: float  # the worst element, relative to the reference's RMS
+    worst_row: float  # relative L2 of the worst row
+
+
+def decidable(reference: torch.Tensor) -> bool:
+    return bool(reference.isfinite().all() and reference.any())
+
+
+def measure(got: torch.Tensor, reference: torch.Tensor) -> Error:
+    """Compare [rows, columns] samples with their float64 reference."""
+    difference = got.double() - reference
+    norm = reference.norm()
+    row_errors = difference.norm(dim=1)
+    # A row that should be zero, as padding is, passes only if it is zero.
+    rows = torch.where(row_errors == 0, 0.0, row_errors / reference.norm(dim=1))
+    worst = difference.abs().max() * math.sqrt(reference.numel()) / norm
+    return Error(*torch.stack([difference.norm() / norm, worst, rows.max()]).tolist())
+
+
+def violation(error: Error, stock: Error, lossy: bool) -> str | None:
+    """Why this error is too large, if it is. Written so that NaN fails."""
+    if lossy:
+        limits = [("the worst row's error", error.worst_row, LOSSY_ROW_BOUND)]
+    else:
+        limits = [
+            ("relative error", error.l2, max(L2_FACTOR * stock.l2, L2_FLOOR)),
+            ("the worst element's error", error.worst, max(WORST_FACTOR * stock.worst, WORST_FLOOR)),
+        ]
+    for what, value, limit in limits:
+        if not value <= limit:
+            return f"{what} is {value:.2e}, above the limit of {limit:.2e}"
+    return None

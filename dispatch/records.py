@@ -1,0 +1,38 @@
+"""What was decided and why: the records behind the report and the saved choices."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["chosen", "passed", "refused", "wrong", "raised", "skipped"]
+Source = Literal["timed", "saved", "fixed order", "only candidate", "provisional", "undecided"]
+
+
+@dataclass
+class Verdict:
+    name: str
+    status: Status
+    reason: str
+    error: float | None = None  # relative L2 against float64
+    us: float | None = None
+
+
+@dataclass
+class Choice:
+    op: str
+    key: str
+    precision: str
+    backend: str
+    chosen: str
+    source: Source
+    calls: int = 0
+    candidates: list[Verdict] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class BlockNote:
+    """Whether a part of a model was taken over."""
+
+    model: str
+    block: str
+    status: Literal["fused", "passed through", "native"]
+    reason: str
