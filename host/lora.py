@@ -1,0 +1,82 @@
+"""ComfyUI's weight patches on one packed layer, applied without ever quantising again.
+
+Quantising a merged weight back to 4 bits keeps only a few percent of a typical LoRA. So plain LoRAs become one
+stacked pair of factors for the linear op, and anything else is merged into a decoded copy on each call.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import comfy.lora
+import torch
+from comfy.weight_adapter import LoRAAdapter
+from torch import Tensor
+
+# Keeps the factors' rows 16-byte aligned, which cuBLAS needs for its tensor-core kernels.
+RANK_STEP = 8
+
+
+class _Term(NamedTuple):
+    up: Tensor
+    down: Tensor
+    scale: float
+    rows: slice
+    columns: slice
+
+
+def _as_term(patch: Sequence[Any], shape: Sequence[int]) -> _Term | None:
+    """The patch as `scale * up @ down` on a slice of the weight, if it is no more than that."""
+    strength, adapter, weight_strength, offset, function = patch[:5]
+    if type(adapter) is not LoRAAdapter or weight_strength != 1 or function is not None:
+        return None
+    up, down, alpha, *extras = adapter.weights  # the extras are Tucker cores, DoRA scales and resizes
+    if any(extra is not None for extra in extras) or up.dim() != 2 or down.dim() != 2:
+        return None
+    window = [slice(None), slice(None)]
+    if offset is not None:
+        axis, start, length = offset
+        window[axis] = slice(start, start + length)
+    height, width = (len(range(size)[part]) for size, part in zip(shape, window, strict=True))
+    rank = down.shape[0]
+    if rank == 0 or up.shape != (height, rank) or down.shape != (rank, width):
+        return None
+    return _Term(up, down, strength * (1 if alpha is None else alpha / rank), *window)
+
+
+class LayerPatches:
+    def __init__(
+        self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, linear: bool
+    ) -> None:
+        self._key, self._patches, self._shape, self._dtype = key, list(patches), tuple(shape), dtype
+        terms = [term for patch in patches if linear and (term := _as_term(patch, shape)) is not None]
+        self.low_rank = bool(terms) and len(terms) == len(patches)
+        self._terms = terms if self.low_rank else []
+        self._rank = -(-sum(len(term.down) for term in self._terms) // RANK_STEP) * RANK_STEP
+        self._resident: tuple[Tensor, Tensor] | None = None
+        self.nbytes = self._rank * sum(shape) * dtype.itemsize
+
+    @property
+    def resident_bytes(self) -> int:
+        return 0 if self._resident is None else self.nbytes
+
+    def keep_on(self, device: torch.device | None) -> None:
+        """Hold the stacked factors on `device`. With None, every call fetches them from the LoRA's own tensors."""
+        self._resident = self.factors(device, self._dtype) if self.low_rank and device is not None else None
+
+    def factors(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """down [R, K] and up [N, R], with strengths folded in."""
+        if self._resident is not None and self._resident[0].device == device and self._resident[0].dtype == dtype:
+            return self._resident
+        down = torch.zeros((self._rank, self._shape[1]), dtype=dtype, device=device)
+        up = torch.zeros((self._shape[0], self._rank), dtype=dtype, device=device)
+        at = 0
+        for term in self._terms:
+            ranks = slice(at, at := at + len(term.down))
+            down[ranks, term.columns] = term.down.to(device)
+            up[term.rows, ranks] = term.up.to(device).float() * term.scale
+        return down, up
+
+    def merge(self, weight: Tensor) -> Tensor:
+        """Apply every patch to a decoded float32 weight, which may be overwritten."""
+        merged: Tensor = comfy.lora.calculate_weight(self._patches, weight, self._key)
+        return merged

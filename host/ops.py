@@ -1,0 +1,181 @@
+"""The Linear and Embedding that ComfyUI builds a GGUF model from. Their weights may be packed or dense."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import comfy.ops
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Parameter
+
+from .lora import LayerPatches
+from .packed import expand, is_packed, multiply, pack
+
+# Smaller tables hold positions or types rather than tokens, and host code reads those directly.
+MIN_PACKED_TOKENS = 8192
+
+if TYPE_CHECKING:
+    _Layer = comfy.ops.manual_cast.Linear
+else:
+    _Layer = object
+
+
+class PackedLayer(_Layer):
+    """Loading, moving and fetching a [rows, columns] weight. Allocates nothing until it is loaded."""
+
+    sear_patches: LayerPatches | None = None
+
+    def _declare(self, shape: tuple[int, int], bias: bool, dtype: torch.dtype | None) -> None:
+        torch.nn.Module.__init__(self)
+        self.register_parameter("weight", None)
+        self.register_parameter("bias", None)
+        self.declared_shapes = {"weight": shape, "bias": shape[:1]} if bias else {"weight": shape}
+        # --fp8_e4m3fn-unet and its relatives ask for a storage type, and a GGUF file has its own.
+        self.declared_dtype = dtype or torch.get_default_dtype()
+        if self.declared_dtype.itemsize == 1:
+            self.declared_dtype = torch.bfloat16
+        # torch's own list of the keys that a load missed anywhere in the model; see loading.settle.
+        self.load_missed: list[str] = []
+
+    def _stays_packed(self) -> bool:
+        return True
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        self.load_missed = missing_keys
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        unexpected_keys += [prefix + name for name in own if name not in self.declared_shapes]
+        for name, shape in self.declared_shapes.items():
+            value = getattr(own.get(name), "sear_stands_for", own.get(name))  # see text_encoder._pose_as_xxl
+            if value is None:
+                missing_keys.append(prefix + name)
+            elif tuple(value.shape) != shape:
+                error_msgs.append(f"'{prefix}{name}' has shape {list(value.shape)} instead of {list(shape)}.")
+            else:
+                shared = local_metadata.get("assign_to_params_buffers", False)
+                setattr(self, name, Parameter(self._adopt(value, shared), requires_grad=False))
+
+    def _adopt(self, value: Any, shared: bool) -> Tensor:
+        if not is_packed(value):
+            # Never widened: the cast on each call is exact, and costs no memory.
+            narrow = value.dtype.itemsize < self.declared_dtype.itemsize
+            return value.to(value.dtype if narrow else self.declared_dtype, copy=not shared)
+        if not self._stays_packed():
+            return expand(value, self.declared_dtype)
+        self._mapped = value._qdata
+        return pack(value._qdata, value._params.type_name, self.declared_dtype, value._params.settings)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        weight = self.weight
+        if not is_packed(weight):
+            return super()._apply(fn, recurse)
+        target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
+        if (target.device, target.dtype) != (weight.device, weight.dtype):
+            # Going back to the CPU means going back to the file: no copy, and no RAM.
+            rows = self._mapped if target.device.type == "cpu" else weight._qdata.to(target.device)
+            params = weight._params
+            weight = Parameter(pack(rows, params.type_name, target.dtype, params.settings), requires_grad=False)
+        self.weight = None
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.weight = weight
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        # Raw bytes, as the host's quantised layers give: safetensors would read a packed tensor's
+        # logical size out of its smaller buffer.
+        for name in self.declared_shapes:
+            if (value := getattr(self, name)) is not None:
+                destination[prefix + name] = value._qdata if is_packed(value) else value if keep_vars else value.data
+
+    def convert_weight(self, weight: Any, **kwargs: Any) -> Tensor:
+        """The host calls this before it computes with a weight, as when merging this model into another."""
+        return expand(weight, weight.dtype) if is_packed(weight) else weight
+
+    def _fetch(self, device: torch.device, bias_dtype: torch.dtype) -> tuple[Any, Tensor | None, Any]:
+        """Bring weight and bias to `device`. Pass the result to `uncast_bias_weight` after the last use."""
+        # Given any dtype but the weight's own, or any weight function, the host would expand the weight.
+        wrappers = self.weight_function
+        if wrappers:
+            self.weight_function = []
+        try:
+            fetched: tuple[Any, Tensor | None, Any] = comfy.ops.cast_bias_weight(
+                self, dtype=self.weight.dtype, device=device, bias_dtype=bias_dtype, offloadable=True
+            )
+        finally:
+            if wrappers:
+                self.weight_function = wrappers
+        return fetched
+
+    def _dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        """The whole weight with patches and then wrappers applied, in the host's order."""
+        working = dtype if self.sear_patches is None else torch.float32
+        dense = expand(weight, working) if is_packed(weight) else weight.to(working, copy=True)
+        if self.sear_patches is not None:
+            dense = self.sear_patches.merge(dense).to(dtype)
+        for wrapper in self.weight_function:
+            dense = wrapper(dense)
+        return dense
+
+
+class Operations(comfy.ops.manual_cast):
+    class Linear(PackedLayer, comfy.ops.manual_cast.Linear):
+        # Later hosts may cast the weight themselves and skip `forward`, which would lose the LoRA.
+        comfy_force_forward = True
+
+        def __init__(
+            self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        ) -> None:
+            self._declare((out_features, in_features), bias, dtype)
+            self.in_features, self.out_features = in_features, out_features
+
+        def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
+            if not is_packed(self.weight):
+                return super().forward_comfy_cast_weights(input)
+            patches = self.sear_patches
+            weight, bias, lease = self._fetch(input.device, input.dtype)
+            try:
+                if not is_packed(weight) or self.weight_function or (patches is not None and not patches.low_rank):
+                    return F.linear(input, self._dense(weight, input.dtype), bias)
+                if patches is None:
+                    return multiply(input, weight, bias)
+                return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
+            finally:
+                comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+    class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
+        def __init__(
+            self,
+            num_embeddings: int,
+            embedding_dim: int,
+            padding_idx: int | None = None,
+            device: Any = None,
+            dtype: Any = None,
+        ) -> None:
+            self._declare((num_embeddings, embedding_dim), False, dtype)
+            self.num_embeddings, self.embedding_dim, self.padding_idx = num_embeddings, embedding_dim, padding_idx
+            self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2.0, False, False
+
+        def _stays_packed(self) -> bool:
+            return bool(self.num_embeddings >= MIN_PACKED_TOKENS)
+
+        def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+            if not is_packed(self.weight):
+                return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
+            dtype = out_dtype or self.weight.dtype
+            weight, bias, lease = self._fetch(input.device, dtype)
+            try:
+                if not is_packed(weight) or self.weight_function or self.sear_patches is not None:
+                    return F.embedding(input, self._dense(weight, dtype))
+                return expand(weight, dtype, input.flatten()).view(*input.shape, self.embedding_dim)
+            finally:
+                comfy.ops.uncast_bias_weight(self, weight, bias, lease)

@@ -1,0 +1,94 @@
+"""Packed GGUF weights as comfy-kitchen `QuantizedTensor`s.
+
+That class has a weight's logical shape and dtype, so ComfyUI detects models from it, and the packed `nbytes`,
+so ComfyUI's memory manager counts and moves only the bytes. It must not be subclassed: its own methods rebuild
+the base class.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layout_class, register_layout_op
+from comfy_kitchen.tensor.base import BaseLayoutParams
+from torch import Tensor
+
+from ..dispatch import Settings
+from ..dispatch.entry import NAMESPACE
+from ..dispatch.ops import decode, linear
+from ..gguf import BLOCK_TYPES
+
+LAYOUT = f"{NAMESPACE}_gguf"
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedParams(BaseLayoutParams):
+    scale: None
+    orig_dtype: torch.dtype
+    orig_shape: tuple[int, int]
+    type_name: str
+    settings: Settings
+
+    def _tensor_fields(self) -> list[str]:
+        return []
+
+
+class PackedLayout(QuantizedLayout):
+    """`_qdata` is uint8 [rows, row bytes], exactly as in the file."""
+
+    Params = PackedParams
+
+    @classmethod
+    def quantize(cls, tensor: Tensor, **kwargs: Any) -> tuple[Tensor, PackedParams]:
+        raise RuntimeError(
+            "A node tried to write a changed weight back into a GGUF model, which would round the change away: "
+            "use a safetensors model with that node."
+        )
+
+    @classmethod
+    def dequantize(cls, qdata: Tensor, params: PackedParams) -> Tensor:
+        dense: Tensor = decode.run(params.settings, qdata, params.type_name, params.orig_dtype)
+        return dense
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor]:
+        return (qtensor._qdata,)
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: Tensor, params: PackedParams) -> dict[str, Tensor]:
+        return {"": qdata}
+
+
+register_layout_class(LAYOUT, PackedLayout)
+
+
+def pack(rows: Tensor, type_name: str, dtype: torch.dtype, settings: Settings) -> Any:
+    shape = (rows.shape[0], BLOCK_TYPES[type_name].weights(rows.shape[1]))
+    return QuantizedTensor(rows, LAYOUT, PackedParams(None, dtype, shape, type_name, settings))
+
+
+def is_packed(tensor: Any) -> bool:
+    return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
+
+
+def expand(weight: Any, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+    """A new dense tensor: the whole weight, or the rows at these indices."""
+    params = weight._params
+    raw = weight._qdata if rows is None else weight._qdata.index_select(0, rows)
+    dense: Tensor = decode.run(params.settings, raw, params.type_name, dtype)
+    return dense
+
+
+def multiply(
+    x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
+) -> Tensor:
+    params = weight._params
+    y: Tensor = linear.run(params.settings, x, weight._qdata, params.type_name, bias, down, up)
+    return y
+
+
+@register_layout_op(torch.ops.aten.linear.default, PackedLayout)
+def _linear_on_bare_weight(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    """For host code that calls F.linear on a layer's weight instead of calling the layer."""
+    x, weight, bias = (*args, kwargs.get("bias"))[:3]
+    return multiply(x, weight, bias)

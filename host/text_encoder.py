@@ -1,0 +1,104 @@
+"""Loads text encoders: a GGUF T5 of any size, alone or beside safetensors encoders."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.sd
+import comfy.text_encoders.t5
+import comfy.utils
+import folder_paths
+import nodes
+import torch
+
+from ..dispatch import Settings
+from ..gguf import ModelFileError, t5
+from . import folders, loading
+from .ops import Operations
+
+# The names under which the host's encoders look for a config override.
+_T5_NAMES = ("t5xxl", "umt5xxl", "t5base", "umt5base", "pile_t5xl")
+# Types whose T5 is not the XXL one, and which the host tells by its size.
+_OWN_T5_TYPES = ("stable_audio", "ace", "hunyuan_image", "hunyuan_video_15")
+# The host knows T5-XXL by this tensor's height.
+_XXL_KEY, _XXL_HEIGHT = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight", 10240
+
+
+def types() -> list[str]:
+    loaders = (nodes.CLIPLoader, nodes.DualCLIPLoader)
+    return list(dict.fromkeys(name for loader in loaders for name in loader.INPUT_TYPES()["required"]["type"][0]))
+
+
+def load(
+    paths: Sequence[str],
+    type_name: str,
+    mmproj: str | None,
+    on_cpu: bool,
+    settings: Settings,
+    disable_dynamic: bool = False,
+) -> Any:
+    settings.check()
+    if mmproj is not None:
+        raise ModelFileError(mmproj, "is set as mmproj, which no supported text encoder uses", "set mmproj to none")
+    cpu = torch.device("cpu")
+    options: dict[str, Any] = {"load_device": cpu, "offload_device": cpu} if on_cpu else {}
+    clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    gguf_paths = [path for path in paths if folders.is_gguf(path)]
+    if not gguf_paths:
+        return comfy.sd.load_clip(list(paths), embeddings, clip_type, options, disable_dynamic=disable_dynamic)
+
+    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
+    options.update(custom_operations=Operations, dtype=torch.float32, initial_device=cpu)
+    state_dicts = [
+        _read_t5(path, type_name, settings, options) if path in gguf_paths else _read_plain(path) for path in paths
+    ]
+    with loading.building_from(gguf_paths[0]):
+        clip = comfy.sd.load_text_encoder_state_dicts(
+            state_dicts, embeddings, clip_type, options, disable_dynamic=disable_dynamic
+        )
+    if not any(isinstance(module, comfy.text_encoders.t5.T5) for module in clip.cond_stage_model.modules()):
+        cause = f"is a T5 encoder, which type {type_name} does not use with {len(paths)} files"
+        raise ModelFileError(gguf_paths[0], cause, "choose the type that matches your diffusion model")
+    loading.settle(gguf_paths[0], clip.patcher)
+    clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
+    return clip
+
+
+def _load_patcher(*args: Any, **kwargs: Any) -> Any:
+    return load(*args, **kwargs).patcher
+
+
+def _read_plain(path: str) -> dict[str, torch.Tensor]:
+    weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
+    if "_quantization_metadata" in (metadata or {}) or any(
+        key.endswith(("scaled_fp8", "comfy_quant")) for key in weights
+    ):
+        cause = "is a quantised safetensors file, which cannot be loaded together with a GGUF one"
+        raise ModelFileError(path, cause, "use its fp16 or bf16 version")
+    return dict(weights)
+
+
+def _read_t5(path: str, type_name: str, settings: Settings, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """The file's state dict. Its sizes go into `options`."""
+    file = loading.open_model(path)
+    names = t5.encoder_names(list(file.tensors))
+    if not names:
+        cause = f"is not a T5 encoder (its architecture is {file.metadata.get('general.architecture', 'not stated')})"
+        remedy = "use a safetensors file for other text encoders, and Sear Load Diffusion Model for diffusion models"
+        raise ModelFileError(path, cause, remedy)
+    config = t5.encoder_config(path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)
+    if config["model_type"] == "umt5" or type_name in ("wan", "ace"):
+        cause = "needs UMT5's tokenizer, which Sear cannot rebuild from a GGUF file"
+        raise ModelFileError(path, cause, "use the safetensors version of UMT5")
+    options.update({f"{name}_model_config": config for name in _T5_NAMES})
+    weights = loading.read_weights(file, names, settings)
+    if type_name not in _OWN_T5_TYPES and comfy.sd.detect_te_model(weights) != comfy.sd.TEModel.T5_XXL_OLD:
+        _pose_as_xxl(weights)
+    return weights
+
+
+def _pose_as_xxl(weights: dict[str, torch.Tensor]) -> None:
+    """Have the host pick the encoder class and tokenizer for the chosen type, which it does only for T5-XXL."""
+    marker: Any = torch.empty((_XXL_HEIGHT, 0))
+    marker.sear_stands_for = weights.get(_XXL_KEY)  # what our Linear loads, if the model has that layer
+    weights[_XXL_KEY] = marker

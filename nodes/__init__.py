@@ -1,0 +1,16 @@
+"""The nodes. Saved workflows store widget values by position, so inputs are only ever appended."""
+
+from comfy_api.latest import ComfyExtension
+
+from ..host import bridge
+from .fuse import SearFuseVAE
+from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder
+from .report import SearKernelReport
+
+
+class SearExtension(ComfyExtension):
+    async def on_load(self) -> None:
+        bridge.connect()
+
+    async def get_node_list(self) -> list[type]:
+        return [SearLoadDiffusionModel, SearLoadTextEncoder, SearFuseVAE, SearKernelReport]

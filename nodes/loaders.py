@@ -1,0 +1,86 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..dispatch import Settings
+from ..host import diffusion, folders, text_encoder
+from .inputs import CATEGORY, kernel_inputs
+
+NONE = "none"
+
+
+class SearLoadDiffusionModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SearLoadDiffusionModel",
+            display_name="Sear Load Diffusion Model",
+            category=CATEGORY,
+            description="Loads a GGUF diffusion model. Its weights stay packed, also with LoRAs.",
+            inputs=[
+                io.Combo.Input(
+                    "unet_name", options=folders.names("diffusion_models"), tooltip="A file in models/diffusion_models."
+                ),
+                *kernel_inputs(),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> Any:
+        return folders.stamp("diffusion_models", unet_name) if unet_name else None
+
+    @classmethod
+    def execute(cls, unet_name: str, precision: str = "strict", backend: str = "auto") -> io.NodeOutput:
+        return io.NodeOutput(diffusion.load(folders.path("diffusion_models", unet_name), Settings(precision, backend)))
+
+
+class SearLoadTextEncoder(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        files = folders.names("text_encoders")
+
+        def optional_file(name: str, tooltip: str) -> Any:
+            return io.Combo.Input(name, options=[NONE, *files], default=NONE, optional=True, tooltip=tooltip)
+
+        return io.Schema(
+            node_id="SearLoadTextEncoder",
+            display_name="Sear Load Text Encoder",
+            category=CATEGORY,
+            description="Loads a GGUF T5 encoder, alone or with safetensors encoders such as CLIP-L.",
+            inputs=[
+                io.Combo.Input("clip_name1", options=files, tooltip="A file in models/text_encoders."),
+                io.Combo.Input(
+                    "type", options=text_encoder.types(), tooltip="The diffusion model that the text is for."
+                ),
+                *(optional_file(f"clip_name{i}", "A further encoder, if the type uses several.") for i in (2, 3, 4)),
+                optional_file("mmproj", "A vision sidecar. T5 has none."),
+                io.Combo.Input(
+                    "device", options=["default", "cpu"], default="default", optional=True, tooltip="Where it runs."
+                ),
+                *kernel_inputs(),
+            ],
+            outputs=[io.Clip.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **inputs: Any) -> Any:
+        return [folders.stamp("text_encoders", inputs.get(f"clip_name{i}") or NONE) for i in (1, 2, 3, 4)]
+
+    @classmethod
+    def execute(
+        cls,
+        clip_name1: str,
+        type: str,
+        clip_name2: str = NONE,
+        clip_name3: str = NONE,
+        clip_name4: str = NONE,
+        mmproj: str = NONE,
+        device: str = "default",
+        precision: str = "strict",
+        backend: str = "auto",
+    ) -> io.NodeOutput:
+        names = (clip_name1, clip_name2, clip_name3, clip_name4)
+        paths = [folders.path("text_encoders", name) for name in names if name != NONE]
+        sidecar = None if mmproj == NONE else folders.path("text_encoders", mmproj)
+        return io.NodeOutput(text_encoder.load(paths, type, sidecar, device == "cpu", Settings(precision, backend)))
