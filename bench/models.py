@@ -1,0 +1,78 @@
+"""ComfyUI's own model classes with random weights, at full and miniature size."""
+
+import functools
+from typing import Any
+from unittest import mock
+
+import comfy.ldm.flux.model
+import comfy.ldm.minimax.model
+import comfy.ldm.minimax.vae
+import comfy.ldm.wan.model
+import comfy.ops
+import comfy.sd
+import comfy.text_encoders.t5
+import torch
+
+from .weights import CPU, Shapes, random_dense
+
+MINIATURE_TEXT_WIDTH = 512
+
+
+def _shapes(model_class: Any, *args: Any, **sizes: Any) -> Shapes:
+    with torch.device("meta"):
+        model = model_class(
+            *args, **sizes, dtype=torch.float32, device="meta", operations=comfy.ops.disable_weight_init
+        )
+    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+
+
+def flux(miniature: bool) -> Shapes:
+    """Flux.1 dev."""
+    width, text, double, single = (256, MINIATURE_TEXT_WIDTH, 1, 1) if miniature else (3072, 4096, 19, 38)
+    return _shapes(
+        comfy.ldm.flux.model.Flux,
+        in_channels=16, out_channels=16, vec_in_dim=768, context_in_dim=text, hidden_size=width, mlp_ratio=4.0,
+        num_heads=width // 128, depth=double, depth_single_blocks=single, axes_dim=[16, 56, 56], theta=10000,
+        patch_size=2, qkv_bias=True, guidance_embed=True, txt_ids_dims=[],
+    )  # fmt: skip
+
+
+def miniature_wan() -> Shapes:
+    return _shapes(comfy.ldm.wan.model.WanModel, dim=256, ffn_dim=512, num_heads=2, num_layers=2)
+
+
+def miniature_h3() -> Shapes:
+    return _shapes(
+        comfy.ldm.minimax.model.MiniMaxH3Model,
+        hidden_size=256, num_layers=2, token_refiner_num_layers=1, num_attention_heads=2, ffn_hidden_size=512,
+        text_dim=MINIATURE_TEXT_WIDTH, time_embed_hidden_size=256, time_embed_dim=256,
+    )  # fmt: skip
+
+
+def miniature_t5(layers: int = 2) -> Shapes:
+    config = {
+        "num_layers": layers, "d_model": MINIATURE_TEXT_WIDTH, "d_kv": 64, "num_heads": 4, "d_ff": 256,
+        "vocab_size": 32128, "dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "model_type": "t5",
+    }  # fmt: skip
+    return _shapes(comfy.text_encoders.t5.T5, config)
+
+
+def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.device = CPU) -> Any:
+    """A stock `comfy.sd.VAE`. Its weights are drawn on `device` and are exact in float16, whatever `dtype` is."""
+    stock = comfy.ldm.minimax.vae
+    model_class, decoder_class = stock.MiniMaxH3VideoVAE, stock.ViT3DDecoder
+    if miniature:
+        model_class = functools.partial(model_class, ch=64, ch_mult=(1, 1, 2, 2, 2, 2), num_res_blocks=1)
+        decoder_class = functools.partial(decoder_class, num_layers=2, heads=2)
+    # The host's loader has this VAE's size fixed, so it is handed the same classes with other arguments.
+    with mock.patch.multiple(stock, MiniMaxH3VideoVAE=model_class, ViT3DDecoder=decoder_class):
+        with torch.device("meta"):
+            template = model_class()
+        weights = {
+            name: random_dense(name, tuple(tensor.shape), device).half()
+            for name, tensor in template.state_dict().items()
+        }
+        weights.update(
+            latents_mean=torch.tensor(stock.LATENTS_MEAN).half(), latents_std=torch.tensor(stock.LATENTS_STD).half()
+        )
+        return comfy.sd.VAE(sd=weights, dtype=dtype)

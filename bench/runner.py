@@ -1,0 +1,75 @@
+"""Runs suites in this process, with empty caches of choices, and prints their rows."""
+
+import collections
+import dataclasses
+import importlib
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..dispatch import DISPATCHER
+from ..host.locate import import_comfyui
+from .measure import Row
+
+SCHEMA = 1
+_COLUMNS = "{:<46}{:>10}{:>10}{:>8}  {:<19}{:<15}{:<24}{}"
+
+
+def _pair(first: float | None, second: float | None, style: str) -> str:
+    return " / ".join("-" if value is None else format(value, style) for value in (first, second))
+
+
+def _line(row: Row) -> str:
+    calls: collections.Counter[str] = collections.Counter()
+    for op in row.ops:
+        calls[op["chosen"].partition(".")[0]] += op["calls"]
+    target = "-"
+    if row.max_ratio is not None:
+        limit = "" if row.max_peak_gib is None else f", {row.max_peak_gib:.2f} GiB"
+        target = f"{row.max_ratio:.3f}{limit}: {'met' if row.on_target else 'MISS'}"
+    return _COLUMNS.format(
+        row.work, f"{row.ours_ms:.4g}", f"{row.baseline_ms:.4g}", f"{row.ratio:.3f}",
+        _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
+        ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common()),
+    )  # fmt: skip
+
+
+def run(suites: Sequence[str], json_path: Path | None, miniature: bool) -> None:
+    with tempfile.TemporaryDirectory(prefix="sear-bench-", ignore_cleanup_errors=True) as folder:
+        os.environ["SEAR_CACHE_DIR"] = folder
+        import_comfyui(Path(folder))
+        import comfy.model_management
+        import comfyui_version
+
+        device = comfy.model_management.get_torch_device()
+        report = DISPATCHER.report(device)
+        versions = {name: backend["version"] for name, backend in report["backends"].items()}
+        versions.update(cudnn=report["backends"]["torch"]["cudnn"], comfyui=comfyui_version.__version__)
+        print(report["device"]["name"], *(f"{name} {version}" for name, version in versions.items()), sep=", ")
+        print(f"Random weights{' at miniature size' * miniature}, precision strict. Pairs are ours / baseline.")
+        print(_COLUMNS.format("work", "ours ms", "base ms", "ratio", "error", "peak GiB", "H100 target", "calls"))
+
+        rows: list[dict[str, Any]] = []
+        results = {
+            "schema": SCHEMA,
+            "device": report["device"],
+            "versions": versions,
+            "miniature": miniature,
+            "rows": rows,
+        }
+        for suite in suites:
+            with torch.inference_mode():  # as ComfyUI runs nodes
+                for row in importlib.import_module(f".{suite}", __package__).run(Path(folder), device, miniature):
+                    if miniature:
+                        row.max_ratio = row.max_peak_gib = None
+                    print(_line(row), flush=True)
+                    rows.append(
+                        {"suite": suite, "ratio": row.ratio, "on_target": row.on_target, **dataclasses.asdict(row)}
+                    )
+                    if json_path is not None:
+                        json_path.write_text(json.dumps(results, indent=1), encoding="utf-8")

@@ -1,0 +1,101 @@
+"""Seeded random weights at any size, and the files that hold them. Also used by the demo and the tests."""
+
+import functools
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import gguf
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from ..gguf import BLOCK_TYPES, BlockType
+
+Shapes = Mapping[str, tuple[int, ...]]
+CPU = torch.device("cpu")
+
+
+def _generator(name: str, device: torch.device) -> torch.Generator:
+    return torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+
+
+def random_dense(name: str, shape: tuple[int, ...], device: torch.device = CPU) -> Tensor:
+    """Values that keep activations near 1. Norm scales and biases are random too, so that none can be ignored."""
+    noise = torch.randn(shape, generator=_generator(name, device), device=device)
+    if name.endswith((".weight", ".scale")):
+        return noise / math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 1 + 0.2 * noise
+    return 0.2 * noise
+
+
+def _blocks(kind: BlockType, factors: Iterable[float], sizes: Tensor, generator: torch.Generator) -> Tensor:
+    """Random bytes, with each fp16 field set to its factor times the block's size."""
+    blocks = torch.randint(
+        256, (len(sizes), kind.block_bytes), dtype=torch.uint8, device=sizes.device, generator=generator
+    )
+    for offset, factor in zip(kind.scale_offsets, factors, strict=False):
+        blocks[:, offset : offset + 2] = (sizes * factor).half()[:, None].view(torch.uint8)
+    return blocks
+
+
+@functools.cache
+def _unit_factors(kind: BlockType) -> tuple[float, float]:
+    """The scale and minimum with which random codes decode to a deviation of 1 around 0."""
+
+    def decoded(*factors: float) -> Tensor:
+        return kind.decode(_blocks(kind, factors, torch.ones(1024), _generator("", CPU)))
+
+    minimum = -float(decoded(1, 0).mean() / decoded(0, 1).mean()) if len(kind.scale_offsets) > 1 else 0.0
+    deviation = float(decoded(1, minimum).std())
+    return 1 / deviation, minimum / deviation
+
+
+def random_packed(name: str, shape: tuple[int, ...], type_name: str, device: torch.device = CPU) -> Tensor:
+    """uint8 [..., row bytes] that decodes to values like `random_dense`'s."""
+    kind = BLOCK_TYPES[type_name]
+    if kind.plain_dtype is not None:
+        return random_dense(name, shape, device).to(kind.plain_dtype).view(torch.uint8)
+    generator, count = _generator(name, device), math.prod(shape) // kind.block_size
+    sizes = torch.rand(count, generator=generator, device=device) * 2 - 1
+    sizes = (sizes + 0.5 * sizes.sign()) / math.sqrt(math.prod(shape[1:]))  # 0.5 to 1.5, either sign
+    return _blocks(kind, _unit_factors(kind), sizes, generator).view(*shape[:-1], -1)
+
+
+def write_gguf(
+    path: Path, shapes: Shapes, type_name: str, architecture: str = "sear-random", device: torch.device = CPU
+) -> Path:
+    """Matrices whose rows fit the type's blocks get `type_name`; as in real files, the rest are F32."""
+    block = max(BLOCK_TYPES[type_name].block_size, 32)
+    types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, shape in shapes.items():
+        nbytes = BLOCK_TYPES[types[name]].nbytes(math.prod(shape))
+        writer.add_tensor_info(name, shape, None, nbytes, gguf.GGMLQuantizationType[types[name]])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for name, shape in shapes.items():
+        writer.write_tensor_data(random_packed(name, shape, types[name], device).cpu().numpy())
+    writer.close()
+    return path
+
+
+def random_lora(shapes: Shapes, prefix: str = "diffusion_model.", rank: int = 8, seed: str = "") -> dict[str, Tensor]:
+    """Changes every matrix by about 15% of its norm."""
+    lora = {}
+    for name, shape in shapes.items():
+        if len(shape) == 2 and name.endswith(".weight"):
+            stem = prefix + name.removesuffix(".weight")
+            for key, size in (
+                (f"{stem}.lora_up.weight", (shape[0], rank)),
+                (f"{stem}.lora_down.weight", (rank, shape[1])),
+            ):
+                lora[key] = random_dense(seed + key, size).half()
+            lora[f"{stem}.alpha"] = torch.tensor(0.15 * rank)
+    return lora
+
+
+def write_lora(path: Path, shapes: Shapes, rank: int = 8) -> Path:
+    safetensors.torch.save_file(random_lora(shapes, rank=rank), path)
+    return path
