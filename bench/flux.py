@@ -1,4 +1,4 @@
-"""A Flux.1 sampling step from a GGUF file, against stock ComfyUI on the same weights in dense bf16."""
+"""A Flux.1 sampling step from a GGUF file, against stock ComfyUI on the same weights, dense."""
 
 import itertools
 import statistics
@@ -12,6 +12,7 @@ import comfy.sd
 import torch
 
 from ..dispatch import DISPATCHER, Settings
+from ..dispatch.gates import dtype_name
 from ..dispatch.timing import compare
 from ..gguf import GGUFFile, dequantize
 from ..host import diffusion
@@ -42,12 +43,12 @@ class _Sampler:
         return statistics.median(end - start for start, end in itertools.pairwise(ends))
 
 
-def _dense_twin(file: GGUFFile, device: torch.device) -> Any:
+def _dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
     dense = {
-        name: dequantize(file.raw(name).to(device), info.type.name, info.shape, torch.bfloat16).cpu()
+        name: dequantize(file.raw(name).to(device), info.type.name, info.shape, dtype).cpu()
         for name, info in file.tensors.items()
     }
-    return comfy.sd.load_diffusion_model_state_dict(dense, {"dtype": torch.bfloat16})
+    return comfy.sd.load_diffusion_model_state_dict(dense, {"dtype": dtype})
 
 
 def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> measure.Row:
@@ -61,7 +62,8 @@ def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> meas
 
     result, first_peak = from_unloaded(ours)
     _, peak = from_unloaded(ours)
-    dense = _dense_twin(file, device)
+    dtype = ours.model.get_dtype_inference()
+    dense = _dense_twin(file, device, dtype)
     stock, dense_peak = from_unloaded(dense)
     exact = dense.clone()
     exact.set_model_compute_dtype(torch.float32)
@@ -69,7 +71,7 @@ def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> meas
 
     times = compare({"ours": lambda: sampler.step_ms(ours), "dense": lambda: sampler.step_ms(dense)}, ROUNDS)
     return measure.Row(
-        work, "dense bf16", times["ours"], times["dense"], *errors, peak, dense_peak, first_peak,
+        work, f"dense {dtype_name(dtype)}", times["ours"], times["dense"], *errors, peak, dense_peak, first_peak,
         MAX_RATIO, packed_gib + MAX_EXTRA_GIB, measure.ops_used(device),
     )  # fmt: skip
 

@@ -103,7 +103,8 @@ def fingerprint(device: Device) -> dict[str, Any]:
     return {"device": device.name, **versions(), "source": source_digest()}
 
 
-_MATMUL, _CUDNN = torch.backends.cuda.matmul, torch.backends.cudnn
+_MATMUL: Any = torch.backends.cuda.matmul
+_CUDNN: Any = torch.backends.cudnn
 # From torch 2.9 on, reading the older TF32 switches raises once anyone has set the newer ones.
 _NEW_TF32_SWITCHES = hasattr(_CUDNN, "conv")
 FLAG_NAMES = ("tf32 matmul", "tf32 conv", "fp16 accumulation")

@@ -160,7 +160,8 @@ class Selection:
             self._verdicts[candidate.name] = Verdict(candidate.name, "skipped", "ran out of memory while being tried")
             return
         self._verdicts[candidate.name] = Verdict(candidate.name, "raised", _summary(error))
-        if (kind := (candidate.backend, type(error).__name__)) not in _warned:
+        kind = (candidate.backend, type(error).__name__)
+        if candidate is not self._op.established and kind not in _warned:
             _warned.add(kind)
             remedy = " Triton needs a C compiler and Python's headers." if candidate.backend == "triton" else ""
             log.warning(

@@ -19,6 +19,7 @@ from .norm_pad import empty_output
 
 TILE = 4096  # elements that a program holds at once
 CHUNK_PIXELS = 512
+TILES_PER_PROGRAM = 4
 
 
 @triton.jit(do_not_specialize=["T", "W", "pixels", "chunks"])
@@ -130,27 +131,35 @@ def apply_kernel(
     stride_t: tl.tensor,
     stride_h: tl.tensor,
     stride_w: tl.tensor,
+    SPAN: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
     out_frame = tl.program_id(0) // tiles
     b, t = (out_frame // (T + front)).to(tl.int64), (out_frame % (T + front) - front).to(tl.int64)
-    p = tl.program_id(0) % tiles * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
     c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-    valid = (p < out_pixels) & (c < C)
+    # The zero frames in front read nothing, and their statistics are masked to zero.
+    real = (c < C) & (t >= 0)
+    x += b * stride_b + t * stride_t + c.to(tl.int64) * stride_c
+    out += out_frame.to(tl.int64) * out_pixels * C + c
+    if weight is not None:
+        statistics += (b * T + t) * 2 * C + c
+        mean = tl.load(statistics, mask=real, other=0)
+        gain = tl.load(statistics + C, mask=real, other=0) * tl.load(weight + c, mask=real, other=0).to(tl.float32)
+        if bias is not None:
+            shift = tl.load(bias + c, mask=real, other=0).to(tl.float32)
 
-    y = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    if t >= 0:
+    first = tl.program_id(0) % tiles * SPAN
+    for start in range(first, tl.minimum(first + SPAN, out_pixels), BLOCK_P):
+        p = start + tl.arange(0, BLOCK_P)[:, None]
         at = _mirror(p // out_w - top, H) * stride_h + _mirror(p % out_w - left, W) * stride_w
-        y = tl.load(x + b * stride_b + t * stride_t + at + c.to(tl.int64) * stride_c, mask=valid).to(tl.float32)
+        y = tl.load(x + at, mask=(p < out_pixels) & real, other=0)
         if weight is not None:
-            own = statistics + (b * T + t) * 2 * C + c
-            gain = tl.load(own + C, mask=c < C) * tl.load(weight + c, mask=c < C).to(tl.float32)
-            y = (y - tl.load(own, mask=c < C)) * gain
+            z = (y.to(tl.float32) - mean) * gain
             if bias is not None:
-                y += tl.load(bias + c, mask=c < C).to(tl.float32)
-            y = y / (1.0 + tl.exp(-y))
-    tl.store(out + (out_frame.to(tl.int64) * out_pixels + p) * C + c, y, mask=valid)
+                z += shift
+            y = (z / (1.0 + tl.exp(-z))).to(y.dtype)
+        tl.store(out + p.to(tl.int64) * C, y, mask=(p < out_pixels) & (c < C))
 
 
 def _statistics(x: Tensor, groups: int, eps: float, block_c: int) -> Tensor:
@@ -176,9 +185,10 @@ def norm_pad(
     statistics = None if weight is None else _statistics(x, groups, eps, block_c)
     out = empty_output(x, pad)
     out_h, out_w = out.shape[3:]
-    tiles = -(-out_h * out_w // block_p)
+    span = block_p * TILES_PER_PROGRAM
+    tiles = -(-out_h * out_w // span)
     apply_kernel[(b * (t + front) * tiles, -(-c // block_c))](
         x, statistics, weight, bias, out, c, t, h, w, left, top, front, out_w, out_h * out_w, tiles,
-        *x.stride(), block_p, block_c,
+        *x.stride(), span, block_p, block_c,
     )  # fmt: skip
     return out

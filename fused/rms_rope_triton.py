@@ -27,10 +27,11 @@ def _transform(
     rest = tl.load(x + 2 * PAIRS + i, mask=unpaired, other=0).to(tl.float32)
     scale = 1.0 / tl.sqrt(tl.sum(first * first + second * second + rest * rest, 1, keep_dims=True) / D + eps)
 
-    m00 = tl.load(table + 4 * i, mask=i < PAIRS, other=0).to(tl.float32)
-    m01 = tl.load(table + 4 * i + 1, mask=i < PAIRS, other=0).to(tl.float32)
-    m10 = tl.load(table + 4 * i + 2, mask=i < PAIRS, other=0).to(tl.float32)
-    m11 = tl.load(table + 4 * i + 3, mask=i < PAIRS, other=0).to(tl.float32)
+    pair = tl.arange(0, BLOCK)[None, :, None]
+    entries = tl.load(table + 4 * pair + tl.arange(0, 4), mask=pair < PAIRS, other=0).to(tl.float32)
+    of_first, of_second = tl.split(tl.reshape(entries, (1, BLOCK, 2, 2)))
+    m00, m10 = tl.split(of_first)
+    m01, m11 = tl.split(of_second)
     # Small tiles are replicated across warps; all must have read before any overwrites.
     tl.debug_barrier()
     tl.store(x + i, (m00 * first + m01 * second) * scale, mask=paired)
@@ -38,7 +39,7 @@ def _transform(
     tl.store(x + 2 * PAIRS + i, rest * scale, mask=unpaired)
 
 
-@triton.jit(do_not_specialize=["S", "heads", "table_stride_b", "table_stride_s"])
+@triton.jit(do_not_specialize=["S", "heads", "table_rows"])
 def rms_rope_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -49,8 +50,7 @@ def rms_rope_kernel(
     stride_b: tl.tensor,
     stride_s: tl.tensor,
     stride_h: tl.tensor,
-    table_stride_b: tl.tensor,
-    table_stride_s: tl.tensor,
+    table_rows: tl.tensor,
     D: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_H: tl.constexpr,
@@ -59,7 +59,7 @@ def rms_rope_kernel(
     b, s = (tl.program_id(0) // S).to(tl.int64), (tl.program_id(0) % S).to(tl.int64)
     h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     at = b * stride_b + s * stride_s + h.to(tl.int64) * stride_h
-    table += b * table_stride_b + s * table_stride_s
+    table += (tl.program_id(0) % table_rows).to(tl.int64) * (4 * PAIRS)
     _transform(q + at, h < heads, table, eps, D, PAIRS, BLOCK)
     _transform(k + at, h < heads, table, eps, D, PAIRS, BLOCK)
 
@@ -68,9 +68,8 @@ def rms_rope_(q: Tensor, k: Tensor, table: Tensor, eps: float) -> None:
     """q and k share their shape and strides, and the last of those is 1."""
     b, s, heads, d = q.shape
     pairs = table.shape[3]
-    table = table.contiguous().expand(b, s, 1, pairs, 2, 2)
     block = 1 << (max(pairs, d - 2 * pairs) - 1).bit_length()
     block_h = max(1, 1024 // block)
     rms_rope_kernel[(b * s, -(-heads // block_h))](
-        q, k, table, eps, s, heads, *q.stride()[:3], *table.stride()[:2], d, pairs, block_h, block
+        q, k, table.contiguous(), eps, s, heads, *q.stride()[:3], len(table) * s, d, pairs, block_h, block
     )

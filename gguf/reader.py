@@ -115,7 +115,7 @@ class GGUFFile:
         # Converters flatten what ggml cannot hold, and record the true shape under this key.
         original = self.metadata.get(f"comfy.gguf.orig_shape.{name}")
         if original is not None:
-            sizes = original.read() if isinstance(original, LazyArray) and original.count <= MAX_DIMS else [None]
+            sizes = original.read() if isinstance(original, LazyArray) and original.count <= MAX_DIMS else [0]
             if not all(type(size) is int and size > 0 for size in sizes) or math.prod(sizes) != math.prod(shape):
                 raise cursor.damaged(f"the original shape of tensor '{name}' does not fit its data")
             shape = tuple(sizes)

@@ -1,7 +1,7 @@
 """The Linear and Embedding that ComfyUI builds a GGUF model from. Their weights may be packed or dense."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.ops
 import torch
@@ -15,15 +15,12 @@ from .packed import expand, is_packed, multiply, pack
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
 
-if TYPE_CHECKING:
-    _Layer = comfy.ops.manual_cast.Linear
-else:
-    _Layer = object
 
-
-class PackedLayer(_Layer):
+class PackedLayer(torch.nn.Module):
     """Loading, moving and fetching a [rows, columns] weight. Allocates nothing until it is loaded."""
 
+    weight: Any
+    weight_function: list[Callable[[Tensor], Tensor]]
     sear_patches: LayerPatches | None = None
 
     def _declare(self, shape: tuple[int, int], bias: bool, dtype: torch.dtype | None) -> None:

@@ -90,5 +90,4 @@ def multiply(
 @register_layout_op(torch.ops.aten.linear.default, PackedLayout)
 def _linear_on_bare_weight(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     """For host code that calls F.linear on a layer's weight instead of calling the layer."""
-    x, weight, bias = (*args, kwargs.get("bias"))[:3]
-    return multiply(x, weight, bias)
+    return multiply(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias"))

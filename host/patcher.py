@@ -8,7 +8,7 @@ Arguments are forwarded whole, since the host's signatures grow.
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import comfy.model_patcher
 import torch
@@ -16,11 +16,6 @@ import torch
 from ..gguf import ModelFileError
 from .lora import LayerPatches
 from .ops import Operations, PackedLayer
-
-if TYPE_CHECKING:
-    _Patcher = comfy.model_patcher.ModelPatcher
-else:
-    _Patcher = object
 
 
 class PackedModel:
@@ -43,7 +38,7 @@ class PackedModel:
         return sum(patches.resident_bytes for _, patches in self.patched())
 
 
-class PackedPatcher(_Patcher):
+class PackedPatcher(comfy.model_patcher.ModelPatcher):
     patches: dict[str, Any]
     _factor_bytes: tuple[Any, int] = (None, 0)
     _hiding = False

@@ -1,0 +1,40 @@
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+# With the root on the path, gguf/ and nodes/ would shadow the PyPI package and ComfyUI's module.
+sys.path[:] = [entry for entry in sys.path if Path(entry or ".").resolve() != ROOT.resolve()]
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("SEAR_TUNE", None)
+os.environ.pop("SEAR_CACHE_DIR", None)
+
+spec = importlib.util.spec_from_file_location("comfy_sear", ROOT / "__init__.py")
+sys.modules["comfy_sear"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["comfy_sear"])
+
+from comfy_sear.dispatch import DISPATCHER  # noqa: E402
+from comfy_sear.host.locate import import_comfyui  # noqa: E402
+
+BASE = tempfile.TemporaryDirectory(prefix="sear-tests-", ignore_cleanup_errors=True)
+import_comfyui(Path(BASE.name))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("cpu") and torch.cuda.is_available():
+        pytest.skip("needs a machine without a GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_dispatcher(monkeypatch, tmp_path):
+    monkeypatch.setenv("SEAR_CACHE_DIR", str(tmp_path / "choices"))
+    DISPATCHER.forget()

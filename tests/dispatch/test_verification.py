@@ -1,0 +1,137 @@
+"""Each real op's sampled reference must pass a sound kernel and catch the faults that kernels really have."""
+
+import dataclasses
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from comfy_sear.dispatch import DISPATCHER, Settings
+from comfy_sear.dispatch.op import Candidate, Needs
+from support import assert_triton_ran, ops, verdicts
+from support.calls import NAMES, example
+
+ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora"))
+
+
+def without(*positions):
+    return lambda sound, args: sound(*[None if i in positions else arg for i, arg in enumerate(args)])
+
+
+def spoiled(*index):
+    def fault(sound, args):
+        out = sound(*args)
+        (args[1] if out is None else out)[index] = 0.5
+        return out
+
+    return fault
+
+
+def bordered(mode):
+    def fault(sound, args):
+        out = sound(*args)
+        return F.pad(out[..., 1:-1, 1:-1].float(), (1, 1, 1, 1, 0, 0), mode=mode).to(out.dtype)
+
+    return fault
+
+
+def whole_clip_statistics(sound, args):
+    x, weight, bias, groups, eps, pad = args
+    return sound(F.silu(F.group_norm(x, groups, weight, bias, eps)), None, None, 1, eps, pad)
+
+
+FAULTS = {
+    ("linear", "dropped bias"): without(3),
+    ("linear", "dropped LoRA"): without(4, 5),
+    ("linear", "last row"): spoiled(-1, -1),
+    ("linear", "last column"): spoiled(..., -1),
+    ("decode", "last row"): spoiled(-1),
+    ("conv3d", "dropped bias"): without(2),
+    ("conv3d", "dropped residual"): without(3),
+    ("conv3d", "replicated border"): bordered("replicate"),
+    ("conv3d", "last voxel"): spoiled(-1, -1, -1, -1, -1),
+    ("norm_pad", "dropped bias"): without(2),
+    ("norm_pad", "zero border"): bordered("constant"),
+    ("norm_pad", "replicated border"): bordered("replicate"),
+    ("norm_pad", "front frame not zero"): spoiled(0, slice(None), 1),
+    ("norm_pad", "last corner"): spoiled(-1, -1, -1, -1, -1),
+    ("norm_pad", "statistics of the whole clip"): whole_clip_statistics,
+    ("rms_rope", "transposed rotation"): lambda sound, a: sound(a[0], a[1], a[2].transpose(-1, -2), a[3]),
+    ("rms_rope", "k left alone"): lambda sound, a: sound(a[0], a[1].clone(), a[2], a[3]),
+    ("rms_rope", "last token"): spoiled(-1, -1, -1, -1),
+}
+
+
+@pytest.mark.parametrize("name, fault", FAULTS)
+def test_a_fault_is_caught(name, fault, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    module, args = example(name)
+    sound = module.OP.established.run
+    faulty = Candidate("faulty", lambda *args: FAULTS[name, fault](sound, args), ANYTHING)
+    DISPATCHER.call(
+        dataclasses.replace(module.OP, challengers=(faulty, Candidate("sound", sound, ANYTHING))), Settings(), *args
+    )
+    (op,) = ops()
+    assert op["chosen"] == "sound"
+    assert verdicts(op)["faulty"]["status"] == "wrong" and "above the limit" in verdicts(op)["faulty"]["reason"]
+    assert verdicts(op)["sound"]["error"] < 1e-3
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    module, args = example(name)
+    module.run(Settings(backend="triton"), *args)
+    assert_triton_ran(ops())
+    watched = [weakref.ref(arg) for arg in args if isinstance(arg, torch.Tensor)]
+    del args
+    gc.collect()
+    assert not any(ref() is not None for ref in watched)
+
+
+def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
+    module, (q, k, *rest) = example("rms_rope", torch.float32)
+    _, (q_once, k_once, *_) = example("rms_rope", torch.float32)
+    module.OP.established.run(q_once, k_once, *rest)
+    op = dataclasses.replace(module.OP, challengers=(Candidate("twin", module.OP.established.run, ANYTHING),))
+    DISPATCHER.call(op, Settings(), q, k, *rest)
+    assert verdicts(ops()[0])["twin"]["us"] and torch.equal(q, q_once) and torch.equal(k, k_once)
+
+
+@pytest.mark.parametrize(
+    "name, position", [("linear", 0), ("linear", 3), ("norm_pad", 1), ("conv3d", 2), ("conv3d", 3), ("rms_rope", 1)]
+)
+def test_arguments_that_do_not_fit_never_reach_a_kernel(name, position):
+    module, args = example(name)
+    args = [arg[..., :-1] if i == position else arg for i, arg in enumerate(args)]
+    with pytest.raises(ValueError, match="got"):
+        module.run(Settings(backend="triton"), *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["strict", "fast"])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_admitted_kernel_passes_and_is_timed_on_the_gpu(name, precision):
+    module, args = example(name)
+    state = torch.cuda.get_rng_state()
+    module.run(Settings(precision), *args)
+    (op,) = ops()
+    assert op["source"] == "timed" and torch.equal(torch.cuda.get_rng_state(), state)
+    for verdict in op["candidates"]:
+        assert verdict["status"] == "refused" or (verdict["status"] in ("chosen", "passed") and verdict["us"] > 0), (
+            verdict
+        )
+    assert any(v["name"].startswith("triton") and v["us"] for v in op["candidates"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["norm_pad", "conv3d", "rms_rope"])
+def test_kitchen_runs_where_it_has_the_op(name):
+    module, args = example(name)
+    module.run(Settings("fast", "kitchen"), *args)
+    (verdict,) = (v for v in ops()[0]["candidates"] if v["name"].startswith("kitchen"))
+    if verdict["status"] == "refused" and "comfy-kitchen" in verdict["reason"]:
+        pytest.skip(verdict["reason"])
+    assert verdict["status"] == "chosen"

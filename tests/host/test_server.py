@@ -1,0 +1,180 @@
+"""The nodes in a running ComfyUI, through POST /prompt."""
+
+import os
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from comfy_sear.bench import models, weights
+from comfy_sear.host.server import WorkflowError
+from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
+from support.workflows import ProbedServer, flatten, node, sampler, with_lora
+
+IMAGE = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
+FAMILIES = {
+    "flux": (lambda: models.flux(miniature=True), models.MINIATURE_TEXT_WIDTH, IMAGE),
+    "wan": (models.miniature_wan, 4096, node("EmptyHunyuanLatentVideo", width=64, height=64, length=5, batch_size=1)),
+    "h3": (
+        models.miniature_h3,
+        models.MINIATURE_TEXT_WIDTH,
+        node("EmptyMiniMaxH3LatentAV", width=64, height=64, length=5),
+    ),
+}
+
+
+def load(name, **inputs):
+    return node("SearLoadDiffusionModel", unet_name=name, **inputs)
+
+
+def test_inputs_are_in_the_published_order(server):
+    kernels = ["precision", "backend"]
+    published = {
+        "SearLoadDiffusionModel": (["unet_name"], kernels, ["MODEL"]),
+        "SearLoadTextEncoder": (
+            ["clip_name1", "type"],
+            ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
+            ["CLIP"],
+        ),
+        "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),
+        "SearKernelReport": (["after"], [], ["STRING"]),
+    }
+    info = server.request("/object_info")
+    for name, expected in published.items():
+        order = info[name]["input_order"]
+        assert (order["required"], order.get("optional", []), info[name]["output"]) == expected
+        assert info[name]["category"] == "sear"
+    stock = {kind for name in ("CLIPLoader", "DualCLIPLoader") for kind in info[name]["input"]["required"]["type"][0]}
+    assert set(info["SearLoadTextEncoder"]["input"]["required"]["type"][1]["options"]) == stock
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_q4_k_model_matches_the_stock_loader_on_its_dequantised_twin(server, family):
+    shapes, width, latent = FAMILIES[family]
+    path = weights.write_gguf(server.place("diffusion_models", f"{family}.gguf"), shapes(), "Q4_K", "mislabelled")
+    safetensors.torch.save_file(oracle_weights(path), path.with_suffix(".safetensors"))
+    lora = weights.write_lora(server.place("loras", f"{family}.safetensors"), shapes()).name
+    ours, twin = load(path.name), node("UNETLoader", unet_name=f"{family}.safetensors", weight_dtype="default")
+
+    def sample(model):
+        return server.compute(sampler(model, width, latent))
+
+    plain, _ = sample(ours)
+    adapted, report = sample(with_lora(ours, lora))
+    again, _ = sample(ours)
+    assert error(plain, sample(twin)[0]) < 1e-5
+    assert error(adapted, sample(with_lora(twin, lora))[0]) < 1e-5
+    assert error(adapted, plain) > 0.02 and torch.equal(again, plain)
+    packed = [op for op in report["ops"] if op["op"] == "linear" and op["key"].startswith("Q4_K")]
+    assert {op["key"].endswith("lora") for op in packed} == {False, True}
+    if GPU:
+        assert_triton_ran(packed)
+
+
+def test_the_report_is_never_cached_and_covers_the_process(server):
+    shapes, width, latent = FAMILIES["flux"]
+    path = weights.write_gguf(server.place("diffusion_models", "report.GGUF"), shapes(), "Q5_1")
+    _, before = server.compute(IMAGE)
+    server.compute(sampler(load(path.name), width, latent))
+    _, after = server.compute(IMAGE)
+    assert [any("Q5_1" in op["key"] for op in report["ops"]) for report in (before, after)] == [False, True]
+    if not GPU:
+        assert after["backends"]["triton"]["reason"] == "needs a CUDA GPU, got cpu"
+
+
+def test_stock_loaders_are_not_offered_gguf_files(server):
+    server.place("diffusion_models", "listed.gguf").write_bytes(b"")
+    info = server.request("/object_info")
+    assert "listed.gguf" in info["SearLoadDiffusionModel"]["input"]["required"]["unet_name"][1]["options"]
+    assert "listed.gguf" not in info["UNETLoader"]["input"]["required"]["unet_name"][0]
+
+
+def flux_file(path, **changes):
+    shapes = {**models.flux(miniature=True), **changes}
+    weights.write_gguf(path, {name: shape for name, shape in shapes.items() if shape}, "Q8_0")
+
+
+def cut(path):
+    flux_file(path)
+    os.truncate(path, path.stat().st_size // 2)
+
+
+def tiny(name, configure=None):
+    return lambda path: write_file(path, {name: np.ones((2, 2), np.float32)}, configure=configure)
+
+
+BAD_FILES = {
+    "is incomplete": cut,
+    "lacks the tensor 'single_blocks.0.linear2.weight'": lambda p: flux_file(
+        p, **{"single_blocks.0.linear2.weight": None}
+    ),
+    "lacks the tensor 'img_in.bias'": lambda path: flux_file(path, **{"img_in.bias": None}),
+    "lacks the tensor 'single_blocks.0.norm.key_norm": lambda p: flux_file(
+        p, **{"single_blocks.0.norm.key_norm.weight": None}
+    ),
+    "instead of [256, 1280]": lambda path: flux_file(path, **{"single_blocks.0.linear2.weight": (256, 512)}),
+    "Sear Load Text Encoder": tiny("token_embd.weight"),
+    "holds no diffusion model": tiny("something"),
+    "one shard": tiny("something", lambda writer: writer.add_uint16("split.count", 2)),
+    "rotated weights": tiny("something", lambda writer: writer.add_uint32("prism.hadamard.version", 1)),
+}
+
+
+@pytest.mark.parametrize("cause", BAD_FILES)
+def test_a_bad_file_fails_in_the_loader_and_the_server_goes_on(server, cause):
+    path = server.place("diffusion_models", f"bad{list(BAD_FILES).index(cause)}.gguf")
+    BAD_FILES[cause](path)
+    with pytest.raises(WorkflowError) as caught:
+        server.compute(sampler(load(path.name), 512, IMAGE))
+    assert caught.value.node == "SearLoadDiffusionModel"
+    assert caught.value.message.startswith(f"'{path.name}' ") and cause in caught.value.message
+    assert server.compute(IMAGE)[0].shape == (1, 16, 8, 8)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file shrink")
+def test_a_loaded_file_that_is_downloaded_again_is_not_read_stale(server):
+    path = server.place("diffusion_models", "replaced.gguf")
+    flux_file(path)
+    server.compute(sampler(load(path.name), 512, IMAGE))
+    os.truncate(path, 1 << 16)  # reading the old mapping would now kill the server with a bus error
+    with pytest.raises(WorkflowError, match="is incomplete"):
+        server.compute(sampler(load(path.name), 512, IMAGE, steps=3))
+
+
+def test_saving_a_gguf_model_is_refused(server):
+    flux_file(server.place("diffusion_models", "unsaved.gguf"))
+    with pytest.raises(WorkflowError, match=r"'unsaved\.gguf' is a GGUF model"):
+        server.run(flatten(node("ModelSave", model=load("unsaved.gguf"), filename_prefix="out"))[0])
+
+
+def test_a_compiled_model_with_a_lora_matches_eager(server):
+    shapes, width, latent = FAMILIES["flux"]
+    path = weights.write_gguf(server.place("diffusion_models", "compiled.gguf"), shapes(), "Q4_0")
+    model = with_lora(load(path.name), weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name)
+    compiled = node("TorchCompileModel", model=model, backend="cudagraphs")
+    assert (
+        error(server.compute(sampler(compiled, width, latent))[0], server.compute(sampler(model, width, latent))[0])
+        < 1e-3
+    )
+
+
+@pytest.mark.gpu
+def test_full_size_flux_with_a_lora_under_dynamic_vram_and_after_a_restart(tmp_path):
+    shapes, results = models.flux(miniature=False), []
+    latent = node("EmptySD3LatentImage", width=1024, height=1024, batch_size=1)
+    plain = sampler(load("flux.gguf"), 4096, latent, tokens=512, steps=4)
+    adapted = sampler(with_lora(load("flux.gguf"), "lora.safetensors"), 4096, latent, tokens=512, steps=4)
+    for source in ("timed", "saved"):
+        server = ProbedServer(tmp_path)
+        if not results:
+            weights.write_gguf(server.place("diffusion_models", "flux.gguf"), shapes, "Q4_K", device=DEVICE)
+            weights.write_lora(server.place("loras", "lora.safetensors"), shapes, rank=32)
+        with server:
+            result, report = server.compute(adapted)
+            assert result.isfinite().all() and error(result, server.compute(plain)[0]) > 0.05
+        assert "Flux prepared for dynamic VRAM loading" in server.log.read_text(encoding="utf-8")
+        assert_triton_ran(report["ops"])
+        assert all(op["source"] == source and op["key"].endswith("lora") for op in report["ops"])
+        results.append(result)
+    assert torch.equal(*results)

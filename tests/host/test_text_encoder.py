@@ -1,0 +1,113 @@
+import json
+import os
+
+import comfy.clip_model
+import comfy.ops
+import comfy.sd
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from comfy_sear.bench import models, weights
+from comfy_sear.dispatch import Settings
+from comfy_sear.gguf import ModelFileError
+from comfy_sear.host import text_encoder
+from support import error, ops, oracle_weights, write_file
+
+PROMPT = "a copper pan"
+
+
+def load(*paths, type="chroma", mmproj=None, on_cpu=False):
+    return text_encoder.load([str(path) for path in paths], type, mmproj, on_cpu, Settings())
+
+
+def expected(values, clip, layers=2, kind="gated-gelu"):
+    sizes = {"d_model": 512, "d_kv": 64, "num_heads": 4, "d_ff": 256, "num_layers": layers, "feed_forward_proj": kind}
+    model = transformers.T5EncoderModel(transformers.T5Config(**sizes)).double().eval()
+    model.load_state_dict({**values, "encoder.embed_tokens.weight": values["shared.weight"]})
+    ids = [token for token, _ in clip.tokenize(PROMPT)["t5xxl"][0]]
+    return model(input_ids=torch.tensor([ids])).last_hidden_state
+
+
+@pytest.fixture(scope="module")
+def t5_file(tmp_path_factory):
+    return weights.write_gguf(tmp_path_factory.mktemp("t5") / "t5.gguf", models.miniature_t5(), "Q6_K")
+
+
+@pytest.fixture(scope="module")
+def clip_l(tmp_path_factory):
+    with open(os.path.join(os.path.dirname(comfy.sd.__file__), "sd1_clip_config.json")) as file:
+        template = comfy.clip_model.CLIPTextModel(json.load(file), torch.float32, "meta", comfy.ops.disable_weight_init)
+    values = {name: weights.random_dense(name, tuple(t.shape)).half() for name, t in template.state_dict().items()}
+    del values["text_projection.weight"]  # as in the published file
+    path = tmp_path_factory.mktemp("clip") / "clip_l.safetensors"
+    safetensors.torch.save_file(values, path)
+    return path
+
+
+def test_weights_stay_packed_and_the_embedding_gathers_rows(t5_file):
+    clip = load(t5_file)
+    assert error(clip.encode(PROMPT), expected(oracle_weights(t5_file), clip)) < 1e-5
+    assert clip.patcher.model_size() < t5_file.stat().st_size
+    assert [op["key"] for op in ops("decode")] == ["Q6_K 512 wide, up to 8 rows, float32"]
+
+
+def test_24_layers_of_another_width_than_xxl(tmp_path):
+    path = weights.write_gguf(tmp_path / "deep.gguf", models.miniature_t5(layers=24), "Q8_0")
+    values = oracle_weights(path)
+    # Random T5 attention is so sharp that 24 layers would amplify rounding into noise.
+    tensors = {name: (value * 0.05 if ".q." in name else value).numpy() for name, value in values.items()}
+    clip = load(write_file(tmp_path / "calm.gguf", tensors))
+    assert error(clip.encode(PROMPT), expected(oracle_weights(tmp_path / "calm.gguf"), clip, layers=24)) < 1e-5
+
+
+def test_the_original_t5_without_a_gate(tmp_path):
+    shapes = {name.replace("wi_1", "wi"): shape for name, shape in models.miniature_t5().items() if "wi_0" not in name}
+    path = weights.write_gguf(tmp_path / "relu.gguf", shapes, "Q4_1")
+    clip = load(path, on_cpu=True)
+    assert error(clip.encode(PROMPT), expected(oracle_weights(path), clip, kind="relu")) < 1e-5
+
+
+def test_flux_takes_a_safetensors_clip_beside_the_t5(t5_file, clip_l):
+    clip, stock = load(clip_l, t5_file, type="flux"), comfy.sd.load_clip([str(clip_l)])
+    text, pooled = clip.encode_from_tokens(clip.tokenize(PROMPT), return_pooled=True)
+    assert error(text, expected(oracle_weights(t5_file), clip)) < 1e-5
+    assert error(pooled, stock.encode_from_tokens(stock.tokenize(PROMPT), return_pooled="unprojected")[1]) < 1e-5
+    assert clip.patcher.model_size() < 1.02 * (t5_file.stat().st_size + clip_l.stat().st_size)
+
+
+def test_a_lora_on_the_encoder(t5_file):
+    shapes = {name: shape for name, shape in models.miniature_t5().items() if "relative" not in name}
+    lora, values = weights.random_lora(shapes, "text_encoders.t5xxl.transformer."), oracle_weights(t5_file)
+    clip = load(t5_file)
+    adapted = comfy.sd.load_lora_for_models(None, clip, lora, 0, 1.0)[1]
+    plain = expected(values, clip)
+    for key in (key for key in lora if key.endswith(".alpha")):
+        stem = key.removesuffix(".alpha")
+        change = (
+            lora[f"{stem}.lora_up.weight"].double() @ lora[f"{stem}.lora_down.weight"].double() * float(lora[key]) / 8
+        )
+        values[stem.removeprefix("text_encoders.t5xxl.transformer.") + ".weight"] += change
+    assert error(adapted.encode(PROMPT), expected(values, clip)) < 1e-5 < 0.05 < error(expected(values, clip), plain)
+    assert error(clip.encode(PROMPT), plain) < 1e-5
+
+
+def test_what_cannot_be_loaded_is_refused_by_name(t5_file, clip_l, tmp_path):
+    llama = write_file(tmp_path / "llama.gguf", {"token_embd.weight": np.ones((2, 2), np.float32)}, "llama")
+    holed = {name: shape for name, shape in models.miniature_t5().items() if "block.1.layer.1.layer_norm" not in name}
+    scaled = tmp_path / "scaled.safetensors"
+    safetensors.torch.save_file({"scaled_fp8": torch.ones(1)}, scaled)
+    for message, attempt in {
+        r"'llama.gguf' is not a T5 encoder \(its architecture is llama": lambda: load(llama),
+        "'holed.gguf' lacks the T5 tensor 'encoder.block.1.layer.1.layer_norm.weight'": lambda: load(
+            weights.write_gguf(tmp_path / "holed.gguf", holed, "Q4_0")
+        ),
+        "'t5.gguf' needs UMT5's tokenizer": lambda: load(t5_file, type="wan"),
+        "'t5.gguf' is a T5 encoder, which type sdxl does not use": lambda: load(t5_file, clip_l, type="sdxl"),
+        "'scaled.safetensors' is a quantised safetensors file": lambda: load(t5_file, scaled, type="flux"),
+        "set mmproj to none": lambda: load(t5_file, mmproj="mmproj.gguf"),
+    }.items():
+        with pytest.raises(ModelFileError, match=message):
+            attempt()

@@ -1,0 +1,29 @@
+"""Cards that the tests do not run on still get kernels that compile and fit."""
+
+import json
+
+import pytest
+
+from comfy_sear.dispatch.ops.conv3d import PLANS
+from comfy_sear.gguf import BLOCK_TYPES
+from support import ROOT, run_python
+
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+
+
+@pytest.mark.parametrize("sm", SHARED_KB)
+def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
+    done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, "norm", "pad", "fp16", "bf16", "rope"}
+    if sm == 90:
+        assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
+    for kernel in kernels:
+        assert kernel["shared"] <= (kernel["declared"] or 48 << 10) <= SHARED_KB[sm] << 10, kernel
+        assert not kernel["atomics"], kernel
+        assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
+        if kernel["op"] == "conv3d":
+            assert kernel["tensor_cores"] and kernel["async_loads"], kernel
+        if kernel["op"] in ("decode", "conv3d", "rms_rope"):
+            assert kernel["wide_stores"], kernel

@@ -1,0 +1,103 @@
+"""Helpers shared by the tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from comfy_sear.dispatch import DISPATCHER
+from comfy_sear.host.locate import require_comfyui
+
+ROOT = Path(__file__).parent.parent.parent
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
+# Triton's interpreter has no bf16 arithmetic, and truncates where a GPU rounds.
+HALVES = [torch.float16, torch.bfloat16] if GPU else [torch.float16]
+
+
+def noise(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
+
+
+def error(got, reference):
+    got, reference = got.double().cpu(), reference.double().cpu()
+    assert got.shape == reference.shape
+    return float((got - reference).norm() / reference.norm())
+
+
+def ops(name=None):
+    return [op for op in DISPATCHER.report(DEVICE)["ops"] if name in (None, op["op"])]
+
+
+def verdicts(op):
+    return {verdict["name"]: verdict for verdict in op["candidates"]}
+
+
+def assert_triton_ran(reported):
+    """A fallback passes any comparison, so a test of our kernels must show that they were what ran."""
+    assert reported
+    for op in reported:
+        assert op["chosen"].startswith("triton") and op["calls"] > 0, op
+        assert not [v for v in op["candidates"] if v["status"] in ("wrong", "raised")], op
+
+
+def oracle_decode(raw, type_name):
+    """gguf-py's values for uint8 [..., row bytes]."""
+    return torch.from_numpy(np.array(gguf.dequantize(raw.cpu().numpy(), gguf.GGMLQuantizationType[type_name])))
+
+
+def oracle_weights(path):
+    """Every tensor of a file in float32, as gguf-py reads and decodes it."""
+    return {
+        tensor.name: torch.from_numpy(np.array(gguf.dequantize(tensor.data, tensor.tensor_type))).reshape(
+            *map(int, reversed(tensor.shape))
+        )
+        for tensor in gguf.GGUFReader(path).tensors
+    }
+
+
+def write_file(path, tensors, architecture="test", configure=None):
+    """A file from gguf-py's writer. A value is an array, or (packed bytes, type name)."""
+    writer = gguf.GGUFWriter(path, architecture)
+    if configure:
+        configure(writer)
+    for name, value in tensors.items():
+        if isinstance(value, tuple):
+            writer.add_tensor(name, np.asarray(value[0]), raw_dtype=gguf.GGMLQuantizationType[value[1]])
+        else:
+            writer.add_tensor(name, np.asarray(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def awkward_blocks(kind, rows, blocks_per_row):
+    """Random bytes whose fp16 fields are finite and include zero, subnormal, negative and the largest values."""
+    generator = torch.Generator().manual_seed(kind.ggml_id)
+    count = rows * blocks_per_row
+    if kind.plain_dtype is not None:
+        return torch.randn(rows, blocks_per_row, generator=generator).to(kind.plain_dtype).view(torch.uint8)
+    raw = torch.randint(256, (count, kind.block_bytes), dtype=torch.uint8, generator=generator)
+    for offset in kind.scale_offsets:
+        scales = torch.randn(count, generator=generator) * 0.01
+        special = torch.tensor([0.0, 6e-8, -3e-6, 65504.0])[:count]
+        scales[: len(special)] = special.roll(offset)
+        raw[:, offset : offset + 2] = scales.half()[:, None].view(torch.uint8)
+    return raw.view(rows, -1)
+
+
+def run_python(folder, *arguments, **environment):
+    """Run a fresh interpreter in `folder`, with a copy of the pack importable as comfy_sear."""
+    shutil.copytree(ROOT, folder / "comfy_sear", ignore=shutil.ignore_patterns(".*", "tests"), dirs_exist_ok=True)
+    inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")]))
+    inherited["COMFYUI_PATH"] = str(require_comfyui())
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)

@@ -1,0 +1,73 @@
+"""compile_for.py SM SHARED_BYTES: compiles every Triton candidate that the gates admit on such a card.
+
+Needs no GPU. The real launchers run on CPU tensors with their launches turned into compiles, so each kernel is
+specialised as it would be in use. Prints one JSON record per kernel.
+"""
+
+import json
+import re
+import sys
+import types
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from comfy_sear.dispatch import Settings, gates
+from comfy_sear.dispatch.environment import Device
+from comfy_sear.dispatch.ops import conv3d, decode, norm_pad, rms_rope
+from comfy_sear.fused.conv3d import channels_last
+from comfy_sear.gguf import BLOCK_TYPES
+
+
+def calls(size):
+    def empty(*shape, dtype=torch.float16):
+        return torch.empty(shape, dtype=dtype)
+
+    for name, kind in BLOCK_TYPES.items():
+        yield name, decode.OP, (empty(size, kind.nbytes(512), dtype=torch.uint8), name, torch.bfloat16)
+    x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
+    yield "norm", norm_pad.OP, (x, vector, vector, 32, 1e-6, (1, 1, 1, 1, 2))
+    yield "pad", norm_pad.OP, (x, None, None, 1, 0.0, (0, 1, 0, 1, 2))
+    yield "fp16", conv3d.OP, (x, empty(128, 128, 3, 3, 3), vector, None, (1, 1, 1))
+    yield "bf16", conv3d.OP, (x.bfloat16(), empty(128, 128, 3, 3, 3).bfloat16(), vector.bfloat16(), None, (1, 1, 1))
+    yield "rope", rms_rope.OP, (*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2), 1e-5)
+
+
+def main(sm, shared_memory):
+    card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", sm, 32),
+        )
+    )
+    launch, compiled, seen = JITFunction.run, [], set()
+    JITFunction.run = lambda self, *args, warmup, **kwargs: compiled.append(launch(self, *args, warmup=True, **kwargs))
+    for size in (16, 23):
+        for case, op, args in calls(size):
+            for candidate in op.challengers:
+                if candidate.backend != "triton" or gates.refusal(
+                    candidate, [], op.describe(*args), card, Settings("fast")
+                ):
+                    continue
+                candidate.run(*args)
+                while compiled:
+                    kernel = compiled.pop()
+                    ptx = kernel.asm["ptx"]
+                    record = {"op": op.name, "case": case, "candidate": candidate.name, "size": size}
+                    record.update(new=kernel.hash not in seen, shared=kernel.metadata.shared)
+                    record.update(
+                        declared=candidate.needs.shared_memory, atomics=bool(re.search(r"\s(atom|red)\.", ptx))
+                    )
+                    record.update(
+                        tensor_cores="mma" in ptx, async_loads="cp.async" in ptx, wide_stores="st.global.v4" in ptx
+                    )
+                    seen.add(kernel.hash)
+                    print(json.dumps(record))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,88 @@
+"""A real dispatcher around a toy op, whose candidates, clock, card and capture state a test controls."""
+
+import contextlib
+
+import torch
+
+from comfy_sear.dispatch import Dispatcher, HostHooks, Settings
+from comfy_sear.dispatch.environment import Device
+from comfy_sear.dispatch.op import Candidate, Needs, Op, Probe, Traits
+from comfy_sear.dispatch.ops.common import ceiling
+
+CARD = Device("cuda", "Test card", (8, 6), 99 << 10)
+X = torch.linspace(1, 2, 48).view(6, 8)
+
+
+def triple(x):
+    return x * 3
+
+
+def describe(x):
+    layout = ("contiguous rows",) if x.is_contiguous() else ()
+    return Traits(f"up to {ceiling(len(x))} rows", x.dtype, {"rows": len(x)}, layout, ("bias",), 1000)
+
+
+def kernel(name, us, run=triple, **needs):
+    return name, us, run, Needs(**{"epilogues": ("bias",), **needs})
+
+
+class Rig:
+    """The established path takes 100 us on the injected clock."""
+
+    def __init__(self, *kernels, established=triple, card=CARD, **hooks):
+        self.ran, self.timed, self.open_clocks, self.capturing = [], [], 0, False
+        self.us = {"torch": 100} | {name: us for name, us, _, _ in kernels}
+        challengers = tuple(Candidate(name, self._logged(name, run), needs) for name, _, run, needs in kernels)
+        stock = Candidate("torch", self._logged("torch", established), workspace=2)
+        self.op = Op("toy", stock, challengers, describe, lambda x: Probe(x.double() * 3, lambda y: y))
+        self.dispatcher = Dispatcher(HostHooks(**hooks), self._open_clock, lambda _: card, lambda _: self.capturing)
+
+    def _logged(self, name, run):
+        def logged(x):
+            self.ran.append(name)
+            return run(x)
+
+        return logged
+
+    @contextlib.contextmanager
+    def _open_clock(self, device, may_capture):
+        def clock(run):
+            def timer():
+                run()
+                self.timed.append(name := self.ran[-1])
+                return next(self.us[name]) if hasattr(self.us[name], "__next__") else self.us[name]
+
+            return timer
+
+        self.open_clocks += 1
+        try:
+            yield clock
+        finally:
+            self.open_clocks -= 1
+
+    def call(self, x=X, **settings):
+        """The name of the candidate that produced the result, which is kept as `result`."""
+        self.result = self.dispatcher.call(self.op, Settings(**settings), x)
+        return self.ran[-1]
+
+    @property
+    def report(self):
+        return self.dispatcher.report(torch.device("cpu"))
+
+    @property
+    def choice(self):
+        return self.report["ops"][-1]
+
+    def verdict(self, name):
+        return next(verdict for verdict in self.choice["candidates"] if verdict["name"] == name)
+
+
+def raising(error, after=0):
+    calls = iter(range(after))
+
+    def run(x):
+        if next(calls, None) is None:
+            raise error
+        return triple(x)
+
+    return run

@@ -1,0 +1,44 @@
+"""Nodes for the test server: conditioning of any width in, and raw tensors out."""
+
+import os
+import uuid
+
+import folder_paths
+import safetensors.torch
+import torch
+
+
+class RandomConditioning:
+    RETURN_TYPES = ("CONDITIONING",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"width": ("INT", {"max": 9999}), "tokens": ("INT", {"max": 9999})}}
+
+    def run(self, width, tokens):
+        generator = torch.Generator().manual_seed(0)
+        text, pooled = torch.randn(1, tokens, width, generator=generator), torch.randn(1, 768, generator=generator)
+        return ([[text, {"pooled_output": pooled}]],)
+
+
+class SaveTensor:
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"value": ("*", {})}}
+
+    def run(self, value):
+        tensor = value["samples"] if isinstance(value, dict) else value[0][0] if isinstance(value, list) else value
+        if tensor.is_nested:
+            tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+        os.makedirs(folder_paths.get_output_directory(), exist_ok=True)
+        path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
+        safetensors.torch.save_file({"value": tensor.contiguous()}, path)
+        return {"ui": {"path": [path]}}
+
+
+NODE_CLASS_MAPPINGS = {"RandomConditioning": RandomConditioning, "SaveTensor": SaveTensor}

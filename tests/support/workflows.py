@@ -1,0 +1,62 @@
+"""Building API workflows, and running them on a real ComfyUI server."""
+
+import json
+
+import safetensors.torch
+
+from comfy_sear.host.server import Server
+from support import GPU, ROOT
+
+
+def node(class_type, **inputs):
+    """An input may be another node, which stands for its first output."""
+    return {"class_type": class_type, "inputs": inputs}
+
+
+def flatten(*outputs):
+    graph, ids = {}, {}
+
+    def add(item):
+        if id(item) not in ids:
+            inputs = {
+                key: [add(value), 0] if isinstance(value, dict) else value for key, value in item["inputs"].items()
+            }
+            ids[id(item)] = str(len(ids))
+            graph[ids[id(item)]] = {**item, "inputs": inputs}
+        return ids[id(item)]
+
+    return graph, [add(output) for output in outputs]
+
+
+def sampler(model, width, latent, tokens=16, steps=2):
+    text = node("RandomConditioning", width=width, tokens=tokens)
+    options = {"seed": 3, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+    return node("KSampler", model=model, positive=text, negative=text, latent_image=latent, **options)
+
+
+def with_lora(model, name):
+    return node("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=0.9)
+
+
+class ProbedServer(Server):
+    def __init__(self, base, *flags):
+        extra_nodes = [ROOT / "tests/support/probe_nodes.py", ROOT / "scripts/demo_nodes.py"]
+        flags = [*flags, *([] if GPU else ["--cpu"])]
+        environment = {"TRITON_INTERPRET": "0", "SEAR_CACHE_DIR": ""}
+        super().__init__(base, flags, extra_nodes, environment, pack_name="any näme-1.0")
+
+    def place(self, folder, name):
+        (self.base / "models" / folder).mkdir(parents=True, exist_ok=True)
+        return self.base / "models" / folder / name
+
+    def compute(self, value):
+        """The value's tensor, and the kernel report taken after it."""
+        graph, (saved, report) = flatten(node("SaveTensor", value=value), node("SearKernelReport", after=value))
+        outputs = self.run(graph)
+        return safetensors.torch.load_file(outputs[saved]["path"][0])["value"], json.loads(outputs[report]["text"][0])
+
+
+def new_work(before, after):
+    """The ops that were called between two reports."""
+    earlier = [(op["op"], op["key"], op["backend"], op["calls"]) for op in before["ops"]]
+    return [op for op in after["ops"] if (op["op"], op["key"], op["backend"], op["calls"]) not in earlier]

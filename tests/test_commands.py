@@ -1,0 +1,55 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+from comfy_sear.bench import SUITES, measure
+from comfy_sear.cli import main
+from support import GPU, ROOT, run_python
+
+
+def test_the_demo(tmp_path):
+    done = run_python(tmp_path, ROOT / "scripts/demo.py", tmp_path / "out")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "weights are random" in done.stdout and "Kernel report" in done.stdout
+    picture = Image.open(tmp_path / "out/picture.png")
+    assert picture.size == (128, 128) and len(picture.getcolors(1 << 16)) > 1000
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert {op["op"] for op in report["ops"]} == {"decode", "linear", "norm_pad", "conv3d", "rms_rope"}
+    assert {block["status"] for block in report["blocks"]} == {"fused"}
+    assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
+    if GPU:
+        assert {op["op"] for op in report["ops"] if op["chosen"].startswith("triton")} == {
+            op["op"] for op in report["ops"]
+        }
+
+
+def test_the_benchmark(tmp_path):
+    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", "--miniature", "--json", "out.json")
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert {row["suite"] for row in results["rows"]} == set(SUITES)
+    assert results["device"]["name"] in done.stdout and f"torch {torch.__version__}" in done.stdout
+    for row in results["rows"]:
+        assert row["work"] in done.stdout and row["ops"]
+        assert row["ratio"] == pytest.approx(row["ours_ms"] / row["baseline_ms"])
+
+
+def test_the_benchmark_refuses_a_wrong_result():
+    reference = torch.ones(9)
+    assert measure.checked_errors("work", reference * 1.01, reference * 0.99, reference) == pytest.approx(
+        (0.01, 0.01), 1e-3
+    )
+    for wrong in (reference * 1.012, reference * torch.nan):
+        with pytest.raises(measure.WrongResult, match="work"):
+            measure.checked_errors("work", wrong, reference * 0.99, reference)
+
+
+def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
+    assert main(["bench", "--json", str(tmp_path / "absent/out.json")]) == 1
+    assert "a folder that exists" in capsys.readouterr().err
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert main(["bench", "flux"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
+    monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
+    assert main(["bench"]) == 1 and "which is no ComfyUI" in capsys.readouterr().err
