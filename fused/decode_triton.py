@@ -154,7 +154,8 @@ def decode_kernel(
     tl.store(out + tile * (TILE_GROUPS * 32) + g * 32 + _lanes(), weights, mask=g < present)
 
 
-TILE_GROUPS, WARPS = 64, 4
+# On an H100, 12288x3072 in Q4_K takes 36, 35 and 33 us with 32, 64 and 128 groups; its bytes alone take 32.
+TILE_GROUPS = 128
 
 
 def decode(raw: torch.Tensor, type_name: str, dtype: torch.dtype) -> torch.Tensor:
@@ -163,6 +164,6 @@ def decode(raw: torch.Tensor, type_name: str, dtype: torch.dtype) -> torch.Tenso
     out = torch.empty((raw.shape[0], kind.weights(raw.shape[1])), dtype=dtype, device=raw.device)
     groups = out.numel() // GROUP
     decode_kernel[(-(-groups // TILE_GROUPS),)](
-        raw, out, groups, DECODERS[type_name], TILE_GROUPS, kind.nbytes(TILE_GROUPS * GROUP), num_warps=WARPS
+        raw, out, groups, DECODERS[type_name], TILE_GROUPS, kind.nbytes(TILE_GROUPS * GROUP)
     )
     return out

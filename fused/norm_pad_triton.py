@@ -17,7 +17,8 @@ from torch import Tensor
 
 from .norm_pad import empty_output
 
-TILE = 4096  # elements that a program holds at once
+# Elements that a program holds at once. On an H100, 128 channels of 17x256x256 take 337 us, and 383 with half this.
+TILE = 4096
 CHUNK_PIXELS = 512
 TILES_PER_PROGRAM = 4
 

@@ -57,7 +57,7 @@ def load(
             state_dicts, embeddings, clip_type, options, disable_dynamic=disable_dynamic
         )
     if not any(isinstance(module, comfy.text_encoders.t5.T5) for module in clip.cond_stage_model.modules()):
-        cause = f"is a T5 encoder, which type {type_name} does not use with {len(paths)} files"
+        cause = f"is a T5 encoder, which type {type_name} does not use with this set of files"
         raise ModelFileError(gguf_paths[0], cause, "choose the type that matches your diffusion model")
     loading.settle(gguf_paths[0], clip.patcher)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))

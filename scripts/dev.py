@@ -82,7 +82,6 @@ def set_up() -> None:
         call(PYTHON, "-m", "pip", "install", "--quiet", *packages, "--editable", ROOT, cwd=DEV)
         stamp.write_text(digest)
     os.environ["COMFYUI_PATH"] = str(host)
-    os.environ["PYTHONPYCACHEPREFIX"] = str(DEV / "bytecode")  # so that nothing is written into that ComfyUI
 
 
 def make_real_files() -> None:

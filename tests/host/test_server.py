@@ -165,14 +165,17 @@ def test_full_size_flux_with_a_lora_under_dynamic_vram_and_after_a_restart(tmp_p
     latent = node("EmptySD3LatentImage", width=1024, height=1024, batch_size=1)
     plain = sampler(load("flux.gguf"), 4096, latent, tokens=512, steps=4)
     adapted = sampler(with_lora(load("flux.gguf"), "lora.safetensors"), 4096, latent, tokens=512, steps=4)
-    for source in ("timed", "saved"):
-        server = ProbedServer(tmp_path)
+    # The second server has 4 GiB for a 6.3 GiB model, so it pages weights in on every step.
+    tight = ["--reserve-vram", str(torch.cuda.get_device_properties(DEVICE).total_memory / 2**30 - 4)]
+    for source, flags in (("timed", []), ("saved", tight)):
+        server = ProbedServer(tmp_path, *flags)
         if not results:
             weights.write_gguf(server.place("diffusion_models", "flux.gguf"), shapes, "Q4_K", device=DEVICE)
             weights.write_lora(server.place("loras", "lora.safetensors"), shapes, rank=32)
         with server:
             result, report = server.compute(adapted)
-            assert result.isfinite().all() and error(result, server.compute(plain)[0]) > 0.05
+            assert result.isfinite().all()
+            assert results or error(result, server.compute(plain)[0]) > 0.05
         assert "Flux prepared for dynamic VRAM loading" in server.log.read_text(encoding="utf-8")
         assert_triton_ran(report["ops"])
         assert all(op["source"] == source and op["key"].endswith("lora") for op in report["ops"])

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,23 +38,28 @@ def expected(x, weight, bias, residual, stride):
     return y if residual is None else y + residual
 
 
-def refusal(candidate, args):
-    settings = Settings("fast", candidate.backend if candidate.backend == "triton" else "auto")
-    return gates.refusal(candidate, args[:2], OP.describe(*args), describe_device(DEVICE), settings)
-
-
 def serves(name, shape):
+    """Plans are run on every width that they can compute, also where the gates would not spend time on them."""
     (_, c, *_), _, _, stride = SHAPES[shape]
     return name not in PLANS or not PLANS[name].tma or (max(stride) == 1 and c % 64 == 0)
+
+
+def skip_unless_the_device_fits(name, args):
+    candidate = CANDIDATES[name]
+    candidate = dataclasses.replace(candidate, needs=dataclasses.replace(candidate.needs, multiples={}, at_most={}))
+    settings = Settings("fast", "triton" if name in PLANS else "auto")
+    if name != "torch" and (
+        reason := gates.refusal(candidate, [], OP.describe(*args), describe_device(DEVICE), settings)
+    ):
+        assert any(word in reason for word in ("sm_", "shared memory", "comfy-kitchen")), reason
+        pytest.skip(reason)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name, shape", [(name, shape) for name in EXACT for shape in SHAPES if serves(name, shape)])
 def test_matches_float64(name, shape, dtype):
     args = arguments(*SHAPES[shape], dtype, epilogue=shape != "one frame")
-    if name != "torch" and (reason := refusal(CANDIDATES[name], args)):
-        assert "sm_" in reason or "shared memory" in reason
-        pytest.skip(reason)
+    skip_unless_the_device_fits(name, args)
     before = [arg.clone() for arg in args[:4] if arg is not None]
     out = CANDIDATES[name].run(*args)
     assert out.stride() == empty_output(args[0], args[1], args[4]).stride()
@@ -75,8 +82,7 @@ def emulate_fp16_sum(x, weight, bias, residual, step):
 @pytest.mark.parametrize("name", LOSSY)
 def test_a_lossy_kernel_is_no_worse_than_its_own_rounding(name):
     args = arguments(*SHAPES["several tiles"], torch.float16)
-    if reason := refusal(CANDIDATES[name], args):
-        pytest.skip(reason)
+    skip_unless_the_device_fits(name, args)
     out, exact = CANDIDATES[name].run(*args), expected(*args)
     emulated = emulate_fp16_sum(*args[:4], step=16 if GPU else PLANS[name].block_k)
     assert error(out, exact) <= 1.1 * error(emulated, exact)
@@ -89,8 +95,7 @@ def test_a_lossy_kernel_is_no_worse_than_its_own_rounding(name):
 def test_the_far_end_of_more_than_2_31_elements(name):
     x = torch.randn((1, 11, 1082, 1922, 128), dtype=torch.float16, device=DEVICE).permute(0, 4, 1, 2, 3)
     args = (x, noise(128, 128, 3, 3, 3, dtype=x.dtype) / 60, noise(128, dtype=x.dtype), None, (1, 1, 1))
-    if reason := refusal(CANDIDATES[name], args):
-        pytest.skip(reason)
+    skip_unless_the_device_fits(name, args)
     out = CANDIDATES[name].run(*args)
     assert out.numel() > 2**31
     assert error(out[:, :, -1:, -4:, -30:], expected(x[:, :, -3:, -6:, -32:], *args[1:])) < 2.5e-4

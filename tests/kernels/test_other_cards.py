@@ -16,7 +16,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, "norm", "pad", "fp16", "bf16", "rope"}
+    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, "norm", "pad", "fp16", "bf16", "narrow", "rope"}
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     for kernel in kernels:
@@ -25,5 +25,5 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
         if kernel["op"] == "conv3d":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
-        if kernel["op"] in ("decode", "conv3d", "rms_rope"):
+        if kernel["op"] != "norm_pad":
             assert kernel["wide_stores"], kernel

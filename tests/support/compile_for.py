@@ -30,8 +30,10 @@ def calls(size):
     x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
     yield "norm", norm_pad.OP, (x, vector, vector, 32, 1e-6, (1, 1, 1, 1, 2))
     yield "pad", norm_pad.OP, (x, None, None, 1, 0.0, (0, 1, 0, 1, 2))
-    yield "fp16", conv3d.OP, (x, empty(128, 128, 3, 3, 3), vector, None, (1, 1, 1))
-    yield "bf16", conv3d.OP, (x.bfloat16(), empty(128, 128, 3, 3, 3).bfloat16(), vector.bfloat16(), None, (1, 1, 1))
+    weight, bias = empty(256, 128, 3, 3, 3), empty(256)
+    yield "fp16", conv3d.OP, (x, weight, bias, None, (1, 1, 1))
+    yield "bf16", conv3d.OP, (x.bfloat16(), weight.bfloat16(), bias.bfloat16(), None, (1, 1, 1))
+    yield "narrow", conv3d.OP, (x[:, :16], weight[:, :16], bias, None, (1, 2, 2))
     yield "rope", rms_rope.OP, (*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2), 1e-5)
 
 
