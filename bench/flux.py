@@ -44,11 +44,17 @@ class _Sampler:
 
 
 def _dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
-    dense = {
-        name: dequantize(file.raw(name).to(device), info.type.name, info.shape, dtype).cpu()
-        for name, info in file.tensors.items()
+    """Stock ComfyUI's model, filled one tensor at a time so that there is never a second copy of it."""
+    blanks = {
+        name: torch.zeros((), dtype=dtype, device=device).expand(info.shape) for name, info in file.tensors.items()
     }
-    return comfy.sd.load_diffusion_model_state_dict(dense, {"dtype": dtype})
+    home = measure.roomy(device, sum(blank.numel() for blank in blanks.values()) * dtype.itemsize * 2)
+    with home:
+        twin = comfy.sd.load_diffusion_model_state_dict(blanks, {"dtype": dtype, "offload_device": home})
+    for name, parameter in twin.model.diffusion_model.state_dict().items():
+        info = file.tensors[name]
+        parameter.copy_(dequantize(file.raw(name).to(device), info.type.name, info.shape, dtype))
+    return twin
 
 
 def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> measure.Row:
@@ -56,15 +62,18 @@ def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> meas
     file, ours = GGUFFile(path), diffusion.load(str(path), Settings())
     packed_gib = sum(info.nbytes for info in file.tensors.values()) / measure.GIB
 
-    def from_unloaded(model: Any) -> tuple[torch.Tensor, float | None]:
-        comfy.model_management.unload_all_models()
-        return measure.with_peak(lambda: sampler.sample(model))
-
-    result, first_peak = from_unloaded(ours)
-    _, peak = from_unloaded(ours)
+    # Each peak starts from an empty card, and so includes the weights.
+    result, first_peak = measure.with_peak(lambda: sampler.sample(ours))
+    comfy.model_management.unload_all_models()
+    _, peak = measure.with_peak(lambda: sampler.sample(ours))
+    comfy.model_management.unload_all_models()
     dtype = ours.model.get_dtype_inference()
-    dense = _dense_twin(file, device, dtype)
-    stock, dense_peak = from_unloaded(dense)
+
+    def first_dense_run() -> tuple[Any, torch.Tensor]:
+        twin = _dense_twin(file, device, dtype)
+        return twin, sampler.sample(twin)
+
+    (dense, stock), dense_peak = measure.with_peak(first_dense_run)
     exact = dense.clone()
     exact.set_model_compute_dtype(torch.float32)
     errors = measure.checked_errors(work, result, stock, sampler.sample(exact))
@@ -82,4 +91,5 @@ def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measur
     for type_name in ("Q4_K", "Q8_0"):
         path = weights.write_gguf(scratch / f"flux-{type_name}.gguf", shapes, type_name, "flux", device)
         yield _row(path, f"Flux.1 step, {pixels}x{pixels}, {type_name}", sampler, device)
-        comfy.model_management.unload_all_models()
+        measure.release_models()
+        path.unlink()

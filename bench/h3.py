@@ -60,12 +60,13 @@ def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measur
         images: torch.Tensor = nodes.VAEDecode().decode(vae, {"samples": latent})[0]
         return images
 
+    home = measure.roomy(device, 20 * measure.GIB)  # the float32 model, and the values that fill it
     with measure.exact_float32():
-        exact = models.h3_vae(miniature, torch.float32, device)
+        exact = models.h3_vae(miniature, torch.float32, home)
         latent = encode(exact)
         images = decode(exact)
     del exact
-    stock = models.h3_vae(miniature, device=device)
+    measure.release_models()
+    stock = models.h3_vae(miniature, device=home)
     yield _row(f"H3 encode, {label}", encode, stock, latent, ENCODE_SPEEDUP)
     yield _row(f"H3 decode, {label}", decode, stock, images, DECODE_SPEEDUP)
-    comfy.model_management.unload_all_models()

@@ -88,6 +88,17 @@ def exact_float32() -> Iterator[None]:
         yield
 
 
+def roomy(device: torch.device, nbytes: int) -> torch.device:
+    """Where to build a model that needs this much: in place if it fits, which saves a slow trip through RAM."""
+    return device if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > nbytes else torch.device("cpu")
+
+
+def release_models() -> None:
+    """Free the models that nothing refers to any more, without first copying them to the CPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def ops_used(device: torch.device) -> list[dict[str, Any]]:
     ops: list[dict[str, Any]] = DISPATCHER.report(device)["ops"]
     return ops

@@ -8,6 +8,7 @@ import comfy.ldm.flux.model
 import comfy.ldm.minimax.model
 import comfy.ldm.minimax.vae
 import comfy.ldm.wan.model
+import comfy.memory_management
 import comfy.ops
 import comfy.sd
 import comfy.text_encoders.t5
@@ -58,7 +59,7 @@ def miniature_t5(layers: int = 2) -> Shapes:
 
 
 def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.device = CPU) -> Any:
-    """A stock `comfy.sd.VAE`. Its weights are drawn on `device` and are exact in float16, whatever `dtype` is."""
+    """A stock `comfy.sd.VAE`. It is built on `device`, and its weights are exact in float16, whatever `dtype` is."""
     stock = comfy.ldm.minimax.vae
     model_class, decoder_class = stock.MiniMaxH3VideoVAE, stock.ViT3DDecoder
     if miniature:
@@ -66,7 +67,8 @@ def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.devi
         decoder_class = functools.partial(decoder_class, num_layers=2, heads=2)
     # The host's loader has this VAE's size fixed, so it is handed the same classes with other arguments.
     with mock.patch.multiple(stock, MiniMaxH3VideoVAE=model_class, ViT3DDecoder=decoder_class):
-        with torch.device("meta"):
+        # Under dynamic VRAM the host's linear layers have no weights until they are loaded.
+        with torch.device("meta"), mock.patch.object(comfy.memory_management, "aimdo_enabled", False):
             template = model_class()
         weights = {
             name: random_dense(name, tuple(tensor.shape), device).half()
@@ -75,4 +77,5 @@ def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.devi
         weights.update(
             latents_mean=torch.tensor(stock.LATENTS_MEAN).half(), latents_std=torch.tensor(stock.LATENTS_STD).half()
         )
-        return comfy.sd.VAE(sd=weights, dtype=dtype)
+        with device:
+            return comfy.sd.VAE(sd=weights, dtype=dtype)

@@ -14,7 +14,7 @@ import torch
 
 from ..dispatch import DISPATCHER
 from ..host.locate import import_comfyui
-from .measure import Row
+from .measure import Row, release_models
 
 SCHEMA = 1
 _COLUMNS = "{:<46}{:>10}{:>10}{:>8}  {:<19}{:<15}{:<24}{}"
@@ -63,6 +63,7 @@ def run(suites: Sequence[str], json_path: Path | None, miniature: bool) -> None:
             "rows": rows,
         }
         for suite in suites:
+            release_models()
             with torch.inference_mode():  # as ComfyUI runs nodes
                 for row in importlib.import_module(f".{suite}", __package__).run(Path(folder), device, miniature):
                     if miniature:

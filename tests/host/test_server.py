@@ -152,7 +152,7 @@ def test_a_compiled_model_with_a_lora_matches_eager(server):
     shapes, width, latent = FAMILIES["flux"]
     path = weights.write_gguf(server.place("diffusion_models", "compiled.gguf"), shapes(), "Q4_0")
     model = with_lora(load(path.name), weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name)
-    compiled = node("TorchCompileModel", model=model, backend="cudagraphs")
+    compiled = node("TorchCompileModel", model=model, backend="inductor" if GPU else "cudagraphs")  # quick on a CPU
     assert (
         error(server.compute(sampler(compiled, width, latent))[0], server.compute(sampler(model, width, latent))[0])
         < 1e-3

@@ -1,4 +1,5 @@
 import comfy.ldm.minimax.vae as host_h3
+import comfy.memory_management
 import comfy.model_management
 import comfy.sd
 import pytest
@@ -86,7 +87,6 @@ def test_full_size_stays_within_strict_on_a_photograph(dtype):
         for frames in (22, 1):
             within_strict(exact, half, fused(half, backend), photograph(frames, 256, 384))
     assert_triton_ran(ops())
-    comfy.model_management.unload_all_models()
 
 
 def test_the_input_vae_behaves_as_before(stock):
@@ -173,6 +173,12 @@ def test_a_changed_host_passes_through_with_its_reason(stock, monkeypatch):
 def test_another_family_passes_through():
     vae = comfy.sd.VAE(sd={"pixel_space_vae": torch.ones(1)})
     assert fused(vae) is vae and "is not a family that Sear fuses" in notes("passed through")[""]
+
+
+def test_the_miniature_is_complete_under_dynamic_vram(stock, monkeypatch):
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    lazy = models.h3_vae(miniature=True, dtype=torch.float32)
+    assert torch.equal(lazy.get_sd()["decoder.x_embedder.weight"].float(), stock.get_sd()["decoder.x_embedder.weight"])
 
 
 def test_through_the_server(server):
