@@ -1,5 +1,6 @@
 """A Flux.1 sampling step from a GGUF file, against stock ComfyUI on the same weights, dense."""
 
+import contextlib
 import itertools
 import statistics
 from collections.abc import Iterator
@@ -28,7 +29,8 @@ class _Sampler:
     def __init__(self, pixels: int, text_width: int) -> None:
         self._noise = weights.random_dense("noise", (1, 16, pixels // 8, pixels // 8)) * 5
         text, pooled = weights.random_dense("text", (1, 512, text_width)), weights.random_dense("pooled", (1, 768))
-        self._prompt = [[text, {"pooled_output": pooled, "guidance": 3.5}]]
+        # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, and hide any fault.
+        self._prompt = [[text, {"pooled_output": pooled, "guidance": 4.0}]]
 
     def sample(self, model: Any, steps: int = 1, callback: Any = None) -> torch.Tensor:
         latent: torch.Tensor = comfy.sample.sample(
@@ -92,4 +94,5 @@ def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measur
         path = weights.write_gguf(scratch / f"flux-{type_name}.gguf", shapes, type_name, "flux", device)
         yield _row(path, f"Flux.1 step, {pixels}x{pixels}, {type_name}", sampler, device)
         measure.release_models()
-        path.unlink()
+        with contextlib.suppress(OSError):  # Windows keeps a file for as long as it is mapped
+            path.unlink()

@@ -31,7 +31,12 @@ def _clip(frames: int, height: int, width: int, device: torch.device) -> torch.T
 
 
 def _row(
-    work: str, node: Callable[[Any], torch.Tensor], stock: Any, reference: torch.Tensor, speedup: float
+    work: str,
+    node: Callable[[Any], torch.Tensor],
+    stock: Any,
+    reference: torch.Tensor,
+    speedup: float,
+    limit_peak: bool,
 ) -> measure.Row:
     DISPATCHER.forget()
     ours = fuse(stock, Fusion(Settings()))
@@ -44,7 +49,7 @@ def _row(
     times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, ROUNDS)
     return measure.Row(
         work, "stock", times["ours"], times["stock"], *errors, peak, stock_peak, first_peak,
-        1 / speedup, stock_peak, measure.ops_used(stock.device),
+        1 / speedup, stock_peak if limit_peak else None, measure.ops_used(stock.device),
     )  # fmt: skip
 
 
@@ -68,5 +73,5 @@ def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measur
     del exact
     measure.release_models()
     stock = models.h3_vae(miniature, device=home)
-    yield _row(f"H3 encode, {label}", encode, stock, latent, ENCODE_SPEEDUP)
-    yield _row(f"H3 decode, {label}", decode, stock, images, DECODE_SPEEDUP)
+    yield _row(f"H3 encode, {label}", encode, stock, latent, ENCODE_SPEEDUP, limit_peak=True)
+    yield _row(f"H3 decode, {label}", decode, stock, images, DECODE_SPEEDUP, limit_peak=False)

@@ -13,6 +13,7 @@ from ..dispatch import DISPATCHER, policy
 
 T = TypeVar("T")
 GIB = 1 << 30
+MAX_STOCK_ERROR = 0.05
 
 
 class WrongResult(Exception):
@@ -53,6 +54,8 @@ def checked_errors(work: str, ours: torch.Tensor, stock: torch.Tensor, reference
         float(torch.linalg.vector_norm(result.float() - reference, dtype=torch.float64) / size)
         for result in (ours, stock)
     )
+    if not stock_error < MAX_STOCK_ERROR:
+        raise WrongResult(f"{work}: stock's own error against float32 is {stock_error:.3e}, too large to check by")
     if not error <= max(policy.L2_FACTOR * stock_error, policy.L2_FLOOR):
         raise WrongResult(f"{work}: the error against float32 is {error:.3e}, and stock's is {stock_error:.3e}")
     return error, stock_error

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from . import environment, gates, selection, timing
 from .environment import Device
+from .gates import Admission
 from .hooks import HostHooks
-from .op import Candidate, Op
+from .op import Op
 from .policy import Settings
 from .records import BlockNote, Choice, Source, Verdict
 from .store import Store
@@ -24,6 +25,14 @@ REPORT_SCHEMA = 1
 # Prompt lengths and resolutions make new signatures for as long as a server runs.
 MAX_SIGNATURES = 1 << 14
 log = logging.getLogger("sear")
+
+
+def _tuning() -> bool:
+    return os.environ.get("SEAR_TUNE", "").lower() != "off"
+
+
+def _slot(admission: Admission) -> tuple[Device, str]:
+    return admission.card, repr(admission.key)
 
 
 def _capturing(device: torch.device) -> bool:
@@ -108,86 +117,69 @@ class Dispatcher:
         }
 
     def _first_call(self, signature: Any, op: Op, settings: Settings, args: Sequence[Any]) -> Any:
-        settings.check()
-        device = args[0].device
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if any(tensor.device != device for tensor in tensors):
-            raise ValueError(f"{op.name} got tensors on {sorted({str(tensor.device) for tensor in tensors})}")
-        traits, card = op.describe(*args), self._describe_device(device)
+        admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
+        if (known := self._known(admission)) is not None:
+            try:
+                return self._run_and_route(signature, admission, known, args)
+            except Exception as error:
+                if known.chosen == op.established.name or self.hooks.is_out_of_memory(error):
+                    raise
+            # The remembered kernel does not run here and now, as when Triton has lost its compiler.
+            self._routes = {seen: route for seen, route in self._routes.items() if route[1] is not known}
+        return self._run_and_route(signature, admission, self._select(admission, args), args)
 
-        eligible: list[Candidate] = []
-        refused: list[Verdict] = []
-        for candidate in op.challengers:
-            if reason := gates.refusal(candidate, tensors, traits, card, settings):
-                refused.append(Verdict(candidate.name, "refused", reason))
-            else:
-                eligible.append(candidate)
-        runs = {candidate.name: candidate.run for candidate in (op.established, *eligible)}
-
-        # Two signatures of one bucket share a choice only if the same candidates can serve both.
-        key = {
-            "op": op.name,
-            "bucket": ", ".join((traits.bucket, gates.dtype_name(traits.dtype), *traits.epilogues)),
-            "layout": list(traits.layout),
-            "candidates": list(runs),
-            "flags": dict(zip(environment.FLAG_NAMES, environment.host_flags(), strict=True)),
-            **settings._asdict(),
-        }
-        slot = (card, repr(key))
-        tune = os.environ.get("SEAR_TUNE", "").lower() != "off"
-        store = self._store(card) if tune and eligible else None
-
-        def record(source: Source, verdicts: list[Verdict]) -> Choice:
-            chosen = next(verdict.name for verdict in verdicts if verdict.status == "chosen")
-            calls = self._choices[slot].calls if slot in self._choices else 0
-            choice = Choice(op.name, str(key["bucket"]), *settings, chosen, source, calls, verdicts + refused)
-            self._choices[slot] = choice
+    def _known(self, admission: Admission) -> Choice | None:
+        choice = self._choices.get(_slot(admission))
+        if choice is not None and choice.source != "undecided":
             return choice
+        if not admission.eligible:
+            only = Verdict(admission.op.established.name, "chosen", "no other candidate can serve this call")
+            return self._record(admission, "only candidate", [only])
+        store = self._store(admission.card)
+        saved = store and store.load(admission.key, admission.runs)
+        return self._record(admission, "saved", saved) if saved else None
 
-        def select() -> Choice:
-            if getattr(self._thread, "frozen", False) or self._capturing(device):
-                reason = "nothing is tuned during tracing or CUDA-graph capture"
-                return record("undecided", selection.undecided(op, eligible, reason))
-            with torch.no_grad():
-                trial = selection.Selection(op, args, traits, self.hooks)
-                choice = record(*trial.run(eligible, settings.backend, self._open_clock if tune else None))
-            log.debug("Sear: %s (%s) runs on %s, %s", op.name, choice.key, choice.chosen, choice.source)
-            if store and choice.source == "timed":
-                store.save(key, choice)
-            return choice
+    def _select(self, admission: Admission, args: Sequence[Any]) -> Choice:
+        op, eligible = admission.op, admission.eligible
+        if getattr(self._thread, "frozen", False) or self._capturing(args[0].device):
+            reason = "nothing is tuned during tracing or CUDA-graph capture"
+            return self._record(admission, "undecided", selection.undecided(op, eligible, reason))
+        with torch.no_grad():
+            trial = selection.Selection(op, args, admission.traits, self.hooks)
+            outcome = trial.run(eligible, admission.settings.backend, self._open_clock if _tuning() else None)
+        choice = self._record(admission, *outcome)
+        log.debug("Sear: %s (%s) runs on %s, %s", op.name, choice.key, choice.chosen, choice.source)
+        if choice.source == "timed" and (store := self._store(admission.card)):
+            store.save(admission.key, choice)
+        return choice
 
-        def finish(choice: Choice) -> Any:
-            result = runs[choice.chosen](*args)
-            choice.calls += 1
-            if choice.source != "undecided":
-                if len(self._routes) >= MAX_SIGNATURES:
-                    self._routes.clear()
-                self._routes[signature] = (_on_device(device, runs[choice.chosen]), choice)
-            return result
+    def _record(self, admission: Admission, source: Source, verdicts: list[Verdict]) -> Choice:
+        slot, key = _slot(admission), admission.key
+        chosen = next(verdict.name for verdict in verdicts if verdict.status == "chosen")
+        calls = self._choices[slot].calls if slot in self._choices else 0
+        choice = Choice(
+            key["op"], key["bucket"], *admission.settings, chosen, source, calls, verdicts + admission.refused
+        )
+        self._choices[slot] = choice
+        return choice
 
-        known = self._choices.get(slot)
-        if known is None or known.source == "undecided":
-            if not eligible:
-                only = Verdict(op.established.name, "chosen", "no other candidate can serve this call")
-                known = record("only candidate", [only])
-            elif store and (saved := store.load(key, runs)):
-                known = record("saved", saved)
-            else:
-                return finish(select())
-        try:
-            return finish(known)
-        except Exception as error:
-            if known.chosen == op.established.name or self.hooks.is_out_of_memory(error):
-                raise
-        # The remembered kernel does not run here and now, as when Triton has lost its compiler.
-        self._routes = {seen: route for seen, route in self._routes.items() if route[1] is not known}
-        return finish(select())
+    def _run_and_route(self, signature: Any, admission: Admission, choice: Choice, args: Sequence[Any]) -> Any:
+        run = admission.runs[choice.chosen]
+        result = run(*args)
+        choice.calls += 1
+        if choice.source != "undecided":
+            if len(self._routes) >= MAX_SIGNATURES:
+                self._routes.clear()
+            self._routes[signature] = (_on_device(args[0].device, run), choice)
+        return result
 
     def _store(self, card: Device) -> Store | None:
         root = Path(folder) if (folder := os.environ.get("SEAR_CACHE_DIR")) else self.hooks.cache_dir()
-        if root is not None and (root, card) not in self._stores:
+        if root is None or not _tuning():
+            return None
+        if (root, card) not in self._stores:
             self._stores[root, card] = Store(root, environment.fingerprint(card))
-        return None if root is None else self._stores[root, card]
+        return self._stores[root, card]
 
 
 DISPATCHER = Dispatcher()

@@ -1,16 +1,61 @@
 """Holds a candidate's declared needs against one call. A refusal is a sentence."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from .environment import Device, interpreting, kitchen_problem, triton_problem
-from .op import Candidate, Needs, Traits
+from .environment import FLAG_NAMES, Device, host_flags, interpreting, kitchen_problem, triton_problem
+from .op import Candidate, Needs, Op, Traits
 from .policy import Settings
+from .records import Verdict
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Admission:
+    """The gates' result for one exact signature."""
+
+    op: Op
+    settings: Settings
+    traits: Traits
+    card: Device
+    eligible: list[Candidate]
+    refused: list[Verdict]
+
+    @property
+    def runs(self) -> dict[str, Callable[..., Any]]:
+        return {candidate.name: candidate.run for candidate in (self.op.established, *self.eligible)}
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """Signatures share a choice when they agree in all of this, down to which candidates can serve them."""
+        return {
+            "op": self.op.name,
+            "bucket": ", ".join((self.traits.bucket, dtype_name(self.traits.dtype), *self.traits.epilogues)),
+            "layout": list(self.traits.layout),
+            "candidates": list(self.runs),
+            "flags": dict(zip(FLAG_NAMES, host_flags(), strict=True)),
+            **self.settings._asdict(),
+        }
+
+
+def admit(op: Op, settings: Settings, args: Sequence[Any], card: Device) -> Admission:
+    settings.check()
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+        raise ValueError(f"{op.name} needs its tensors on one device, got {' and '.join(sorted(devices))}")
+    admission = Admission(op, settings, op.describe(*args), card, [], [])
+    for candidate in op.challengers:
+        if reason := refusal(candidate, tensors, admission.traits, card, settings):
+            admission.refused.append(Verdict(candidate.name, "refused", reason))
+        else:
+            admission.eligible.append(candidate)
+    return admission
 
 
 def refusal(

@@ -71,7 +71,7 @@ def building_from(path: str) -> Iterator[None]:
     try:
         with _ExpandOnCopy():
             yield
-    except (RuntimeError, KeyError, IndexError, AssertionError) as error:
+    except Exception as error:
         if comfy.model_management.is_oom(error):
             raise
         detail = " ".join(str(error).split())[:300]

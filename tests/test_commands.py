@@ -1,4 +1,6 @@
 import json
+import runpy
+import shutil
 
 import pytest
 import torch
@@ -44,6 +46,19 @@ def test_the_benchmark_refuses_a_wrong_result():
     for wrong in (reference * 1.012, reference * torch.nan):
         with pytest.raises(measure.WrongResult, match="work"):
             measure.checked_errors("work", wrong, reference * 0.99, reference)
+
+
+def test_the_benchmark_refuses_a_check_that_anything_would_pass():
+    with pytest.raises(measure.WrongResult, match="too large to check by"):
+        measure.checked_errors("work", torch.full((9,), 1.5), torch.full((9,), 1.5), torch.ones(9))
+
+
+def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/host/locate.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / "host/locate.py", tmp_path / name)
+    assert runpy.run_path(str(tmp_path / name))["find_comfyui"]() == tmp_path
 
 
 def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):

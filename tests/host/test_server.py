@@ -116,6 +116,11 @@ BAD_FILES = {
     "instead of [256, 1280]": lambda path: flux_file(path, **{"single_blocks.0.linear2.weight": (256, 512)}),
     "Sear Load Text Encoder": tiny("token_embd.weight"),
     "holds no diffusion model": tiny("something"),
+    "JSONDecodeError": lambda path: write_file(
+        path,
+        {name: np.ones(shape, np.float16) for name, shape in models.miniature_h3().items()},
+        configure=lambda writer: writer.add_string("config", "{"),
+    ),
     "one shard": tiny("something", lambda writer: writer.add_uint16("split.count", 2)),
     "rotated weights": tiny("something", lambda writer: writer.add_uint32("prism.hadamard.version", 1)),
 }
