@@ -19,7 +19,7 @@ class SearFuseVAE(io.ComfyNode):
                 io.Vae.Input("vae", tooltip="Left as it is; the output shares its weights."),
                 io.Boolean.Input("norm", default=True, optional=True, tooltip="Fuse norm, SiLU and padding."),
                 io.Boolean.Input("conv", default=True, optional=True, tooltip="Fuse convolution, bias and residual."),
-                io.Boolean.Input("rope", default=True, optional=True, tooltip="Fuse attention's q/k norm and RoPE."),
+                io.Boolean.Input("rope", default=True, optional=True, tooltip="Fuse the decoder's q/k norm and RoPE."),
                 *kernel_inputs(),
             ],
             outputs=[io.Vae.Output()],

@@ -75,6 +75,5 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
         host_class: type = type(vae)
         fused.__class__ = _fused_class(host_class)
     fused.patcher = vae.patcher.clone()
-    blocks.remove_ours(fused.patcher)
     blocks.install(fused.patcher, adapter.FAMILY, adapter.replacements(model, fusion))
     return fused

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.ldm.minimax.vae as stock
+import torch
 from torch import Tensor
 
 from ...dispatch.ops import conv3d, norm_pad, rms_rope
-from ..blocks import Replacement, parameters, run_state, stock_forward
+from ..blocks import Replacement, parameters, run_state
 from . import Fusion
 
 FAMILY = "MiniMax H3"
@@ -33,6 +34,8 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
                 yield Replacement(f"encoder.down.{i}.downsample", stock.Downsample3D, encoder.downsample, ("conv",))
     if fusion.rope:
         decoder = _Decoder(fusion)
+        yield Replacement("", stock.MiniMaxH3VideoVAE, _plan_pairs, method="tiled_decode")
+        yield Replacement("", stock.MiniMaxH3VideoVAE, _decode_pair, method="_decode_pixels")
         yield Replacement("decoder", stock.ViT3DDecoder, decoder.whole)
         yield Replacement("decoder.pos_embed", stock.RotaryEmbeddingND, decoder.table)
         for i in range(len(model.decoder.transformer_blocks)):
@@ -83,21 +86,58 @@ class _Decoder:
 
     def whole(self, decoder: Any, x: Tensor) -> Any:
         # Positions depend on the tile's shape alone, so the tiles of a decode can share one table.
-        run_state()["tile"] = (x.shape, x.dtype, x.device)
-        return stock_forward(decoder, x)
+        run_state()["grid"] = (x.shape[2:], x.dtype, x.device)
+        return stock.ViT3DDecoder.forward(decoder, x)
 
     def table(self, embedding: Any, img_ids: Tensor) -> Any:
         state = run_state()
-        tile = state.pop("tile", None)
-        if tile is None or tile not in state:
-            state[tile] = stock_forward(embedding, img_ids)
-        return state[tile]
+        grid = state.pop("grid", None)
+        if grid is None:
+            return stock.RotaryEmbeddingND.forward(embedding, img_ids)
+        if grid not in state:
+            state[grid] = stock.RotaryEmbeddingND.forward(embedding, img_ids[:1])
+        return state[grid]
 
     def attention(self, attn: Any, x: Tensor, rotary_pos_emb: Tensor | None = None) -> Any:
         if rotary_pos_emb is None:
-            return stock_forward(attn, x)
-        qkv = attn.to_qkv(x).unflatten(-1, (attn.heads, 3, attn.dim_head))
-        q, k, v = (qkv.select(3, part) for part in range(3))
+            return stock.Attention.forward(attn, x)
+        q, k, v = attn.to_qkv(x).view(*x.shape[:2], attn.heads, 3, attn.dim_head).unbind(3)
         rms_rope.run(self._settings, q, k, rotary_pos_emb, attn.norm_q.eps)
         heads_first = (part.transpose(1, 2) for part in (q, k, v))
         return attn.to_out(stock.optimized_attention(*heads_first, attn.heads, skip_reshape=True).nan_to_num_(0.0))
+
+
+def _place(tile: Tensor) -> tuple[Any, ...]:
+    return tile.data_ptr(), tile.shape, tile.stride()
+
+
+def _plan_pairs(model: Any, z: Tensor) -> Any:
+    """Run the host's tile loop, having noted which tile will follow which.
+
+    One tile at a time is bound by the CPU: beside an H100, a block takes 680 us to launch and 600 us to run.
+    """
+    ratio = model.vae_ratio
+    rows, columns = (
+        [slice(start // ratio, (start + length) // ratio) for start, length in zip(*spans[:2], strict=True)]
+        for spans in (model.split_tiles(size * ratio) for size in z.shape[-2:])
+    )
+    tiles = [z[..., row, column] for row in rows for column in columns] if len(z) == 1 else []
+    state = run_state()
+    state["partners"] = {_place(a): b for a, b in zip(tiles[::2], tiles[1::2], strict=False) if a.shape == b.shape}
+    state["decoded"] = {}
+    try:
+        return stock.MiniMaxH3VideoVAE.tiled_decode(model, z)
+    finally:
+        del state["partners"], state["decoded"]
+
+
+def _decode_pair(model: Any, z: Tensor) -> Any:
+    """Decode a tile together with its partner, and keep the partner's pixels for when the loop asks for them."""
+    state, decode = run_state(), stock.MiniMaxH3VideoVAE._decode_pixels
+    if _place(z) in state.get("decoded", ()):
+        return state["decoded"].pop(_place(z))
+    partner = state.get("partners", {}).get(_place(z))
+    if partner is None:
+        return decode(model, z)
+    pixels, state["decoded"][_place(partner)] = decode(model, torch.cat([z, partner])).split(1)
+    return pixels

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from comfy_sear.bench import measure, models
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.host.vae import Fusion, fuse
-from support import DEVICE, GPU, assert_triton_ran, error, ops
+from support import DEVICE, GPU, assert_triton_ran, error, noise, ops
 from support.workflows import node
 
 BLOCK = "encoder.down.1.block.0"
@@ -103,6 +103,16 @@ def test_the_input_vae_behaves_as_before(stock):
     assert not notes("passed through")
 
 
+def test_a_clone_onto_other_modules_runs_those(stock):
+    other, moved = models.h3_vae(miniature=True, dtype=torch.float32), fused(stock)
+    other.first_stage_model.encoder.conv_in.bias += 1
+    # What the host's Select VAE Device node does.
+    moved.patcher = moved.patcher.clone(model_override=other.patcher.get_clone_model_override())
+    moved.first_stage_model = other.first_stage_model
+    pixels = photograph(1, 32, 32)
+    assert error(moved.encode(pixels), other.encode(pixels)) < 1e-5 and ops("conv3d")
+
+
 def test_the_tiled_entry_points_are_fused(stock):
     pixels, ours = photograph(1, 32, 32), fused(stock)
     latent = stock.encode(pixels)
@@ -130,14 +140,23 @@ def test_the_rotation_table_is_built_once_per_decode(stock, monkeypatch):
         built.append(img_ids.shape)
         return build(self, img_ids)
 
-    ours, latent = fused(stock), torch.ones(1, 24, 12, 2, 20)
+    ours, latent = fused(stock), torch.ones(1, 24, 12, 2, 30)
     monkeypatch.setattr(host_h3.RotaryEmbeddingND, "forward", counted)
     stock.decode(latent)
-    assert len(built) == 4
+    assert len(built) == 6
     ours.decode(latent)
-    assert len(built) == 5
+    assert len(built) == 7
     # As many tokens as before, on another grid.
     assert error(ours.decode(latent.transpose(-1, -2)), stock.decode(latent.transpose(-1, -2))) < 1e-5
+
+
+@pytest.mark.parametrize("height, width, batches", [(2, 20, [2]), (2, 30, [2, 1]), (18, 30, [2, 2, 2])])
+def test_tiles_are_decoded_in_pairs(stock, height, width, batches):
+    latent, seen = noise(1, 24, 1, height, width).cpu(), []
+    expected = stock.decode(latent)
+    stock.first_stage_model.decoder.register_forward_pre_hook(lambda module, args: seen.append(len(args[0])))
+    assert error(fused(stock).decode(latent), expected) < 1e-5
+    assert seen == batches
 
 
 def test_cancel_stops_an_encode(stock):
