@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..gguf import BLOCK_TYPES, BlockType
+from ..gguf.decoders import packed_fields
 
 Shapes = Mapping[str, tuple[int, ...]]
 CPU = torch.device("cpu")
@@ -30,12 +31,19 @@ def random_dense(name: str, shape: tuple[int, ...], device: torch.device = CPU) 
 
 
 def _blocks(kind: BlockType, factors: Iterable[float], sizes: Tensor, generator: torch.Generator) -> Tensor:
-    """Random bytes, with each fp16 field set to its factor times the block's size."""
+    """Random bytes, with the scale and any minimum set to their factors times the block's size."""
     blocks = torch.randint(
         256, (len(sizes), kind.block_bytes), dtype=torch.uint8, device=sizes.device, generator=generator
     )
-    for offset, factor in zip(kind.scale_offsets, factors, strict=False):
-        blocks[:, offset : offset + 2] = (sizes * factor).half()[:, None].view(torch.uint8)
+    scales = [(sizes * factor)[:, None] for factor in factors]
+    if kind.name == "MXFP4":
+        blocks[:, :1] = scales[0].abs().log2().round() + 128
+    elif kind.name == "NVFP4":
+        blocks[:, :4] = (2 * scales[0].abs()).to(torch.float8_e4m3fn).view(torch.uint8)
+    elif kind.name == "IQ1_M":
+        blocks[:, 49::2] = blocks[:, 49::2] % 16 + 16 * packed_fields(scales[0].half().view(torch.uint8), 4)
+    for offset, scale in zip(kind.scale_offsets, scales, strict=False):
+        blocks[:, offset : offset + 2] = scale.half().view(torch.uint8)
     return blocks
 
 
@@ -70,8 +78,8 @@ def write_gguf(
     types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
     writer = gguf.GGUFWriter(path, architecture)
     for name, shape in shapes.items():
-        nbytes = BLOCK_TYPES[types[name]].nbytes(math.prod(shape))
-        writer.add_tensor_info(name, shape, None, nbytes, gguf.GGMLQuantizationType[types[name]])
+        kind = BLOCK_TYPES[types[name]]
+        writer.add_tensor_info(name, shape, None, kind.nbytes(math.prod(shape)), kind.ggml_id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

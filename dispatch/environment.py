@@ -94,7 +94,7 @@ def versions() -> dict[str, Any]:
 def source_digest() -> str:
     """Covers the kernels, their references, their launch plans and the rules that judged them."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted([*root.glob("fused/*.py"), *root.glob("dispatch/**/*.py"), root / "gguf" / "blocks.py"]):
+    for path in sorted([*root.glob("fused/*.py"), *root.glob("dispatch/**/*.py"), *root.glob("gguf/*.py")]):
         digest.update(path.read_text(encoding="utf-8").encode())  # as text, so that line endings do not count
     return digest.hexdigest()[:16]
 

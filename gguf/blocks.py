@@ -1,8 +1,4 @@
-"""GGML block types, each with its plain torch decoder.
-
-A decoder maps uint8 [blocks, block_bytes] to float32 [blocks, block_size]. These are the fallback and the
-reference for the Triton decoders in fused/decode_triton.py, and equal gguf-py bit for bit.
-"""
+"""The table of GGML block types, and decoding a whole tensor in torch."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from . import codebooks, decoders
 
 # Bounds the float32 temporaries of one decoder call to 32 MiB each.
 CHUNK_WEIGHTS = 1 << 23
@@ -23,6 +21,7 @@ class BlockType:
     block_bytes: int
     decode: Callable[[Tensor], Tensor]
     scale_offsets: tuple[int, ...] = ()  # where a block keeps its fp16 fields: the scale, then any minimum
+    codebook: str | None = None  # the table that its codes index
     plain_dtype: torch.dtype | None = None  # set where the bytes already are a torch dtype
 
     def nbytes(self, weights: int) -> int:
@@ -32,75 +31,8 @@ class BlockType:
         return nbytes // self.block_bytes * self.block_size
 
 
-def _floats(blocks: Tensor, offset: int, dtype: torch.dtype = torch.float16) -> Tensor:
-    # The copy aligns the field, which the view needs.
-    field = blocks[:, offset : offset + dtype.itemsize].flatten().clone()
-    return field.view(dtype).float()[:, None]
-
-
-def _fields(data: Tensor, bits: int) -> Tensor:
-    """Split each byte of [..., n] into `bits`-wide fields, lowest first: [..., 8 // bits, n]."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=data.device)
-    return (data.unsqueeze(-2) >> shifts[:, None]) & ((1 << bits) - 1)
-
-
-def _codes4(qs: Tensor) -> Tensor:
-    return _fields(qs, 4).flatten(1)
-
-
-def _codes5(qh: Tensor, qs: Tensor) -> Tensor:
-    return _codes4(qs) + 16 * _fields(qh, 1).transpose(1, 2).flatten(1)
-
-
-def _q4_0(b: Tensor) -> Tensor:
-    return _floats(b, 0) * (_codes4(b[:, 2:]).float() - 8)
-
-
-def _q4_1(b: Tensor) -> Tensor:
-    return _floats(b, 0) * _codes4(b[:, 4:]) + _floats(b, 2)
-
-
-def _q5_0(b: Tensor) -> Tensor:
-    return _floats(b, 0) * (_codes5(b[:, 2:6], b[:, 6:]).float() - 16)
-
-
-def _q5_1(b: Tensor) -> Tensor:
-    return _floats(b, 0) * _codes5(b[:, 4:8], b[:, 8:]) + _floats(b, 2)
-
-
-def _q8_0(b: Tensor) -> Tensor:
-    return _floats(b, 0) * b[:, 2:].view(torch.int8)
-
-
-def _k_nibbles(qs: Tensor) -> Tensor:
-    return _fields(qs.unflatten(1, (4, 32)), 4).flatten(1, 2)
-
-
-def _k_affine(b: Tensor, codes: Tensor) -> Tensor:
-    """Q4_K and Q5_K: eight groups of 32 codes, each with a 6-bit scale and minimum packed into bytes 4 to 15."""
-    first, second, third = b[:, 4:8], b[:, 8:12], b[:, 12:16]
-    scales = torch.cat([first % 64, third % 16 + first // 64 * 16], dim=1)
-    minima = torch.cat([second % 64, third // 16 + second // 64 * 16], dim=1)
-    return ((_floats(b, 0) * scales)[..., None] * codes - (_floats(b, 2) * minima)[..., None]).flatten(1)
-
-
-def _q4_k(b: Tensor) -> Tensor:
-    return _k_affine(b, _k_nibbles(b[:, 16:]))
-
-
-def _q5_k(b: Tensor) -> Tensor:
-    return _k_affine(b, _k_nibbles(b[:, 48:]) + 16 * _fields(b[:, 16:48], 1))
-
-
-def _q6_k(b: Tensor) -> Tensor:
-    low = _fields(b[:, :128].unflatten(1, (2, 64)), 4).reshape(-1, 16, 16)
-    high = _fields(b[:, 128:192].unflatten(1, (2, 32)), 2).reshape(-1, 16, 16)
-    scales = _floats(b, 208) * b[:, 192:208].view(torch.int8)
-    return (scales[..., None] * ((low + 16 * high).float() - 32)).flatten(1)
-
-
 def _plain(name: str, ggml_id: int, dtype: torch.dtype) -> BlockType:
-    return BlockType(name, ggml_id, 1, dtype.itemsize, lambda b: _floats(b, 0, dtype), plain_dtype=dtype)
+    return BlockType(name, ggml_id, 1, dtype.itemsize, lambda b: decoders.floats(b, 0, dtype), plain_dtype=dtype)
 
 
 BLOCK_TYPES = {
@@ -109,14 +41,33 @@ BLOCK_TYPES = {
         _plain("F32", 0, torch.float32),
         _plain("F16", 1, torch.float16),
         _plain("BF16", 30, torch.bfloat16),
-        BlockType("Q4_0", 2, 32, 18, _q4_0, (0,)),
-        BlockType("Q4_1", 3, 32, 20, _q4_1, (0, 2)),
-        BlockType("Q5_0", 6, 32, 22, _q5_0, (0,)),
-        BlockType("Q5_1", 7, 32, 24, _q5_1, (0, 2)),
-        BlockType("Q8_0", 8, 32, 34, _q8_0, (0,)),
-        BlockType("Q4_K", 12, 256, 144, _q4_k, (0, 2)),
-        BlockType("Q5_K", 13, 256, 176, _q5_k, (0, 2)),
-        BlockType("Q6_K", 14, 256, 210, _q6_k, (208,)),
+        BlockType("Q4_0", 2, 32, 18, decoders.q4_0, (0,)),
+        BlockType("Q4_1", 3, 32, 20, decoders.q4_1, (0, 2)),
+        BlockType("Q5_0", 6, 32, 22, decoders.q5_0, (0,)),
+        BlockType("Q5_1", 7, 32, 24, decoders.q5_1, (0, 2)),
+        BlockType("Q8_0", 8, 32, 34, decoders.q8_0, (0,)),
+        BlockType("Q2_K", 10, 256, 84, decoders.q2_k, (80, 82)),
+        BlockType("Q3_K", 11, 256, 110, decoders.q3_k, (108,)),
+        BlockType("Q4_K", 12, 256, 144, decoders.q4_k, (0, 2)),
+        BlockType("Q5_K", 13, 256, 176, decoders.q5_k, (0, 2)),
+        BlockType("Q6_K", 14, 256, 210, decoders.q6_k, (208,)),
+        BlockType("IQ1_S", 19, 256, 50, codebooks.iq1_s, (0,), "IQ1_S"),
+        BlockType("IQ1_M", 29, 256, 56, codebooks.iq1_m, (), "IQ1_S"),
+        BlockType("IQ2_XXS", 16, 256, 66, codebooks.iq2_xxs, (0,), "IQ2_XXS"),
+        BlockType("IQ2_XS", 17, 256, 74, codebooks.iq2_xs, (0,), "IQ2_XS"),
+        BlockType("IQ2_S", 22, 256, 82, codebooks.iq2_s, (0,), "IQ2_S"),
+        BlockType("IQ3_XXS", 18, 256, 98, codebooks.iq3_xxs, (0,), "IQ3_XXS"),
+        BlockType("IQ3_S", 21, 256, 110, codebooks.iq3_s, (0,), "IQ3_S"),
+        BlockType("IQ4_NL", 20, 32, 18, codebooks.iq4_nl, (0,), "IQ4_NL"),
+        BlockType("IQ4_XS", 23, 256, 136, codebooks.iq4_xs, (0,), "IQ4_NL"),
+        BlockType("TQ1_0", 34, 256, 54, decoders.tq1_0, (52,)),
+        BlockType("TQ2_0", 35, 256, 66, decoders.tq2_0, (64,)),
+        BlockType("MXFP4", 39, 32, 17, decoders.mxfp4),
+        BlockType("NVFP4", 40, 64, 36, decoders.nvfp4),
+        BlockType("Q1_0", 41, 128, 18, decoders.q1_0, (0,)),
+        BlockType("Q2_0", 42, 64, 18, decoders.q2_0, (0,)),
+        BlockType("PQ2_0", 142, 128, 34, decoders.q2_0, (0,)),
+        BlockType("PTQ1_0", 143, 128, 28, decoders.ptq1_0, (26,)),
     )
 }
 

@@ -7,7 +7,7 @@ import mmap
 import os
 import warnings
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .header import Cursor, LazyArray
 
 MAX_DIMS = 8
 _BY_ID = {kind.ggml_id: kind for kind in BLOCK_TYPES.values()}
+_Q2_0, _PQ2_0 = BLOCK_TYPES["Q2_0"], BLOCK_TYPES["PQ2_0"]
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,9 @@ class GGUFFile:
                 raise cursor.damaged(f"tensor '{name}' is not aligned")
             tensors[name] = TensorInfo(name, kind, shape, base + offset)
 
+        if self._has_long_q2_0_blocks(list(tensors.values()), alignment):
+            tensors = {name: replace(t, type=_PQ2_0) if t.type is _Q2_0 else t for name, t in tensors.items()}
+
         in_order = sorted((info for info in tensors.values() if info.nbytes), key=lambda info: info.offset)
         for first, second in itertools.pairwise(in_order):
             if first.offset + first.nbytes > second.offset:
@@ -98,6 +102,23 @@ class GGUFFile:
         if in_order and (end := in_order[-1].offset + in_order[-1].nbytes) > len(self._data):
             raise ModelFileError(self.path, f"is incomplete (it has {len(self._data)} of {end} bytes)", DOWNLOAD_AGAIN)
         return tensors
+
+    def _has_long_q2_0_blocks(self, tensors: list[TensorInfo], alignment: int) -> bool:
+        """Early Bonsai files give PQ2_0's layout Q2_0's id, and only the distances between tensors tell."""
+        tensors = sorted((info for info in tensors if info.nbytes), key=lambda info: info.offset)
+        ends = [*(info.offset for info in tensors[1:]), len(self._data)]
+        spans = [(info, end - info.offset) for info, end in zip(tensors, ends, strict=False) if info.type is _Q2_0]
+
+        def fits(kind: BlockType, info: TensorInfo, span: int) -> bool:
+            size = kind.nbytes(math.prod(info.shape))
+            cut_short = info.offset + span == len(self._data) and span < size and len(spans) > 1  # reported later
+            return math.prod(info.shape) % kind.block_size == 0 and (0 <= span - size < alignment or cut_short)
+
+        fitting = [kind for kind in (_Q2_0, _PQ2_0) if all(fits(kind, *span) for span in spans)]
+        if spans and len(fitting) != 1:
+            cause = "has Q2_0 tensors whose sizes do not tell which of that type's two layouts they use"
+            raise ModelFileError(self.path, cause, "download it again, or use the model's PQ2_0 file")
+        return fitting == [_PQ2_0]
 
     def _read_entry(self, cursor: Cursor) -> tuple[str, BlockType, tuple[int, ...], int]:
         name, rank = cursor.string(), cursor.scalar("I")
@@ -107,7 +128,7 @@ class GGUFFile:
         type_id, offset = cursor.scalar("I"), cursor.scalar("Q")
         if type_id not in _BY_ID:
             cause = f"stores tensor '{name}' as {_type_label(type_id)}, which Sear cannot decode"
-            raise ModelFileError(self.path, cause, f"use a file that holds only {', '.join(BLOCK_TYPES)}")
+            raise ModelFileError(self.path, cause, "use another quantisation of the model, such as Q4_K or Q8_0")
         kind = _BY_ID[type_id]
         if math.prod(max(size, 1) for size in shape) >= 1 << 40 or (shape[-1] if shape else 1) % kind.block_size:
             raise cursor.damaged(f"tensor '{name}' claims shape {list(shape)} in {kind.name}")

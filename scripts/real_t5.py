@@ -14,8 +14,8 @@ import transformers
 
 MODEL = "google/flan-t5-small"
 TOKENIZER_FILES = ["spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
-# Between them these hold Q4_K, Q5_K, Q6_K, Q5_0 and Q5_1.
-RECIPES = ("Q4_K_M", "Q5_K_M")
+# Each is a mix of several types.
+RECIPES = ("Q4_K_M", "Q5_K_M", "Q2_K", "IQ4_XS")
 
 
 def run(*command: str | Path) -> None:

@@ -7,8 +7,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from comfy_sear.bench.weights import random_packed
 from comfy_sear.gguf import BLOCK_TYPES, GGUFFile, ModelFileError, dequantize
-from support import awkward_blocks, oracle_weights, write_file
+from support import GGUF_PY_TYPES, awkward_blocks, oracle_weights, write_file
 
 
 def metadata(writer):
@@ -50,7 +51,7 @@ def entry(name=b"t", dims=(32,), type_id=0, offset=0):
 
 @pytest.mark.parametrize("alignment", [8, 32, 4096])
 def test_reads_what_gguf_py_wrote(tmp_path, alignment):
-    tensors = {name: (awkward_blocks(kind, 3, 2), name) for name, kind in BLOCK_TYPES.items()}
+    tensors = {name: (random_packed("w", (3, 256), name), name) for name in GGUF_PY_TYPES}
     tensors["five.dims"] = np.arange(48, dtype=np.float32).reshape(2, 3, 1, 2, 4)
     path = write_file(tmp_path / "mödel 模型.gguf", tensors, configure=lambda w: w.add_custom_alignment(alignment))
     file, expected = GGUFFile(path), oracle_weights(path)
@@ -122,8 +123,8 @@ FAULTS = {
     "claims 99 dimensions": header(1) + text(b"t") + struct.pack("<I", 99) + bytes(40),
     f"claims shape [{2**40}]": header(1) + entry(dims=(2**40,)),
     "claims shape [33] in Q8_0": header(1) + entry(dims=(33,), type_id=8),
-    "as Q2_K (type 10)": header(1) + entry(type_id=10),
-    "tensor 't' as type 143": header(1) + entry(type_id=143),
+    "as Q8_K (type 15)": header(1) + entry(type_id=15),
+    "tensor 't' as type 150": header(1) + entry(type_id=150),
     "appears twice": header(2) + entry() + entry(offset=128),
     "is not aligned": header(1) + entry(offset=4),
     "overlap": header(2) + entry() + entry(b"u", offset=32) + bytes(512),
@@ -134,6 +135,26 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_faulty_file_is_named_with_its_cause(tmp_path, cause):
     assert cause in refusal(tmp_path / "bad.gguf", FAULTS[cause])
+
+
+def type_42(sizes, cut=0):
+    """A file of 4096-weight tensors with that id, each given this many bytes."""
+    offsets = [sum(-(-size // 32) * 32 for size in sizes[:i]) for i in range(len(sizes))]
+    table = header(len(sizes)) + b"".join(entry(b"t%d" % i, (256, 16), 42, at) for i, at in enumerate(offsets))
+    return table + bytes(-len(table) % 32 + offsets[-1] + sizes[-1] - cut)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("size, layout", [(4096 // 64 * 18, "Q2_0"), (4096 // 128 * 34, "PQ2_0")])
+def test_the_two_layouts_of_q2_0_are_told_apart_by_size(tmp_path, count, size, layout):
+    (tmp_path / "q.gguf").write_bytes(type_42([size] * count))
+    assert {info.type.name for info in GGUFFile(tmp_path / "q.gguf").tensors.values()} == {layout}
+    assert "is incomplete" in refusal(tmp_path / "cut.gguf", type_42([size] * 3, cut=500))
+
+
+@pytest.mark.parametrize("sizes", [[1152, 1088, 1152], [1500, 1500]], ids=["mixed", "neither"])
+def test_q2_0_is_refused_rather_than_guessed(tmp_path, sizes):
+    assert "two layouts" in refusal(tmp_path / "q.gguf", type_42(sizes))
 
 
 def test_a_missing_file(tmp_path):

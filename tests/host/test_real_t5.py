@@ -28,8 +28,16 @@ def transformers_encoding(path):
     return model(input_ids=torch.tensor([tokenizer(PROMPT).input_ids])).last_hidden_state
 
 
-@pytest.mark.parametrize("recipe, types", [("Q4_K_M", {"Q4_K", "Q6_K", "Q5_0"}), ("Q5_K_M", {"Q5_K", "Q6_K", "Q5_1"})])
-def test_matches_transformers(server, recipe, types):
+TYPES = {
+    "Q4_K_M": {"Q4_K", "Q6_K", "Q5_0"},
+    "Q5_K_M": {"Q5_K", "Q6_K", "Q5_1"},
+    "Q2_K": {"Q2_K", "Q3_K", "Q4_0", "Q6_K"},
+    "IQ4_XS": {"IQ4_XS", "IQ4_NL", "Q5_K", "Q6_K"},
+}
+
+
+@pytest.mark.parametrize("recipe", TYPES)
+def test_matches_transformers(server, recipe):
     path = FOLDER / f"flan-t5-small-{recipe}.gguf"
     if not path.exists():
         pytest.skip("`scripts/dev.py test` makes this file, given llama-quantize and huggingface.co")
@@ -46,7 +54,7 @@ def test_matches_transformers(server, recipe, types):
     print(f"{recipe}: error {our_error:.2e}, on the torch path {stock_error:.2e}")
     assert our_error < 1e-4 and our_error <= max(1.1 * stock_error, 1e-5)
     used = new_work(before, after)
-    assert {op["op"] for op in used} == {"linear", "decode"} and {op["key"].split()[0] for op in used} == types
+    assert {op["op"] for op in used} == {"linear", "decode"} and {op["key"].split()[0] for op in used} == TYPES[recipe]
     if GPU:
         assert_triton_ran(used)
     assert encode(type="mochi")[0] < 1e-4  # pads to 256 tokens and masks them

@@ -8,17 +8,30 @@ from comfy_sear.fused import decode_triton
 from comfy_sear.fused import linear as linear_module
 from comfy_sear.fused.decode import decode
 from comfy_sear.gguf import BLOCK_TYPES
-from support import DEVICE, HALVES, assert_triton_ran, awkward_blocks, error, noise, ops, oracle_decode
+from support import (
+    BONSAI_TYPES,
+    DEVICE,
+    HALVES,
+    assert_same,
+    assert_triton_ran,
+    awkward_blocks,
+    error,
+    noise,
+    ops,
+    oracle_decode,
+)
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
-@pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_triton_equals_gguf_py(name, dtype):
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_triton_equals_the_reference(name, dtype):
     kind = BLOCK_TYPES[name]
     for rows, k in ((1, 256), (13, 768)):  # less than a tile, and a ragged last one
         raw = awkward_blocks(kind, rows, k // kind.block_size)
-        assert torch.equal(decode_triton.decode(raw.to(DEVICE), name, dtype).cpu(), oracle_decode(raw, name).to(dtype))
+        expected = decode(raw, name, torch.float32) if name in BONSAI_TYPES else oracle_decode(raw, name)
+        assert_same(decode_triton.decode(raw.to(DEVICE), name, dtype), expected.to(dtype))
+        assert_same(decode(raw.to(DEVICE), name, dtype), expected.to(dtype))
 
 
 def test_triton_writes_nothing_past_the_end():
@@ -26,7 +39,9 @@ def test_triton_writes_nothing_past_the_end():
     raw = awkward_blocks(kind, 1, groups).to(DEVICE)
     out = torch.full((2 * decode_triton.TILE_GROUPS * 32,), -7.0, device=DEVICE)
     tile = decode_triton.TILE_GROUPS
-    decode_triton.decode_kernel[(2,)](raw, out, groups, decode_triton.q8_0, tile, kind.nbytes(tile * 32))
+    decode_triton.decode_kernel[(2,)](
+        raw, None, out, groups, decode_triton.DECODERS["Q8_0"], tile, kind.nbytes(tile * 32)
+    )
     assert torch.equal(out[: groups * 32].cpu(), oracle_decode(raw, "Q8_0")[0])
     assert (out[groups * 32 :] == -7).all()
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from comfy_sear.dispatch import DISPATCHER
+from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.host.locate import require_comfyui
 
 ROOT = Path(__file__).parent.parent.parent
@@ -18,6 +19,15 @@ GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if GPU else torch.device("cpu")
 # Triton's interpreter has no bf16 arithmetic, and truncates where a GPU rounds.
 HALVES = [torch.float16, torch.bfloat16] if GPU else [torch.float16]
+
+
+# gguf-py cannot decode these. test_blocks.py holds their torch decoders to vectors from their makers' C code.
+BONSAI_TYPES = ["Q1_0", "Q2_0", "PQ2_0", "PTQ1_0"]
+GGUF_PY_TYPES = [name for name in BLOCK_TYPES if name not in BONSAI_TYPES]
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def noise(*shape, dtype=torch.float32, seed=0):
@@ -79,7 +89,7 @@ def write_file(path, tensors, architecture="test", configure=None):
 
 
 def awkward_blocks(kind, rows, blocks_per_row):
-    """Random bytes whose fp16 fields are finite and include zero, subnormal, negative and the largest values."""
+    """Random bytes. Plain fp16 scales are finite, and include zero, subnormal, negative and the largest values."""
     generator = torch.Generator().manual_seed(kind.ggml_id)
     count = rows * blocks_per_row
     if kind.plain_dtype is not None:
