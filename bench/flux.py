@@ -1,6 +1,7 @@
 """A Flux.1 sampling step from a GGUF file, against stock ComfyUI on the same weights, dense."""
 
 import contextlib
+import functools
 import itertools
 import statistics
 from collections.abc import Iterator
@@ -12,14 +13,17 @@ import comfy.sample
 import comfy.sd
 import torch
 
-from ..dispatch import DISPATCHER, Settings
+from ..dispatch import DISPATCHER, PRECISIONS, Settings
 from ..dispatch.gates import dtype_name
 from ..dispatch.timing import compare
-from ..gguf import GGUFFile, dequantize
+from ..gguf import GGUFFile
 from ..host import diffusion
 from . import measure, models, weights
 
-MAX_RATIO, MAX_EXTRA_GIB = 1.15, 1.0
+MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
+MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
+MAX_EXTRA_GIB = 1.0
+LORAS, RANK = 4, 32
 TIMED_STEPS, ROUNDS = 4, 3
 
 
@@ -46,53 +50,102 @@ class _Sampler:
 
 
 def _dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
-    """Stock ComfyUI's model, filled one tensor at a time so that there is never a second copy of it."""
-    blanks = {
-        name: torch.zeros((), dtype=dtype, device=device).expand(info.shape) for name, info in file.tensors.items()
-    }
-    home = measure.roomy(device, sum(blank.numel() for blank in blanks.values()) * dtype.itemsize * 2)
+    """Stock ComfyUI's model on the file's decoded values."""
+    blanks = weights.blanks(file, dtype, device)
+    home = measure.roomy(device, 2 * dtype.itemsize * sum(blank.numel() for blank in blanks.values()))
     with home:
         twin = comfy.sd.load_diffusion_model_state_dict(blanks, {"dtype": dtype, "offload_device": home})
-    for name, parameter in twin.model.diffusion_model.state_dict().items():
-        info = file.tensors[name]
-        parameter.copy_(dequantize(file.raw(name).to(device), info.type.name, info.shape, dtype))
+    weights.fill(twin.model.diffusion_model, file, device)
     return twin
 
 
-def _row(path: Path, work: str, sampler: _Sampler, device: torch.device) -> measure.Row:
-    DISPATCHER.forget()
-    file, ours = GGUFFile(path), diffusion.load(str(path), Settings())
-    packed_gib = sum(info.nbytes for info in file.tensors.values()) / measure.GIB
-
-    # Each peak starts from an empty card, and so includes the weights.
-    result, first_peak = measure.with_peak(lambda: sampler.sample(ours))
-    comfy.model_management.unload_all_models()
-    _, peak = measure.with_peak(lambda: sampler.sample(ours))
-    comfy.model_management.unload_all_models()
-    dtype = ours.model.get_dtype_inference()
-
-    def first_dense_run() -> tuple[Any, torch.Tensor]:
-        twin = _dense_twin(file, device, dtype)
-        return twin, sampler.sample(twin)
-
-    (dense, stock), dense_peak = measure.with_peak(first_dense_run)
-    exact = dense.clone()
+def _in_float32(model: Any) -> Any:
+    exact = model.clone()
     exact.set_model_compute_dtype(torch.float32)
-    errors = measure.checked_errors(work, result, stock, sampler.sample(exact))
-
-    times = compare({"ours": lambda: sampler.step_ms(ours), "dense": lambda: sampler.step_ms(dense)}, ROUNDS)
-    return measure.Row(
-        work, f"dense {dtype_name(dtype)}", times["ours"], times["dense"], *errors, peak, dense_peak, first_peak,
-        MAX_RATIO, packed_gib + MAX_EXTRA_GIB, measure.ops_used(device),
-    )  # fmt: skip
+    return exact
 
 
-def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measure.Row]:
-    shapes, pixels = models.flux(miniature), 64 if miniature else 1024
-    sampler = _Sampler(pixels, shapes["txt_in.weight"][1])
+def _adapted(model: Any, loras: list[dict[str, torch.Tensor]]) -> Any:
+    for lora in loras:
+        model = comfy.sd.load_lora_for_models(model, None, lora, 0.5, 0)[0]
+    return model
+
+
+class _Suite:
+    """One file: our model under both precisions, and its dense twin."""
+
+    def __init__(self, job: measure.Job, path: Path, type_name: str) -> None:
+        self._job, self._type_name, self._file = job, type_name, GGUFFile(path)
+        self._ours = {precision: diffusion.load(str(path), Settings(precision)) for precision in PRECISIONS}
+        self._dtype = self._ours["strict"].model.get_dtype_inference()
+        self._dense = _dense_twin(self._file, job.device, self._dtype)
+
+    def _sampler(self, pixels: int) -> _Sampler:
+        return _Sampler(pixels // 16 if self._job.miniature else pixels, self._file.tensors["txt_in.weight"].shape[1])
+
+    def _peak(self, sampler: _Sampler, model: Any) -> tuple[torch.Tensor, float | None]:
+        """Of weights and activations: what the model holds on the card, and the most that sampling adds."""
+        comfy.model_management.load_models_gpu([model])
+        result, added = measure.with_peak(lambda: sampler.sample(model))
+        return result, None if added is None else added + model.loaded_size() / measure.GIB
+
+    def _checked(
+        self, work: str, sampler: _Sampler, model: Any, precision: str, stock: torch.Tensor, reference: torch.Tensor
+    ) -> measure.Row:
+        DISPATCHER.forget()
+        result, first_peak = self._peak(sampler, model)
+        errors = measure.checked_errors(work, result, stock, reference, precision)
+        peak, ops = self._peak(sampler, model)[1], measure.ops_used(self._job.device)
+        return measure.Row(work, "", 0, 0, *errors, peak, first_run_peak_gib=first_peak, ops=ops)
+
+    def against_dense(self, pixels: int) -> Iterator[measure.Row]:
+        sampler = self._sampler(pixels)
+        reference = sampler.sample(_in_float32(self._dense))
+        stock, dense_peak = self._peak(sampler, self._dense)
+        rows = {}
+        for precision, model in self._ours.items():
+            work = f"Flux.1 step, {pixels}x{pixels}, {self._type_name}, {precision}"
+            rows[precision] = self._checked(work, sampler, model, precision, stock, reference)
+        field = {**self._ours, "dense": self._dense}
+        times = compare({name: functools.partial(sampler.step_ms, model) for name, model in field.items()}, ROUNDS)
+        packed_gib = sum(info.nbytes for info in self._file.tensors.values()) / measure.GIB
+        for precision, row in rows.items():
+            row.baseline, row.baseline_peak_gib = f"dense {dtype_name(self._dtype)}", dense_peak
+            row.ours_ms, row.baseline_ms = times[precision], times["dense"]
+            row.max_ratio = MAX_RATIO.get((pixels, precision), times["strict"] / times["dense"])
+            row.max_peak_gib = packed_gib + MAX_EXTRA_GIB
+            yield row
+
+    def with_loras(self) -> Iterator[measure.Row]:
+        sampler, shapes = self._sampler(1024), {name: info.shape for name, info in self._file.tensors.items()}
+        loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=self._job.device) for i in range(LORAS)]
+        merged = _adapted(self._dense, loras)
+        stock = sampler.sample(merged)
+        # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
+        reference = sampler.sample(_in_float32(_adapted(self._ours["strict"], loras)))
+        for precision, plain in self._ours.items():
+            adapted, work = (
+                _adapted(plain, loras),
+                f"Flux.1 step, {LORAS} rank-{RANK} LoRAs, {self._type_name}, {precision}",
+            )
+            row = self._checked(work, sampler, adapted, precision, stock, reference)
+            # Switching between the two reloads the model, so each is timed in one go, on both sides of the other.
+            before, row.ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
+            row.baseline, row.baseline_ms, row.max_ratio = "no LoRA", (before + after) / 2, MAX_LORA_RATIO[precision]
+            yield row
+
+
+def run(job: measure.Job) -> Iterator[measure.Row]:
     for type_name in ("Q4_K", "Q8_0"):
-        path = weights.write_gguf(scratch / f"flux-{type_name}.gguf", shapes, type_name, "flux", device)
-        yield _row(path, f"Flux.1 step, {pixels}x{pixels}, {type_name}", sampler, device)
+        path = job.scratch / f"flux-{type_name}.gguf"
+        suite = _Suite(
+            job, weights.write_gguf(path, models.flux(job.miniature), type_name, "flux", job.device), type_name
+        )
+        yield from suite.against_dense(1024)
+        if type_name == "Q4_K":
+            yield from suite.against_dense(512)
+            yield from suite.with_loras()
+        del suite
         measure.release_models()
         with contextlib.suppress(OSError):  # Windows keeps a file for as long as it is mapped
             path.unlink()

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management
@@ -53,7 +52,8 @@ def _row(
     )  # fmt: skip
 
 
-def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measure.Row]:
+def run(job: measure.Job) -> Iterator[measure.Row]:
+    device, miniature = job.device, job.miniature
     size = (5, 32, 48) if miniature else (22, 768, 1344)
     pixels, label = _clip(*size, device), "x".join(map(str, size))
 

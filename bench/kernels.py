@@ -1,10 +1,7 @@
 """Single ops by CUDA-graph replay with a cold L2: the chosen kernel against the torch path."""
 
-import contextlib
 import functools
-import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +9,7 @@ import torch
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.op import Op
 from ..dispatch.ops import conv3d, decode, norm_pad, rms_rope
-from ..dispatch.timing import CudaClock, compare, wall_clock
+from ..dispatch.timing import compare
 from ..fused.conv3d import channels_last
 from ..gguf import BLOCK_TYPES
 from . import measure, weights
@@ -44,27 +41,23 @@ def _cases(device: torch.device, miniature: bool) -> Iterator[tuple[str, Op, tup
     yield f"RMSNorm + RoPE, 4x{tokens} tokens", rms_rope.OP, (q, key, table, 1e-5)
 
 
-def run(scratch: Path, device: torch.device, miniature: bool) -> Iterator[measure.Row]:
-    for work, op, args in _cases(device, miniature):
-        DISPATCHER.forget()
-        DISPATCHER.call(op, Settings(), *args)  # verifies every candidate against float64
-        (choice,) = ops = measure.ops_used(device)
-        verdicts = {verdict["name"]: verdict for verdict in choice["candidates"]}
-        if wrong := [f"{name}: {v['reason']}" for name, v in verdicts.items() if v["status"] == "wrong"]:
-            raise measure.WrongResult(f"{work}: {wrong[0]}")
-        runs = {
-            "ours": functools.partial(DISPATCHER.call, op, Settings(), *args),
-            "torch": functools.partial(op.established.run, *args),
-        }
-        with contextlib.ExitStack() as stack:
-            clock = (
-                stack.enter_context(contextlib.closing(CudaClock(device, math.inf)))
-                if device.type == "cuda"
-                else wall_clock
-            )
-            us = compare({name: clock(run) for name, run in runs.items()}, 15)
-        errors = [verdicts[name]["error"] for name in (choice["chosen"], op.established.name)]
-        peaks = [measure.with_peak(run)[1] for run in runs.values()]
-        yield measure.Row(
-            work, "torch", us["ours"] / 1e3, us["torch"] / 1e3, errors[0], errors[1], peaks[0], peaks[1], ops=ops
-        )
+def _row(work: str, op: Op, args: tuple[Any, ...], device: torch.device) -> measure.Row:
+    DISPATCHER.forget()
+    DISPATCHER.call(op, Settings(), *args)  # verifies every candidate against float64
+    ops = measure.ops_used(device)
+    runs = {
+        "ours": lambda args: DISPATCHER.call(op, Settings(), *args),
+        "torch": lambda args: op.established.run(*args),
+    }
+    with measure.graph_clock(device) as clock:
+        us = compare({name: clock(run, [args]) for name, run in runs.items()}, 15)
+    ours_peak, torch_peak = (measure.with_peak(functools.partial(run, args))[1] for run in runs.values())
+    return measure.Row(
+        work, "torch", us["ours"] / 1e3, us["torch"] / 1e3, *measure.verified_errors(ops), ours_peak, torch_peak,
+        ops=ops,
+    )  # fmt: skip
+
+
+def run(job: measure.Job) -> Iterator[measure.Row]:
+    for work, op, args in _cases(job.device, job.miniature):
+        yield _row(work, op, args, job.device)

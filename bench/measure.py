@@ -2,22 +2,36 @@
 
 import contextlib
 import gc
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from ..dispatch import DISPATCHER, policy
+from ..dispatch.timing import CudaClock, Timer, flush_bytes, wall_clock
+from . import Sweep
 
 T = TypeVar("T")
 GIB = 1 << 30
 MAX_STOCK_ERROR = 0.05
+# The policy bounds a lossy layer, not a model of them. This only catches a model that has gone astray.
+MAX_LOSSY_MODEL_ERROR = 0.1
 
 
 class WrongResult(Exception):
     """A result failed its check, so it is not timed."""
+
+
+@dataclass(frozen=True)
+class Job:
+    scratch: Path
+    device: torch.device
+    miniature: bool
+    sweep: Sweep
 
 
 @dataclass
@@ -34,6 +48,7 @@ class Row:
     max_ratio: float | None = None  # targets, set for an H100
     max_peak_gib: float | None = None
     ops: list[dict[str, Any]] = field(default_factory=list)
+    cases: list[dict[str, Any]] = field(default_factory=list)  # those that a mean is over
 
     @property
     def ratio(self) -> float:
@@ -47,8 +62,10 @@ class Row:
         return self.ratio <= self.max_ratio and fits
 
 
-def checked_errors(work: str, ours: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor) -> tuple[float, float]:
-    """Relative L2 errors of ours and of stock. Raises unless ours is within the strict policy's factor."""
+def checked_errors(
+    work: str, ours: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor, precision: str = "strict"
+) -> tuple[float, float]:
+    """Relative L2 errors of ours and of stock. Under strict, raises unless ours is within the policy's factor."""
     size = torch.linalg.vector_norm(reference, dtype=torch.float64)
     error, stock_error = (
         float(torch.linalg.vector_norm(result.float() - reference, dtype=torch.float64) / size)
@@ -56,7 +73,8 @@ def checked_errors(work: str, ours: torch.Tensor, stock: torch.Tensor, reference
     )
     if not stock_error < MAX_STOCK_ERROR:
         raise WrongResult(f"{work}: stock's own error against float32 is {stock_error:.3e}, too large to check by")
-    if not error <= max(policy.L2_FACTOR * stock_error, policy.L2_FLOOR):
+    limit = max(policy.L2_FACTOR * stock_error, policy.L2_FLOOR) if precision == "strict" else MAX_LOSSY_MODEL_ERROR
+    if not error <= limit:
         raise WrongResult(f"{work}: the error against float32 is {error:.3e}, and stock's is {stock_error:.3e}")
     return error, stock_error
 
@@ -72,6 +90,32 @@ def elapsed(run: Callable[[], Any]) -> float:
     start = now()
     run()
     return now() - start
+
+
+def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
+    """Enough of them that each has left L2 by the time it is used again."""
+    return [weight.clone() for _ in range(max(1, math.ceil(flush_bytes(weight.device) / weight.nbytes)))]
+
+
+@contextlib.contextmanager
+def graph_clock(device: torch.device) -> Iterator[Callable[[Callable[[Any], Any], Sequence[Any]], Timer]]:
+    """Gives timers of microseconds per call, from one CUDA graph that calls `run` on each of some weights."""
+    with contextlib.ExitStack() as stack:
+        clock = (
+            stack.enter_context(contextlib.closing(CudaClock(device, math.inf)))
+            if device.type == "cuda"
+            else wall_clock
+        )
+
+        def per_call(run: Callable[[Any], Any], weights: Sequence[Any]) -> Timer:
+            def each() -> None:
+                for weight in weights:
+                    run(weight)
+
+            timer = clock(each)
+            return lambda: timer() / len(weights)
+
+        yield per_call
 
 
 def with_peak(run: Callable[[], T]) -> tuple[T, float | None]:
@@ -103,5 +147,20 @@ def release_models() -> None:
 
 
 def ops_used(device: torch.device) -> list[dict[str, Any]]:
+    """The choices made since `DISPATCHER.forget`. Raises if a strict candidate was wrong, although it lost."""
     ops: list[dict[str, Any]] = DISPATCHER.report(device)["ops"]
+    for op in ops:
+        for verdict in op["candidates"]:
+            if verdict["status"] == "wrong" and op["precision"] == "strict":
+                raise WrongResult(f"{verdict['name']} on {op['key']}: {verdict['reason']}")
     return ops
+
+
+def verified_errors(ops: list[dict[str, Any]]) -> tuple[float | None, float | None]:
+    """The largest errors that the dispatcher measured on these: of the kernels that it chose, and of torch's."""
+
+    def worst(name: str | None) -> float | None:
+        found = [v["error"] for op in ops for v in op["candidates"] if v["name"] == (name or op["chosen"])]
+        return None if None in found else max(found)
+
+    return worst(None), worst("torch")

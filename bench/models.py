@@ -11,6 +11,7 @@ import comfy.ldm.wan.model
 import comfy.memory_management
 import comfy.ops
 import comfy.sd
+import comfy.text_encoders.llama
 import comfy.text_encoders.t5
 import torch
 
@@ -56,6 +57,11 @@ def miniature_t5(layers: int = 2) -> Shapes:
         "vocab_size": 32128, "dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "model_type": "t5",
     }  # fmt: skip
     return _shapes(comfy.text_encoders.t5.T5, config)
+
+
+def qwen3(sizes: dict[str, Any]) -> Shapes:
+    """Qwen3-8B, with any of its config overridden."""
+    return _shapes(comfy.text_encoders.llama.Qwen3_8B, sizes)
 
 
 def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.device = CPU) -> Any:

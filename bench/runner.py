@@ -14,7 +14,8 @@ import torch
 
 from ..dispatch import DISPATCHER
 from ..host.locate import import_comfyui
-from .measure import Row, release_models
+from . import Sweep
+from .measure import Job, Row, release_models
 
 SCHEMA = 1
 _COLUMNS = "{:<46}{:>10}{:>10}{:>8}  {:<19}{:<15}{:<24}{}"
@@ -39,7 +40,7 @@ def _line(row: Row) -> str:
     )  # fmt: skip
 
 
-def run(suites: Sequence[str], json_path: Path | None, miniature: bool) -> None:
+def run(suites: Sequence[str], json_path: Path | None, miniature: bool, sweep: Sweep) -> None:
     with tempfile.TemporaryDirectory(prefix="sear-bench-", ignore_cleanup_errors=True) as folder:
         os.environ["SEAR_CACHE_DIR"] = folder
         import_comfyui(Path(folder))
@@ -51,7 +52,7 @@ def run(suites: Sequence[str], json_path: Path | None, miniature: bool) -> None:
         versions = {name: backend["version"] for name, backend in report["backends"].items()}
         versions.update(cudnn=report["backends"]["torch"]["cudnn"], comfyui=comfyui_version.__version__)
         print(report["device"]["name"], *(f"{name} {version}" for name, version in versions.items()), sep=", ")
-        print(f"Random weights{' at miniature size' * miniature}, precision strict. Pairs are ours / baseline.")
+        print(f"Random weights{' at miniature size' * miniature}; strict unless named. Pairs are ours / baseline.")
         print(_COLUMNS.format("work", "ours ms", "base ms", "ratio", "error", "peak GiB", "H100 target", "calls"))
 
         rows: list[dict[str, Any]] = []
@@ -62,10 +63,11 @@ def run(suites: Sequence[str], json_path: Path | None, miniature: bool) -> None:
             "miniature": miniature,
             "rows": rows,
         }
+        job = Job(Path(folder), device, miniature, sweep)
         for suite in suites:
             release_models()
             with torch.inference_mode():  # as ComfyUI runs nodes
-                for row in importlib.import_module(f".{suite}", __package__).run(Path(folder), device, miniature):
+                for row in importlib.import_module(f".{suite}", __package__).run(job):
                     if miniature:
                         row.max_ratio = row.max_peak_gib = None
                     print(_line(row), flush=True)

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..gguf import BLOCK_TYPES, BlockType
+from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, dequantize
 from ..gguf.decoders import packed_fields
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -89,7 +89,20 @@ def write_gguf(
     return path
 
 
-def random_lora(shapes: Shapes, prefix: str = "diffusion_model.", rank: int = 8, seed: str = "") -> dict[str, Tensor]:
+def blanks(file: GGUFFile, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """A state dict of the file's shapes that takes no memory: for building a dense model, which `fill` then fills."""
+    return {name: torch.zeros((), dtype=dtype, device=device).expand(info.shape) for name, info in file.tensors.items()}
+
+
+def fill(model: torch.nn.Module, file: GGUFFile, device: torch.device) -> None:
+    own = model.state_dict()
+    for name, info in file.tensors.items():
+        own[name].copy_(dequantize(file.raw(name).to(device), info.type.name, info.shape, torch.float32))
+
+
+def random_lora(
+    shapes: Shapes, prefix: str = "diffusion_model.", rank: int = 8, seed: str = "", device: torch.device = CPU
+) -> dict[str, Tensor]:
     """Changes every matrix by about 15% of its norm."""
     lora = {}
     for name, shape in shapes.items():
@@ -99,7 +112,7 @@ def random_lora(shapes: Shapes, prefix: str = "diffusion_model.", rank: int = 8,
                 (f"{stem}.lora_up.weight", (shape[0], rank)),
                 (f"{stem}.lora_down.weight", (rank, shape[1])),
             ):
-                lora[key] = random_dense(seed + key, size).half()
+                lora[key] = random_dense(seed + key, size, device).half().cpu()
             lora[f"{stem}.alpha"] = torch.tensor(0.15 * rank)
     return lora
 

@@ -1,11 +1,14 @@
 """The `comfy-sear` command."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..bench import SUITES
+from ..bench import SUITES, Sweep
+
+MINIATURE_SWEEP = Sweep(shapes=((24, 512),), tokens=(5, 130), samples=1)
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -21,14 +24,32 @@ def _bench(options: argparse.Namespace) -> int:
     import torch
 
     from ..bench import measure, runner
+    from ..gguf import BLOCK_TYPES
 
     if not (options.miniature or torch.cuda.is_available()):
         return _fail("the benchmark needs a CUDA GPU, and torch sees none; --miniature runs it on the CPU")
+    given = {field.name: value for field in dataclasses.fields(Sweep) if (value := getattr(options, field.name))}
+    sweep = dataclasses.replace(MINIATURE_SWEEP if options.miniature else Sweep(), **given)
+    if unknown := set(sweep.types) - set(BLOCK_TYPES):
+        return _fail(f"unknown type {min(unknown)}: --types takes {', '.join(BLOCK_TYPES)}")
     try:
-        runner.run(SUITES if options.suite == "all" else [options.suite], options.json, options.miniature)
+        runner.run(SUITES if options.suite == "all" else [options.suite], options.json, options.miniature, sweep)
     except measure.WrongResult as error:
         return _fail(f"wrong result in {error}")
     return 0
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    n, _, k = text.partition("x")
+    if not k.isdecimal() or int(k) % 256:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NxK with K a multiple of 256")
+    return _positive(n), _positive(k)
 
 
 def _fail(message: str) -> int:
@@ -43,6 +64,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument("suite", nargs="?", default="all", choices=["all", *SUITES], metavar="SUITE", help="%(choices)s")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every kernel choice")
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
+    sweep = bench.add_argument_group("the prefill suite")
+    sweep.add_argument("--types", nargs="+", metavar="TYPE", help="GGUF types")
+    sweep.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="weight shapes")
+    sweep.add_argument("--tokens", nargs="+", type=_positive, metavar="M", help="rows of activations")
+    sweep.add_argument("--samples", type=_positive, metavar="COUNT", help="timings that each median is of")
     bench.set_defaults(command=_bench)
     options = parser.parse_args(argv)
     status: int = options.command(options)

@@ -97,6 +97,9 @@ def _call_refusals(needs: Needs, traits: Traits) -> Iterator[str]:
     for name, factor in needs.multiples.items():
         if traits.sizes[name] % factor:
             yield f"needs {name} to be a multiple of {factor}, got {traits.sizes[name]}"
+    for name, limit in needs.at_least.items():
+        if traits.sizes[name] < limit:
+            yield f"needs {name} to be at least {limit}, got {traits.sizes[name]}"
     for name, limit in needs.at_most.items():
         if traits.sizes[name] > limit:
             yield f"needs {name} to be at most {limit}, got {traits.sizes[name]}"

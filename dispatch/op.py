@@ -12,13 +12,14 @@ HALVES = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Needs:
-    """A candidate's requirements. `multiples` and `at_most` name entries of `Traits.sizes`."""
+    """A candidate's requirements. `multiples`, `at_least` and `at_most` name entries of `Traits.sizes`."""
 
     gpu: bool = True
     capability: tuple[int, int] | None = None  # an NVIDIA compute capability, or later
     shared_memory: int = 0
     dtypes: tuple[torch.dtype, ...] = FLOATS
     multiples: Mapping[str, int] = field(default_factory=dict)
+    at_least: Mapping[str, int] = field(default_factory=dict)
     at_most: Mapping[str, int] = field(default_factory=dict)
     layout: tuple[str, ...] = ()
     epilogues: tuple[str, ...] = ()  # those that it can fuse

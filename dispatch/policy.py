@@ -44,16 +44,19 @@ def measure(got: torch.Tensor, reference: torch.Tensor) -> Error:
     return Error(*torch.stack([difference.norm() / norm, worst, rows.max()]).tolist())
 
 
+def limits(error: Error, stock: Error, lossy: bool) -> list[tuple[str, float, float]]:
+    """What is bounded, its value, and its limit."""
+    if lossy:
+        return [("the worst row's error", error.worst_row, LOSSY_ROW_BOUND)]
+    return [
+        ("relative error", error.l2, max(L2_FACTOR * stock.l2, L2_FLOOR)),
+        ("the worst element's error", error.worst, max(WORST_FACTOR * stock.worst, WORST_FLOOR)),
+    ]
+
+
 def violation(error: Error, stock: Error, lossy: bool) -> str | None:
     """Why this error is too large, if it is. Written so that NaN fails."""
-    if lossy:
-        limits = [("the worst row's error", error.worst_row, LOSSY_ROW_BOUND)]
-    else:
-        limits = [
-            ("relative error", error.l2, max(L2_FACTOR * stock.l2, L2_FLOOR)),
-            ("the worst element's error", error.worst, max(WORST_FACTOR * stock.worst, WORST_FLOOR)),
-        ]
-    for what, value, limit in limits:
+    for what, value, limit in limits(error, stock, lossy):
         if not value <= limit:
             return f"{what} is {value:.2e}, above the limit of {limit:.2e}"
     return None

@@ -3,121 +3,154 @@
 import triton
 import triton.language as tl
 
-from .decoders_triton import bits, byte, codes4, half, halves, lanes
+from .decoders_triton import nibbles
+from .words_triton import (
+    TOP_BITS,
+    Unit,
+    as_half,
+    byte,
+    half,
+    join4,
+    look_up,
+    loose_word,
+    no_minimum,
+    short,
+    spread16,
+    word,
+)
 
 
 @triton.jit
-def _word(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.int32)
-
-
-@triton.jit
-def _eights() -> tl.tensor:
-    """Which run of 8 weights a lane is in."""
-    return lanes() // 8
-
-
-@triton.jit
-def _entry(table: tl.tensor, index: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(table + index * WIDTH + lanes() % WIDTH).to(tl.int32)
-
-
-@triton.jit
-def _even_signs(seven: tl.tensor) -> tl.tensor:
-    """Each lane's sign bit. The eighth of a run is the parity of the other seven."""
-    parity = (0x6996 >> ((seven ^ (seven >> 4)) & 15)) & 1
-    return ((seven | parity << 7) >> (lanes() % 8)) & 1
-
-
-@triton.jit
-def _signed(d: tl.tensor, scale: tl.tensor, values: tl.tensor, negative: tl.tensor) -> tl.tensor:
-    return d * ((2 * scale + 1) * tl.where(negative == 1, -values, values)).to(tl.float32)
-
-
-@triton.jit
-def _with_control_word(d: tl.tensor, at: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """32 bits: four times seven signs, then the scale."""
-    control = _word(at) | _word(at + 2) << 16
-    return _signed(d, (control >> 28) & 15, values, _even_signs((control >> (7 * _eights())) & 127))
-
-
-@triton.jit
-def _scale_per_half(at: tl.tensor) -> tl.tensor:
-    return halves(byte(at) & 15, byte(at) >> 4)
-
-
-@triton.jit
-def iq4_nl(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 18
-    return half(block) * tl.load(table + codes4(block + 2)).to(tl.float32)
-
-
-@triton.jit
-def iq4_xs(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 136, g % 8
-    scale = ((byte(block + 4 + j // 2) >> (j % 2 * 4)) & 15 | ((_word(block + 2) >> (2 * j)) & 3) << 4) - 32
-    return half(block) * scale.to(tl.float32) * tl.load(table + codes4(block + 8 + 16 * j)).to(tl.float32)
-
-
-@triton.jit
-def iq2_xxs(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g // 8 * 66
-    group = block + 2 + g % 8 * 8
-    return _with_control_word(half(block) * 0.125, group + 4, _entry(table, byte(group + _eights()), 8))
-
-
-@triton.jit
-def iq2_xs(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 74, g % 8
-    word = _word(block + 2 + 8 * j + 2 * _eights())
-    return _signed(
-        half(block) * 0.125, _scale_per_half(block + 66 + j), _entry(table, word & 511, 8), _even_signs(word >> 9)
+def _iq4(codes: tl.tensor, table: tl.tensor, scale: tl.tensor) -> "Unit":
+    return no_minimum(
+        look_up(codes, word(table, 0), word(table, 4), word(table, 8), word(table, 12)) ^ TOP_BITS, 128, scale
     )
 
 
 @triton.jit
-def iq2_s(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 82, g % 8
-    index = byte(block + 2 + 4 * j + _eights()) | ((byte(block + 66 + j) >> (2 * _eights())) & 3) << 8
-    return _signed(
-        half(block) * 0.125, _scale_per_half(block + 74 + j), _entry(table, index, 8), bits(block + 34 + 4 * j)
+def iq4_nl(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 18
+    return _iq4(nibbles(raw, block + 2, j, 2), table, half(raw, block))
+
+
+@triton.jit
+def iq4_xs(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, g = (first + j // 16) * 136, j // 2 % 8
+    scale = ((byte(raw, block + 4 + g // 2) >> (g % 2 * 4)) & 15 | ((short(raw, block + 2) >> (2 * g)) & 3) << 4) - 32
+    return _iq4(nibbles(raw, block + 8 + 16 * g, j, 4), table, half(raw, block) * scale.to(tl.float32))
+
+
+@triton.jit
+def _eights(table: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Two entries of 8 weights."""
+    return join4(word(table, 8 * a), word(table, 8 * a + 4), word(table, 8 * b), word(table, 8 * b + 4))
+
+
+@triton.jit
+def _fours(table: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Four entries of 4 weights, numbered by the bytes of `low` and the bits of `high`."""
+    return join4(
+        word(table, 4 * (low & 255 | (high & 1) << 8)),
+        word(table, 4 * ((low >> 8) & 255 | (high & 2) << 7)),
+        word(table, 4 * ((low >> 16) & 255 | (high & 4) << 6)),
+        word(table, 4 * ((low >> 24) & 255 | (high & 8) << 5)),
     )
 
 
 @triton.jit
-def iq3_xxs(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 98, g % 8
-    values = _entry(table, byte(block + 2 + 8 * j + lanes() // 4), 4)
-    return _with_control_word(half(block) * 0.25, block + 66 + 4 * j, values)
+def _even(seven: tl.tensor) -> tl.tensor:
+    """Eight signs from seven bits: the last is the parity of the others."""
+    seven &= 127
+    return seven | ((0x6996 >> ((seven ^ (seven >> 4)) & 15)) & 1) << 7
 
 
 @triton.jit
-def iq3_s(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 110, g % 8
-    index = byte(block + 2 + 8 * j + lanes() // 4) | ((byte(block + 66 + j) >> (lanes() // 4)) & 1) << 8
-    scale = (byte(block + 106 + j // 2) >> (j % 2 * 4)) & 15
-    return _signed(half(block), scale, _entry(table, index, 4), bits(block + 74 + 4 * j))
+def _signed(magnitudes: tl.tensor, signs: tl.tensor, d: tl.tensor, scale: tl.tensor) -> "Unit":
+    negative = magnitudes & (spread16(signs) * 255)
+    return no_minimum(magnitudes - 2 * negative + TOP_BITS, 128, d * (2 * (scale & 15) + 1).to(tl.float32))
 
 
 @triton.jit
-def _shifted_trits(d: tl.tensor, scale: tl.tensor, trits: tl.tensor, downward: tl.tensor) -> tl.tensor:
-    return d * 0.125 * ((2 * scale + 1) * (8 * trits + 1 - 2 * downward)).to(tl.float32)
+def _with_control(magnitudes: tl.tensor, control: tl.tensor, u: tl.tensor, d: tl.tensor) -> "Unit":
+    """`control` serves two units: four times seven signs, then the scale."""
+    own = control >> (u % 2 * 14)
+    return _signed(magnitudes, _even(own) | _even(own >> 7) << 8, d, control >> 28)
 
 
 @triton.jit
-def iq1_s(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 50, g % 8
-    word = _word(block + 34 + 2 * j)
-    index = byte(block + 2 + 4 * j + _eights()) | ((word >> (3 * _eights())) & 7) << 8
-    return _shifted_trits(half(block), (word >> 12) & 7, _entry(table, index, 8), word >> 15)
+def _nibble(raw: tl.tensor, at: tl.tensor, i: tl.tensor) -> tl.tensor:
+    return byte(raw, at + i // 2) >> (i % 2 * 4)
 
 
 @triton.jit
-def iq1_m(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 56, g % 8
-    nibble = (byte(block + 32 + 2 * j + lanes() // 16) >> (_eights() % 2 * 4)) & 15
-    index = byte(block + 4 * j + _eights()) | (nibble & 7) << 8
-    scale = (_word(block + 48 + j // 2 * 2) >> (j % 2 * 6 + lanes() // 16 * 3)) & 7
-    d = byte(block + 49) >> 4 | byte(block + 51) & 240 | (byte(block + 53) & 240) << 4 | (byte(block + 55) & 240) << 8
-    d = d.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    return _shifted_trits(d, scale, _entry(table, index, 8), nibble >> 3)
+def iq2_xxs(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 66, j % 16
+    group = block + 2 + u // 2 * 8
+    both = short(raw, group + u % 2 * 2)
+    return _with_control(_eights(table, both & 255, both >> 8), loose_word(raw, group + 4), u, half(raw, block) * 0.125)
+
+
+@triton.jit
+def iq2_xs(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 74, j % 16
+    a, b = short(raw, block + 2 + 4 * u), short(raw, block + 4 + 4 * u)
+    signs = _even(a >> 9) | _even(b >> 9) << 8
+    return _signed(_eights(table, a & 511, b & 511), signs, half(raw, block) * 0.125, _nibble(raw, block + 66, u))
+
+
+@triton.jit
+def iq2_s(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 82, j % 16
+    low, high = short(raw, block + 2 + 2 * u), _nibble(raw, block + 66, u)
+    magnitudes = _eights(table, low & 255 | (high & 3) << 8, low >> 8 | (high & 12) << 6)
+    return _signed(magnitudes, short(raw, block + 34 + 2 * u), half(raw, block) * 0.125, _nibble(raw, block + 74, u))
+
+
+@triton.jit
+def iq3_xxs(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 98, j % 16
+    magnitudes = _fours(table, loose_word(raw, block + 2 + 4 * u), tl.zeros_like(u))
+    return _with_control(magnitudes, loose_word(raw, block + 66 + u // 2 * 4), u, half(raw, block) * 0.25)
+
+
+@triton.jit
+def iq3_s(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 110, j % 16
+    magnitudes = _fours(table, loose_word(raw, block + 2 + 4 * u), _nibble(raw, block + 66, u))
+    return _signed(magnitudes, short(raw, block + 74 + 2 * u), half(raw, block), _nibble(raw, block + 106, u // 2))
+
+
+@triton.jit
+def _shifted_trits(
+    table: tl.tensor,
+    low: tl.tensor,
+    high_a: tl.tensor,
+    high_b: tl.tensor,
+    down_a: tl.tensor,
+    down_b: tl.tensor,
+    d: tl.tensor,
+    scale: tl.tensor,
+) -> "Unit":
+    """IQ1's values: a ternary entry, moved up or down by an eighth. The codes count eighths."""
+    trits = _eights(table, low & 255 | (high_a & 7) << 8, low >> 8 | (high_b & 7) << 8)
+    up = 1 - (join4(down_a, down_a, down_b, down_b) & 1)
+    codes = (((trits & 0x03030303) + 0x01010101) & 0x03030303) * 8 + up * 0x02020202
+    return no_minimum(codes, 9, d * 0.125 * (2 * (scale & 7) + 1).to(tl.float32))
+
+
+@triton.jit
+def iq1_s(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 50, j % 16
+    low, control = short(raw, block + 2 + 2 * u), short(raw, block + 34 + u // 2 * 2)
+    high = control >> (u % 2 * 6)
+    return _shifted_trits(table, low, high, high >> 3, control >> 15, control >> 15, half(raw, block), control >> 12)
+
+
+@triton.jit
+def iq1_m(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 56, j % 16
+    low, high, scale = short(raw, block + 2 * u), byte(raw, block + 32 + u), short(raw, block + 48 + u // 4 * 2)
+    # The block's fp16 scale is spread over the top nibbles of its four scale words.
+    a, b = word(raw, block + 48), word(raw, block + 52)
+    d = as_half((a >> 12) & 15 | (a >> 24) & 0xF0 | (b >> 4) & 0xF00 | (b >> 16) & 0xF000)
+    return _shifted_trits(table, low, high, high >> 4, high >> 3, high >> 7, d, scale >> (u % 4 * 3))

@@ -1,53 +1,118 @@
-"""One-pass decode of GGUF blocks, read in the file's own layout by the type's decoder.
+"""One-pass decode of GGUF blocks, read in the file's own layout, with any LoRAs added on the way.
 
 The pass is bound by memory: for Q4_K to bf16 it reads 0.56 bytes per weight and writes 2.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from ..gguf import BLOCK_TYPES
 from ..gguf.codebooks import codebook
 from . import codebooks_triton, decoders_triton
-from .decoders_triton import lanes
+from .words_triton import unit_weights
 
-GROUP = 32
+# On an H100, 12288x3072 in Q4_K takes 35 us; with LoRAs of rank 32 or 128 in all, 52 or 61.
+TILE_UNITS = 128
+MERGE_TILE = {"BLOCK_N": 64, "BLOCK_K": 128, "BLOCK_R": 64, "num_warps": 4, "num_stages": 2}
+_PLAIN = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.uint16}
 DECODERS = {
     name: getattr(codebooks_triton if kind.codebook else decoders_triton, name.lower())
     for name, kind in BLOCK_TYPES.items()
+    if kind.plain_dtype is None
 }
 
 
-@triton.jit(do_not_specialize=["groups"])
+def reading(raw: Tensor, type_name: str) -> dict[str, Any]:
+    """The arguments with which a kernel reads a packed weight. Offsets into it are 32 bits wide."""
+    kind = BLOCK_TYPES[type_name]
+    return {
+        "raw": raw,
+        "table": codebook(kind.codebook, raw.device) if kind.codebook else None,
+        "DECODE": DECODERS.get(type_name),
+        "PLAIN": _PLAIN.get(kind.plain_dtype),
+        "BLOCK": kind.block_size,
+    }
+
+
+@triton.jit(do_not_specialize=["units"])
 def decode_kernel(
+    out: tl.tensor,
+    units: tl.tensor,
     raw: tl.tensor,
     table: tl.tensor,
-    out: tl.tensor,
-    groups: tl.tensor,
     DECODE: tl.constexpr,
-    TILE_GROUPS: tl.constexpr,
+    PLAIN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
     TILE_BYTES: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0).to(tl.int64)
-    g = tl.arange(0, TILE_GROUPS)[:, None]
-    present = tl.minimum(groups - tile * TILE_GROUPS, TILE_GROUPS).to(tl.int32)
-    # Groups past the end decode the last one again, so no decoder needs a mask.
-    weights = DECODE(raw + tile * TILE_BYTES, tl.minimum(g, present - 1), table)
-    tl.store(out + tile * (TILE_GROUPS * 32) + g * 32 + lanes(), weights, mask=g < present)
+    j = tl.arange(0, TILE)
+    present = tl.minimum(units - tile * TILE, TILE).to(tl.int32)
+    # Units past the end decode the last one again, so no decoder needs a mask.
+    weights = unit_weights(
+        raw + tile * TILE_BYTES, tl.zeros_like(j), tl.minimum(j, present - 1), table, DECODE, PLAIN, True
+    )
+    at = tl.arange(0, TILE * 16)
+    tl.store(
+        out + tile * (TILE * 16) + at,
+        tl.reshape(weights.to(out.dtype.element_ty), (TILE * 16,)),
+        mask=at < present * 16,
+    )
 
 
-# On an H100, 12288x3072 in Q4_K takes 36, 35 and 33 us with 32, 64 and 128 groups; its bytes alone take 32.
-TILE_GROUPS = 128
+@triton.jit
+def merge_kernel(
+    out: tl.tensor,
+    down: tl.tensor,
+    up: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    rank: tl.tensor,
+    raw: tl.tensor,
+    table: tl.tensor,
+    DECODE: tl.constexpr,
+    PLAIN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> None:
+    """W + up @ down, summed in float32 and rounded once. K is a multiple of BLOCK_K."""
+    first_n, first_k = tl.program_id(0) // (K // BLOCK_K) * BLOCK_N, tl.program_id(0) % (K // BLOCK_K) * BLOCK_K
+    n, k, r = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_R)
+    t = tl.arange(0, BLOCK_N * BLOCK_K // 16)
+    rows = tl.minimum(first_n + t // (BLOCK_K // 16), N - 1)
+    weights = unit_weights(raw, rows * (K // BLOCK), first_k // 16 + t % (BLOCK_K // 16), table, DECODE, PLAIN, True)
+    acc = tl.reshape(weights, (BLOCK_N, BLOCK_K))
+    for start in range(0, rank, BLOCK_R):
+        a = tl.load(
+            up + tl.minimum(n, N - 1)[:, None] * rank + (start + r)[None, :], mask=(start + r < rank)[None, :], other=0
+        )
+        b = tl.load(down + (start + r)[:, None] * K + k[None, :], mask=(start + r < rank)[:, None], other=0)
+        acc = tl.dot(a, b, acc)
+    tl.store(out + n[:, None].to(tl.int64) * K + k[None, :], acc, mask=(n < N)[:, None])
 
 
-def decode(raw: torch.Tensor, type_name: str, dtype: torch.dtype) -> torch.Tensor:
-    """Contiguous uint8 [rows, row bytes] to [rows, K], with K a multiple of 32."""
+def decode(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
+    """Contiguous uint8 [N, row bytes] to [N, K], with K a multiple of 16."""
     kind = BLOCK_TYPES[type_name]
     out = torch.empty((raw.shape[0], kind.weights(raw.shape[1])), dtype=dtype, device=raw.device)
-    groups = out.numel() // GROUP
-    table = codebook(kind.codebook, raw.device) if kind.codebook else None
-    decode_kernel[(-(-groups // TILE_GROUPS),)](
-        raw, table, out, groups, DECODERS[type_name], TILE_GROUPS, kind.nbytes(TILE_GROUPS * GROUP)
+    units = out.numel() // 16
+    decode_kernel[(-(-units // TILE_UNITS),)](
+        out, units, TILE=TILE_UNITS, TILE_BYTES=kind.nbytes(TILE_UNITS * 16), **reading(raw, type_name)
     )
+    return out
+
+
+def decode_merged(raw: Tensor, type_name: str, down: Tensor, up: Tensor) -> Tensor:
+    """The decoded weight plus up @ down, in the factors' dtype."""
+    n, (rank, k) = raw.shape[0], down.shape
+    out = down.new_empty((n, k))
+    programs = -(-n // MERGE_TILE["BLOCK_N"]) * (k // MERGE_TILE["BLOCK_K"])
+    merge_kernel[(programs,)](out, down, up, n, k, rank, **MERGE_TILE, **reading(raw, type_name))
     return out

@@ -1,243 +1,235 @@
 """Triton decoders for the types whose codes are numbers, each named after its type.
 
-The unit of work is a group of 32 consecutive weights, which every type's layout respects. A decoder takes the
-address of a block, group numbers g [G, 1] counted from there, and the type's codebook if it has one, and returns
-float32 [G, 32]. Each product of a scale and a code fits float32's 24 bits, so results equal the torch decoders
-exactly, whether or not the compiler contracts them into FMAs.
+The unit of work is 16 consecutive weights, which share one scale in every type. A decoder takes the packed bytes,
+a block number `first` [T], a unit number j [T] counted from that block, and the type's codebook if it has one. It
+returns a `Unit`. Each product of a scale and a code fits float32's 24 bits, so the weights equal the torch
+decoders' exactly, whether or not the compiler contracts them into FMAs.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def lanes() -> tl.tensor:
-    return tl.arange(0, 32)[None, :]
-
-
-@triton.jit
-def byte(at: tl.tensor) -> tl.tensor:
-    return tl.load(at).to(tl.int32)
-
-
-@triton.jit
-def signed_byte(at: tl.tensor) -> tl.tensor:
-    return tl.load(at).to(tl.int8, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def half(at: tl.tensor) -> tl.tensor:
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
-
-
-@triton.jit
-def codes4(qs: tl.tensor) -> tl.tensor:
-    """16 bytes: low nibbles are weights 0 to 15, high nibbles 16 to 31."""
-    return (byte(qs + lanes() % 16) >> (lanes() // 16 * 4)) & 15
+from .words_triton import (
+    TOP_BITS,
+    Unit,
+    as_half,
+    byte,
+    constant,
+    field,
+    half,
+    join4,
+    look_up,
+    loose_word,
+    no_minimum,
+    quad,
+    short,
+    split4,
+    spread16,
+    word,
+)
 
 
 @triton.jit
-def _codes5(qh: tl.tensor) -> tl.tensor:
+def nibbles(raw: tl.tensor, qs: tl.tensor, j: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """16 bytes whose low nibbles are one unit and whose high nibbles are the next."""
+    return field(quad(raw, qs, ALIGN), j % 2 * 4, 15)
+
+
+@triton.jit
+def _codes5(raw: tl.tensor, qh: tl.tensor, j: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """4 bytes of fifth bits, one per weight, then the nibbles."""
-    return codes4(qh + 4) | bits(qh) << 4
+    return nibbles(raw, qh + 4, j, ALIGN) | spread16(short(raw, qh + j % 2 * 2)) << 4
 
 
 @triton.jit
-def _k_affine(block: tl.tensor, j: tl.tensor, codes: tl.tensor) -> tl.tensor:
-    """Apply the 6-bit scale and minimum of group j. Groups 4 to 7 borrow the top bits of the first four's bytes."""
-    a, b, c = byte(block + 4 + j % 4), byte(block + 8 + j % 4), byte(block + 12 + j % 4)
-    scale = tl.where(j < 4, a & 63, (c & 15) | (a >> 6) << 4)
-    minimum = tl.where(j < 4, b & 63, (c >> 4) | (b >> 6) << 4)
-    return half(block) * scale.to(tl.float32) * codes.to(tl.float32) - half(block + 2) * minimum.to(tl.float32)
+def q4_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 18
+    return no_minimum(nibbles(raw, block + 2, j, 2), 8, half(raw, block))
 
 
 @triton.jit
-def _k_nibbles(qs: tl.tensor, j: tl.tensor) -> tl.tensor:
-    return (byte(qs + j // 2 * 32 + lanes()) >> (j % 2 * 4)) & 15
+def q4_1(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 20
+    return nibbles(raw, block + 4, j, 4), constant(0), half(raw, block), -half(raw, block + 2)
 
 
 @triton.jit
-def f32(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    return tl.load(raw.to(tl.pointer_type(tl.float32)) + g * 32 + lanes())
+def q5_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 22
+    return no_minimum(_codes5(raw, block + 2, j, 2), 16, half(raw, block))
 
 
 @triton.jit
-def f16(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    return tl.load(raw.to(tl.pointer_type(tl.float16)) + g * 32 + lanes()).to(tl.float32)
+def q5_1(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 24
+    return _codes5(raw, block + 4, j, 4), constant(0), half(raw, block), -half(raw, block + 2)
 
 
 @triton.jit
-def bf16(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    bits = tl.load(raw.to(tl.pointer_type(tl.uint16)) + g * 32 + lanes())
-    return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+def q8_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 34
+    return no_minimum(quad(raw, block + 2 + j % 2 * 16, 2) ^ TOP_BITS, 128, half(raw, block))
 
 
 @triton.jit
-def q4_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 18
-    return half(block) * (codes4(block + 2) - 8).to(tl.float32)
+def _crumbs(raw: tl.tensor, qs: tl.tensor, u: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """64 bytes of 2-bit codes: each run of 32 bytes holds four runs of 32 weights."""
+    return field(quad(raw, qs + u // 8 * 32 + u % 2 * 16, ALIGN), u // 2 % 4 * 2, 3)
 
 
 @triton.jit
-def q4_1(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 20
-    return half(block) * codes4(block + 4).to(tl.float32) + half(block + 2)
+def _top_bits(raw: tl.tensor, qh: tl.tensor, u: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """32 bytes, each with one bit for each run of 32 weights."""
+    return field(quad(raw, qh + u % 2 * 16, ALIGN), u // 2, 1)
 
 
 @triton.jit
-def q5_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 22
-    return half(block) * (_codes5(block + 2) - 16).to(tl.float32)
+def q2_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 84, j % 16
+    both, d = byte(raw, block + u), word(raw, block + 80)
+    scale, minimum = as_half(d) * (both & 15).to(tl.float32), as_half(d >> 16) * (both >> 4).to(tl.float32)
+    return _crumbs(raw, block + 16, u, 4), constant(0), scale, minimum
 
 
 @triton.jit
-def q5_1(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 24
-    return half(block) * _codes5(block + 4).to(tl.float32) + half(block + 2)
+def q3_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 110, j % 16
+    low, high = byte(raw, block + 96 + u % 8) >> (u // 8 * 4), byte(raw, block + 104 + u % 4) >> (u // 4 * 2)
+    scale = half(raw, block + 108) * ((low & 15 | (high & 3) << 4) - 32).to(tl.float32)
+    return no_minimum(_crumbs(raw, block + 32, u, 2) | _top_bits(raw, block, u, 2) << 2, 4, scale)
 
 
 @triton.jit
-def q8_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 34
-    return half(block) * signed_byte(block + 2 + lanes())
+def _k_affine(raw: tl.tensor, block: tl.tensor, u: tl.tensor, codes: tl.tensor) -> "Unit":
+    """A 6-bit scale and minimum per 32 weights. The last four borrow the top bits of the first four's bytes."""
+    d, a, b, c = split4(quad(raw, block, 16))
+    shift = u // 2 % 4 * 8
+    a, b, c = a >> shift, b >> shift, c >> shift
+    scale = tl.where(u < 8, a & 63, (c & 15) | ((a >> 2) & 48))
+    minimum = tl.where(u < 8, b & 63, ((c >> 4) & 15) | ((b >> 2) & 48))
+    return codes, constant(0), as_half(d) * scale.to(tl.float32), as_half(d >> 16) * minimum.to(tl.float32)
 
 
 @triton.jit
-def q4_k(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 144, g % 8
-    return _k_affine(block, j, _k_nibbles(block + 16, j))
+def _k_nibbles(raw: tl.tensor, qs: tl.tensor, u: tl.tensor) -> tl.tensor:
+    return nibbles(raw, qs + u // 4 * 32 + u % 2 * 16, u // 2, 16)
 
 
 @triton.jit
-def q5_k(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 176, g % 8
-    fifth = (byte(block + 16 + lanes()) >> j) & 1
-    return _k_affine(block, j, _k_nibbles(block + 48, j) | fifth << 4)
+def q4_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 144, j % 16
+    return _k_affine(raw, block, u, _k_nibbles(raw, block + 16, u))
 
 
 @triton.jit
-def q6_k(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 210, g % 8
-    low = (byte(block + j // 4 * 64 + j % 2 * 32 + lanes()) >> (j % 4 // 2 * 4)) & 15
-    high = (byte(block + 128 + j // 4 * 32 + lanes()) >> (j % 4 * 2)) & 3
-    d = half(block + 208)
-    scale = halves(d * signed_byte(block + 192 + 2 * j), d * signed_byte(block + 193 + 2 * j))
-    return scale * ((low | high << 4) - 32).to(tl.float32)
+def q5_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 176, j % 16
+    return _k_affine(raw, block, u, _k_nibbles(raw, block + 48, u) | _top_bits(raw, block + 16, u, 16) << 4)
 
 
 @triton.jit
-def halves(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """For types with a scale per 16 weights."""
-    return tl.where(lanes() < 16, first, second)
+def q6_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 16) * 210, j % 16
+    codes = nibbles(raw, block + u // 8 * 64 + u % 4 * 16, u // 4, 2) | _crumbs(raw, block + 128, u, 2) << 4
+    scale = tl.load(raw + block + 192 + u).to(tl.int8, bitcast=True).to(tl.float32)
+    return no_minimum(codes, 32, half(raw, block + 208) * scale)
 
 
 @triton.jit
-def _crumbs(qs: tl.tensor, j: tl.tensor) -> tl.tensor:
-    return (byte(qs + j // 4 * 32 + lanes()) >> (j % 4 * 2)) & 3
+def _digit(pair: tl.tensor, power: tl.tensor) -> tl.tensor:
+    """Two bytes, 16 bits apart. Each is a base-3 fraction of 256, so tripling it carries out a digit."""
+    return ((((pair & 0xFF00FF) * power) & 0xFF00FF) * 3 >> 8) & 0x30003
 
 
 @triton.jit
-def q2_k(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 84, g % 8
-    both = halves(byte(block + 2 * j), byte(block + 2 * j + 1))
-    codes = _crumbs(block + 16, j) * (both & 15)
-    return half(block + 80) * codes.to(tl.float32) - half(block + 82) * (both >> 4).to(tl.float32)
-
-
-@triton.jit
-def _q3_k_scale(scales: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return ((byte(scales + i % 8) >> (i // 8 * 4)) & 15 | ((byte(scales + 8 + i % 4) >> (i // 4 * 2)) & 3) << 4) - 32
-
-
-@triton.jit
-def q3_k(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 8 * 110, g % 8
-    codes = (_crumbs(block + 32, j) | ((byte(block + lanes()) >> j) & 1) << 2) - 4
-    scale = halves(_q3_k_scale(block + 96, 2 * j), _q3_k_scale(block + 96, 2 * j + 1))
-    return half(block + 108) * (scale * codes).to(tl.float32)
-
-
-@triton.jit
-def _trits(block: tl.tensor, e: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
-    """Weight e of three runs of RUN, RUN / 2 and RUN / 8 bytes, in which digit p of byte i is weight p * run + i."""
+def _trits(raw: tl.tensor, block: tl.tensor, e: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Weights e to e + 3. In each run, of RUN, RUN / 2 and RUN / 8 bytes, digit p of byte i is weight p * run + i."""
     second, third = e - 5 * RUN, e - 15 * RUN // 2
-    at = tl.where(third >= 0, 3 * RUN // 2 + e % (RUN // 8), tl.where(second >= 0, RUN + e % (RUN // 2), e % RUN))
+    at = tl.where(third >= 0, 3 * RUN // 2, tl.where(second >= 0, RUN + e % (RUN // 2), e % RUN))
     digit = tl.where(third >= 0, third // (RUN // 8), tl.where(second >= 0, second // (RUN // 2), e // RUN))
     power = tl.where(digit == 4, 81, (0x1B090301 >> (digit % 4 * 8)) & 255)
-    return ((((byte(block + at) * power) & 255) * 3 >> 8) - 1).to(tl.float32)
+    if RUN == 16:
+        # The last run has two bytes, so four weights take two digits from each.
+        four = word(raw, block + at)
+        four = tl.where(third >= 0, (four & 0xFFFF) | ((four * 3) & 255) << 16 | ((four >> 8) * 3) << 24, four)
+    else:
+        four = loose_word(raw, block + at)
+    return _digit(four, power) | _digit(four >> 8, power) << 8
 
 
 @triton.jit
-def tq1_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g // 8 * 54
-    return half(block + 52) * _trits(block, g % 8 * 32 + lanes(), 32)
+def _ternary(raw: tl.tensor, block: tl.tensor, e: tl.tensor, RUN: tl.constexpr) -> "Unit":
+    codes = join4(
+        _trits(raw, block, e, RUN),
+        _trits(raw, block, e + 4, RUN),
+        _trits(raw, block, e + 8, RUN),
+        _trits(raw, block, e + 12, RUN),
+    )
+    return no_minimum(codes, 1, half(raw, block + 13 * RUN // 8))
 
 
 @triton.jit
-def ptq1_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g // 4 * 28
-    return half(block + 26) * _trits(block, g % 4 * 32 + lanes(), 16)
+def tq1_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    return _ternary(raw, (first + j // 16) * 54, j % 16 * 16, 32)
 
 
 @triton.jit
-def tq2_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g // 8 * 66
-    return half(block + 64) * (_crumbs(block, g % 8) - 1).to(tl.float32)
+def ptq1_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    return _ternary(raw, (first + j // 8) * 28, j % 8 * 16, 16)
 
 
 @triton.jit
-def bits(at: tl.tensor) -> tl.tensor:
-    """One per weight, from 4 bytes."""
-    return (byte(at + lanes() // 8) >> (lanes() % 8)) & 1
+def tq2_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 16) * 66
+    return no_minimum(_crumbs(raw, block, j % 16, 2), 1, half(raw, block + 64))
 
 
 @triton.jit
-def q1_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g // 4 * 18
-    return tl.where(bits(block + 2 + g % 4 * 4) == 1, half(block), -half(block))
+def q1_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 8) * 18
+    return no_minimum(spread16(short(raw, block + 2 + j % 8 * 2)) << 1, 1, half(raw, block))
 
 
 @triton.jit
-def _q2(block: tl.tensor, j: tl.tensor) -> tl.tensor:
-    return half(block) * (((byte(block + 2 + 8 * j + lanes() // 4) >> (lanes() % 4 * 2)) & 3) - 1).to(tl.float32)
+def _q2(raw: tl.tensor, block: tl.tensor, u: tl.tensor) -> "Unit":
+    """A byte holds four consecutive codes."""
+    four = loose_word(raw, block + 2 + 4 * u)
+    codes = join4(four, four >> 8, four >> 16, four >> 24) & 255
+    codes |= codes << 12
+    return no_minimum((codes | codes << 6) & 0x03030303, 1, half(raw, block))
 
 
 @triton.jit
-def q2_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    return _q2(raw + g // 2 * 18, g % 2)
+def q2_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    return _q2(raw, (first + j // 4) * 18, j % 4)
 
 
 @triton.jit
-def pq2_0(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    return _q2(raw + g // 4 * 34, g % 4)
+def pq2_0(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    return _q2(raw, (first + j // 8) * 34, j % 8)
 
 
 @triton.jit
-def _doubled_e2m1(codes: tl.tensor) -> tl.tensor:
-    """The magnitudes 0, 1, 2, 3, 4, 6, 8 and 12 are the constant's nibbles, the last four doubled."""
-    magnitude = ((0x64323210 >> ((codes & 7) * 4)) & 15) << ((codes >> 2) & 1)
-    return tl.where(codes < 8, magnitude, -magnitude).to(tl.float32)
+def _e2m1(codes: tl.tensor, half_scale: tl.tensor) -> "Unit":
+    """The table holds twice each 4-bit float's value, plus 12."""
+    doubled = look_up(codes, constant(0x0F0E0D0C), constant(0x18141210), constant(0x090A0B0C), constant(0x00040608))
+    return no_minimum(doubled, 12, half_scale)
 
 
 @triton.jit
-def mxfp4(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block = raw + g * 17
-    e = byte(block)
-    return tl.where(e < 2, 0x200000 << (e & 1), (e - 1) << 23).to(tl.float32, bitcast=True) * _doubled_e2m1(
-        codes4(block + 1)
+def mxfp4(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block = (first + j // 2) * 17
+    e = byte(raw, block)
+    return _e2m1(
+        nibbles(raw, block + 1, j, 1), tl.where(e < 2, (e + 1) << 21, (e - 1) << 23).to(tl.float32, bitcast=True)
     )
 
 
 @triton.jit
-def _half_e4m3(at: tl.tensor) -> tl.tensor:
-    e4m3 = byte(at)
-    # The same bits as a float16 are 256 times smaller, subnormals included.
-    value = ((e4m3 & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 128.0
-    return tl.where(e4m3 == 127, 0.0, value)
-
-
-@triton.jit
-def nvfp4(raw: tl.tensor, g: tl.tensor, table: tl.tensor) -> tl.tensor:
-    block, j = raw + g // 2 * 36, g % 2
-    codes = (byte(block + 4 + 16 * j + lanes() // 16 * 8 + lanes() % 8) >> (lanes() // 8 % 2 * 4)) & 15
-    return halves(_half_e4m3(block + 2 * j), _half_e4m3(block + 2 * j + 1)) * _doubled_e2m1(codes)
+def nvfp4(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
+    block, u = (first + j // 4) * 36, j % 4
+    a, b, e4m3 = word(raw, block + 4 + 8 * u), word(raw, block + 8 + 8 * u), byte(raw, block + u)
+    # The same bits as an fp16 are 256 times smaller, subnormals included. NaN counts as zero.
+    return _e2m1(
+        join4(a, b, a >> 4, b >> 4) & 0x0F0F0F0F, tl.where(e4m3 == 127, 0.0, as_half((e4m3 & 127) << 7) * 128.0)
+    )

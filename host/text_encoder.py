@@ -41,27 +41,38 @@ def load(
         raise ModelFileError(mmproj, "is set as mmproj, which no supported text encoder uses", "set mmproj to none")
     cpu = torch.device("cpu")
     options: dict[str, Any] = {"load_device": cpu, "offload_device": cpu} if on_cpu else {}
-    clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
-    embeddings = folder_paths.get_folder_paths("embeddings")
     gguf_paths = [path for path in paths if folders.is_gguf(path)]
     if not gguf_paths:
-        return comfy.sd.load_clip(list(paths), embeddings, clip_type, options, disable_dynamic=disable_dynamic)
+        return comfy.sd.load_clip(list(paths), *_host_arguments(type_name), options, disable_dynamic=disable_dynamic)
 
-    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
-    options.update(custom_operations=Operations, dtype=torch.float32, initial_device=cpu)
     state_dicts = [
         _read_t5(path, type_name, settings, options) if path in gguf_paths else _read_plain(path) for path in paths
     ]
-    with loading.building_from(gguf_paths[0]):
-        clip = comfy.sd.load_text_encoder_state_dicts(
-            state_dicts, embeddings, clip_type, options, disable_dynamic=disable_dynamic
-        )
+    clip = build(gguf_paths[0], state_dicts, type_name, options, disable_dynamic)
     if not any(isinstance(module, comfy.text_encoders.t5.T5) for module in clip.cond_stage_model.modules()):
         cause = f"is a T5 encoder, which type {type_name} does not use with this set of files"
         raise ModelFileError(gguf_paths[0], cause, "choose the type that matches your diffusion model")
-    loading.settle(gguf_paths[0], clip.patcher)
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip
+
+
+def build(
+    path: str, state_dicts: list[dict[str, Any]], type_name: str, options: dict[str, Any], disable_dynamic: bool = False
+) -> Any:
+    """A CLIP on our layers, from state dicts with the host's names."""
+    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
+    ours = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
+    with loading.building_from(path):
+        clip = comfy.sd.load_text_encoder_state_dicts(
+            state_dicts, *_host_arguments(type_name), options | ours, disable_dynamic=disable_dynamic
+        )
+    loading.settle(path, clip.patcher)
+    return clip
+
+
+def _host_arguments(type_name: str) -> tuple[list[str], Any]:
+    clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+    return folder_paths.get_folder_paths("embeddings"), clip_type
 
 
 def _load_patcher(*args: Any, **kwargs: Any) -> Any:

@@ -6,9 +6,11 @@ import pytest
 import torch
 from PIL import Image
 
-from comfy_sear.bench import SUITES, measure
+from comfy_sear.bench import SUITES, measure, prefill
+from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
-from support import GPU, ROOT, run_python
+from comfy_sear.dispatch.ops import linear
+from support import DEVICE, GPU, ROOT, run_python
 
 
 def test_the_demo(tmp_path):
@@ -36,6 +38,34 @@ def test_the_benchmark(tmp_path):
     for row in results["rows"]:
         assert row["work"] in done.stdout and row["ops"]
         assert row["ratio"] == pytest.approx(row["ours_ms"] / row["baseline_ms"])
+
+
+@pytest.mark.cpu
+def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
+    flags = ["--types", "Q5_K", "--shapes", "24x512", "--tokens", "5", "130", "--samples", "1", "--json", "out.json"]
+    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", "prefill", "--miniature", *flags, TRITON_INTERPRET="1")
+    assert done.returncode == 0, done.stderr[-3000:]
+    cases = [case for row in json.loads((tmp_path / "out.json").read_text())["rows"] for case in row["cases"]]
+    checked = {name: kernel for case in cases for name, kernel in case["kernels"].items() if name != "dense"}
+    assert {name.removeprefix("triton.") for name in checked} == {
+        "gemv", "gemv_int8", "fused_32", "fused_128", "decode+cublas", "int8", "int8_tma"
+    }  # fmt: skip
+    assert all(0 < kernel["budget_used"] <= 1 and kernel["gops"] > 0 for kernel in checked.values())
+
+
+@pytest.mark.parametrize("fault", ["wrote outside", "error limits"])
+def test_the_prefill_check_catches(fault, monkeypatch):
+    layer, sound = Layer("Q4_K", 8, 256, DEVICE), linear.KERNELS["triton.gemv_int8"]
+
+    def faulty(out, *args):
+        sound(out, *args)
+        out.as_strided((9,), (1,))[8 if fault == "wrote outside" else 0] += 1e-3
+
+    monkeypatch.setitem(linear.KERNELS, "triton.gemv_int8", faulty)
+    with pytest.raises(measure.WrongResult, match=fault):
+        prefill.check(
+            next(c for c in linear.OP.challengers if c.name == "triton.gemv_int8"), layer, layer.activations(2)
+        )
 
 
 def test_the_benchmark_refuses_a_wrong_result():

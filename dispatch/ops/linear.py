@@ -3,16 +3,109 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...fused.decode import decode
-from ...fused.linear import SCRATCH_BYTES, linear
+from ...fused.linear import SCRATCH_BYTES, GemmPlan, Kernel, linear, linear_direct, linear_in_bf16, linear_merged
+from ...gguf import BLOCK_TYPES
 from ..entry import expose
-from ..op import Candidate, Op, Probe, Traits
-from .common import REFERENCE_CHUNK, ceiling, expect, present, sample_points
+from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
+from .common import (
+    INT32_MAX,
+    REFERENCE_CHUNK,
+    ceiling,
+    contiguous,
+    expect,
+    holding,
+    present,
+    sample_points,
+    triton_launcher,
+)
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries, triton_decode
+
+QUANTISED = "a quantised type"
+DENSE_EXTRAS = "a contiguous bias and LoRA factors"
+TENSOR_CORES = (8, 0)  # before sm_80, Triton's dot does without them
+
+# Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
+KERNELS: dict[str, Kernel] = {}
+
+
+def _needs(*layout: str, **more: Any) -> Needs:
+    return dataclasses.replace(TRITON_NEEDS, layout=(*TRITON_NEEDS.layout, *layout), epilogues=("bias", "lora"), **more)
+
+
+def _direct(name: str, kernel: Kernel, needs: Needs, takes_lora: bool = False) -> Candidate:
+    KERNELS[name] = kernel
+    return Candidate(name, functools.partial(linear_direct, kernel, takes_lora), needs)
+
+
+def _gemv(name: str, int8: bool, most: int) -> Candidate:
+    needs = _needs(QUANTISED, DENSE_EXTRAS, at_most={"M": most, "packed bytes": INT32_MAX}, lossy=int8)
+    return _direct(name, functools.partial(triton_launcher("gemv_triton", "gemv"), int8), needs)
+
+
+def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
+    needs = _needs(
+        QUANTISED,
+        DENSE_EXTRAS,
+        capability=TENSOR_CORES,
+        shared_memory=(plan.block_m + plan.block_n) * plan.block_k * 2,
+        dtypes=HALVES,
+        multiples={"K": plan.block_k},
+        at_least={"M": least},
+        at_most={"M": most, "packed bytes": INT32_MAX},
+    )
+    return _direct(
+        f"triton.fused_{plan.block_m}", functools.partial(triton_launcher("gemm_triton", "gemm"), plan), needs
+    )
+
+
+def _rotated(name: str, plan: GemmPlan) -> Candidate:
+    needs = _needs(
+        DENSE_EXTRAS,
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        shared_memory=plan.stages * (plan.block_m + plan.block_n) * plan.block_k + 1024,
+        at_least={"M": 129, "K": 256},
+        at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
+        lossy=True,
+    )
+    return _direct(
+        name, functools.partial(triton_launcher("rotated_triton", "rotated_gemm"), plan), needs, takes_lora=True
+    )
+
+
+# The ranges of M only save compiling and timing a kernel where it cannot win. All end on a bucket's edge.
+CHALLENGERS = (
+    _gemv("triton.gemv", int8=False, most=8),
+    _fused(GemmPlan(32, 64, 128, warps=4, stages=1, per_sm=4), 2, 32),
+    _fused(GemmPlan(64, 64, 128, warps=4, stages=1, per_sm=4), 33, 64),
+    _rotated("triton.int8_tma", GemmPlan(128, 256, 128, warps=8, stages=4, tma=True)),
+    _rotated("triton.int8", GemmPlan(128, 128, 128, warps=4, stages=3)),
+    Candidate(
+        "triton.bf16+cublas",
+        functools.partial(linear_in_bf16, triton_decode),
+        _needs(capability=TENSOR_CORES, dtypes=(torch.float32,), lossy=True),
+    ),
+    Candidate(
+        "triton.merge+cublas",
+        functools.partial(linear_merged, triton_launcher("decode_triton", "decode_merged")),
+        _needs(
+            DENSE_EXTRAS,
+            capability=TENSOR_CORES,
+            shared_memory=64 << 10,
+            dtypes=HALVES,
+            multiples={"K": 128},
+            at_least={"LoRA rank": 1, "M": 129},
+        ),
+    ),
+    Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
+    _fused(GemmPlan(128, 64, 128, warps=4, stages=1, per_sm=2), 65, 512),
+    _gemv("triton.gemv_int8", int8=True, most=32),
+)
 
 
 def _describe(
@@ -29,8 +122,10 @@ def _describe(
     expect("the LoRA's up factor", up, (n, rank), x.dtype)
     size = x.element_size()
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
-    bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}"
-    return Traits(bucket, x.dtype, {"K": k}, packed_layout(raw), present(bias=bias, lora=down), scratch)
+    bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
+    sizes = {"M": m, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
+    return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 
 
 def _probe(
@@ -49,19 +144,7 @@ def _probe(
     return Probe(reference, lambda y: y[None][at][:, columns])
 
 
-OP = Op(
-    "linear",
-    Candidate("torch", functools.partial(linear, decode)),
-    (
-        Candidate(
-            "triton.decode+cublas",
-            functools.partial(linear, triton_decode),
-            dataclasses.replace(TRITON_NEEDS, epilogues=("bias", "lora")),
-        ),
-    ),
-    _describe,
-    _probe,
-)
+OP = Op("linear", Candidate("torch", functools.partial(linear, decode)), CHALLENGERS, _describe, _probe)
 run = expose(
     OP,
     "Tensor x, Tensor raw, str type_name, Tensor? bias, Tensor? down, Tensor? up",

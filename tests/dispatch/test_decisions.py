@@ -126,6 +126,7 @@ def test_gates_hold_for_every_signature_of_a_bucket():
         ({"capability": (9, 0)}, X, "needs an NVIDIA GPU of sm_90 or later, got sm_86"),
         ({"shared_memory": 128 << 10}, X, "needs 128 KB of shared memory, got 99"),
         ({"multiples": {"rows": 4}}, X, "needs rows to be a multiple of 4, got 6"),
+        ({"at_least": {"rows": 7}}, X, "needs rows to be at least 7, got 6"),
         ({"at_most": {"rows": 5}}, X, "needs rows to be at most 5, got 6"),
         ({"layout": ("contiguous rows",)}, X.T, "needs contiguous rows"),
         ({"epilogues": ()}, X, "cannot fuse the bias"),

@@ -74,11 +74,11 @@ def test_a_q4_k_model_matches_the_stock_loader_on_its_dequantised_twin(server, f
 
 def test_the_report_is_never_cached_and_covers_the_process(server):
     shapes, width, latent = FAMILIES["flux"]
-    path = weights.write_gguf(server.place("diffusion_models", "report.GGUF"), shapes(), "Q5_1")
+    path = weights.write_gguf(server.place("diffusion_models", "report.GGUF"), shapes(), "TQ2_0")
     _, before = server.compute(IMAGE)
     server.compute(sampler(load(path.name), width, latent))
     _, after = server.compute(IMAGE)
-    assert [any("Q5_1" in op["key"] for op in report["ops"]) for report in (before, after)] == [False, True]
+    assert [any("TQ2_0" in op["key"] for op in report["ops"]) for report in (before, after)] == [False, True]
     if not GPU:
         assert after["backends"]["triton"]["reason"] == "needs a CUDA GPU, got cpu"
 

@@ -35,15 +35,12 @@ def test_triton_equals_the_reference(name, dtype):
 
 
 def test_triton_writes_nothing_past_the_end():
-    kind, groups = BLOCK_TYPES["Q8_0"], decode_triton.TILE_GROUPS + 3
-    raw = awkward_blocks(kind, 1, groups).to(DEVICE)
-    out = torch.full((2 * decode_triton.TILE_GROUPS * 32,), -7.0, device=DEVICE)
-    tile = decode_triton.TILE_GROUPS
-    decode_triton.decode_kernel[(2,)](
-        raw, None, out, groups, decode_triton.DECODERS["Q8_0"], tile, kind.nbytes(tile * 32)
-    )
-    assert torch.equal(out[: groups * 32].cpu(), oracle_decode(raw, "Q8_0")[0])
-    assert (out[groups * 32 :] == -7).all()
+    kind, tile = BLOCK_TYPES["Q8_0"], decode_triton.TILE_UNITS
+    raw, size = awkward_blocks(kind, 1, tile // 2 + 3).to(DEVICE), tile * 16 + 96
+    out = torch.full((2 * tile * 16,), -7.0, device=DEVICE)
+    reading = decode_triton.reading(raw, "Q8_0")
+    decode_triton.decode_kernel[(2,)](out, size // 16, TILE=tile, TILE_BYTES=kind.nbytes(tile * 16), **reading)
+    assert torch.equal(out[:size].cpu(), oracle_decode(raw, "Q8_0")[0]) and (out[size:] == -7).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, *HALVES])

@@ -16,7 +16,16 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, "norm", "pad", "fp16", "bf16", "narrow", "rope"}
+    assert {kernel["case"] for kernel in kernels} == {
+        *BLOCK_TYPES,
+        "linear",
+        "norm",
+        "pad",
+        "fp16",
+        "bf16",
+        "narrow",
+        "rope",
+    }
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     for kernel in kernels:
@@ -25,5 +34,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
         if kernel["op"] == "conv3d":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
-        if kernel["op"] != "norm_pad":
+        if kernel["kernel"] in ("gemm_kernel", "int8_gemm_kernel", "merge_kernel"):
+            assert kernel["tensor_cores"], kernel
+        if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel

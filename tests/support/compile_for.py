@@ -16,7 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import conv3d, decode, norm_pad, rms_rope
+from comfy_sear.dispatch.ops import conv3d, decode, linear, norm_pad, rms_rope
 from comfy_sear.fused.conv3d import channels_last
 from comfy_sear.gguf import BLOCK_TYPES
 
@@ -27,6 +27,10 @@ def calls(size):
 
     for name, kind in BLOCK_TYPES.items():
         yield name, decode.OP, (empty(size, kind.nbytes(512), dtype=torch.uint8), name, torch.bfloat16)
+    for name in ("Q4_K", "Q6_K"):
+        raw = empty(256, BLOCK_TYPES[name].nbytes(3072), dtype=torch.uint8)
+        for m in (size // 20 + 3, size + 30, size + 2000, size + 200) if name == "Q4_K" else (size,):
+            yield "linear", linear.OP, (empty(m, 3072), raw, name, empty(256), empty(32, 3072), empty(256, 32))
     x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
     yield "norm", norm_pad.OP, (x, vector, vector, 32, 1e-6, (1, 1, 1, 1, 2))
     yield "pad", norm_pad.OP, (x, None, None, 1, 0.0, (0, 1, 0, 1, 2))
@@ -46,6 +50,7 @@ def main(sm, shared_memory):
             get_current_target=lambda: GPUTarget("cuda", sm, 32),
         )
     )
+    torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty((len(x), len(weight)))  # slow on a CPU
     launch, compiled, seen = JITFunction.run, [], set()
     JITFunction.run = lambda self, *args, warmup, **kwargs: compiled.append(launch(self, *args, warmup=True, **kwargs))
     for size in (16, 23):
@@ -59,7 +64,13 @@ def main(sm, shared_memory):
                 while compiled:
                     kernel = compiled.pop()
                     ptx = kernel.asm["ptx"]
-                    record = {"op": op.name, "case": case, "candidate": candidate.name, "size": size}
+                    record = {
+                        "kernel": kernel.name,
+                        "op": op.name,
+                        "case": case,
+                        "candidate": candidate.name,
+                        "size": size,
+                    }
                     record.update(new=kernel.hash not in seen, shared=kernel.metadata.shared)
                     record.update(
                         declared=candidate.needs.shared_memory, atomics=bool(re.search(r"\s(atom|red)\.", ptx))

@@ -1,0 +1,43 @@
+"""One packed linear layer beside its dense twin, for the suites that time single layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Settings
+from ..dispatch.environment import interpreting
+from ..dispatch.ops import linear
+from ..fused.decode import decode
+from ..gguf import BLOCK_TYPES
+from . import measure, weights
+
+
+def settings(precision: str) -> Settings:
+    return Settings(precision, "triton" if interpreting() else "auto")
+
+
+class Layer:
+    """Some of its scales are zero. `packed` and `dense` are enough copies to keep the weight cold in L2."""
+
+    def __init__(self, type_name: str, n: int, k: int, device: torch.device) -> None:
+        self.type_name, self.n, self.k, kind = type_name, n, k, BLOCK_TYPES[type_name]
+        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # Triton's interpreter has no bf16
+        self.raw = weights.random_packed("layer.weight", (n, k), type_name, device)
+        for offset in kind.scale_offsets:
+            self.raw.view(-1, kind.block_bytes)[::37, offset : offset + 2] = 0
+        self.packed = measure.cold_copies(self.raw)
+        self.dense = measure.cold_copies(decode(self.raw, type_name, self.dtype))
+
+    def activations(self, m: int) -> Tensor:
+        """Some of their groups of 32 are all zero."""
+        x = (5 * weights.random_dense(f"x{m}", (m, self.k), self.raw.device)).to(self.dtype)
+        x.view(-1, 32)[3::29] = 0
+        return x
+
+    def arguments(self, x: Tensor, raw: Tensor) -> tuple[Any, ...]:
+        return x, raw, self.type_name, None, None, None
+
+    def dispatched(self, precision: str, x: Tensor, raw: Tensor) -> Tensor:
+        y: Tensor = linear.run(settings(precision), *self.arguments(x, raw))
+        return y

@@ -1,0 +1,193 @@
+"""Working on four bytes at a time: the pieces that the Triton decoders and their users are built from.
+
+Offsets and words are flat tensors [T], one element per thread, and four words are [T, 4] within that thread.
+Triton gives all of those one register layout, so nothing passes through shared memory. `raw` is 16-byte aligned.
+"""
+
+import os
+
+import torch
+import triton
+import triton.language as tl
+
+# Each use of inline PTX has a portable twin, for ROCm and for Triton's interpreter.
+INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+PTX = tl.constexpr(not INTERPRETED.value and torch.version.hip is None)
+TOP_BITS = tl.constexpr(0x80808080 - (1 << 32))
+
+# What a decoder returns for 16 weights: codes, zero, scale, minimum. The codes are unsigned bytes in int32 [T, 4],
+# and a weight is scale * (code - zero) - minimum.
+Unit = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
+
+
+@triton.jit
+def byte(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load(raw + at).to(tl.int32)
+
+
+@triton.jit
+def short(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load((raw + at).to(tl.pointer_type(tl.uint16))).to(tl.int32)
+
+
+@triton.jit
+def as_half(bits: tl.tensor) -> tl.tensor:
+    """The fp16 in the low 16 bits, as float32."""
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def half(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return as_half(short(raw, at))
+
+
+@triton.jit
+def word(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
+    return tl.load((raw + at).to(tl.pointer_type(tl.int32)))
+
+
+@triton.jit
+def loose_word(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
+    """A word that is only 2-byte aligned."""
+    return short(raw, at) | short(raw, at + 2) << 16
+
+
+@triton.jit
+def join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Stack along a new last axis."""
+    return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), a.shape + (4,))  # noqa: RUF005
+
+
+@triton.jit
+def split4(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], 2, 2)))
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return a, b, c, d
+
+
+@triton.jit
+def _funnel(low: tl.tensor, high: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return ((high.to(tl.int64) << 32 | low.to(tl.uint32, bitcast=True).to(tl.int64)) >> shift).to(tl.int32)
+
+
+@triton.jit
+def quad(raw: tl.tensor, at: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """The 16 bytes at `at`, a multiple of ALIGN, as [T, 4]."""
+    if ALIGN == 16:
+        words = tl.load((raw + at).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, 4)[None, :])
+    else:
+        p = (raw + (at & ~3)).to(tl.pointer_type(tl.int32))
+        a, b, c, d = tl.load(p), tl.load(p + 1), tl.load(p + 2), tl.load(p + 3)
+        if ALIGN < 4:
+            # Five aligned loads in place of eight narrow ones. The last is the word that holds byte 15,
+            # so no load leaves the words that the field touches.
+            e, shift = word(raw, (at + 15) & ~3), (at & 3) * 8
+            a, b, c, d = _funnel(a, b, shift), _funnel(b, c, shift), _funnel(c, d, shift), _funnel(d, e, shift)
+        words = join4(a, b, c, d)
+    return words
+
+
+@triton.jit
+def field(words: tl.tensor, shift: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """The same bits of every byte."""
+    return (words >> shift[:, None]) & (MASK * 0x01010101)
+
+
+@triton.jit
+def spread(nibble: tl.tensor) -> tl.tensor:
+    """Four bits to the low bits of four bytes."""
+    return ((nibble & 15) * 0x204081) & 0x01010101
+
+
+@triton.jit
+def spread16(bits: tl.tensor) -> tl.tensor:
+    return join4(spread(bits), spread(bits >> 4), spread(bits >> 8), spread(bits >> 12))
+
+
+@triton.jit
+def pick_bytes(a: tl.tensor, b: tl.tensor, selectors: tl.tensor) -> tl.tensor:
+    """Byte i of the result is the byte of (a, b) that nibble i of `selectors` numbers, 0 to 7."""
+    if PTX:
+        picked = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selectors], tl.int32, True, 1)
+    else:
+        picked = _funnel(a, b, (selectors & 7) * 8) & 255
+        for i in tl.static_range(1, 4):
+            picked |= (_funnel(a, b, ((selectors >> 4 * i) & 7) * 8) & 255) << 8 * i
+    return picked
+
+
+@triton.jit
+def look_up(codes: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Replace each 4-bit code by its entry in the table of 16 bytes (a, b, c, d)."""
+    pairs = codes | codes >> 4
+    nibbles = (pairs & 0xFF) | ((pairs >> 8) & 0xFF00)
+    low, high = pick_bytes(a, b, nibbles & 0x7777), pick_bytes(c, d, nibbles & 0x7777)
+    return pick_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1)
+
+
+@triton.jit
+def constant(VALUE: tl.constexpr) -> tl.tensor:
+    return tl.full((), VALUE, tl.int32)
+
+
+@triton.jit
+def _as_floats(codes: tl.tensor, wide: tl.tensor) -> tl.tensor:
+    """float32 [T, 16]: 128 + code, or 32768 + code where codes are `wide` and use all 8 bits.
+
+    Each byte is dropped into a float's mantissa, which has four times the rate of converting an integer.
+    """
+    # Always zero. Were the exponent a constant, ptxas would load a new selector register for every byte.
+    unknown = tl.num_programs(2) - 1
+    exponent, selector = tl.where(wide, 0x47000000, 0x43000000) + unknown, tl.where(wide, 0x7404, 0x7044)
+    step = tl.where(wide, 0x10, 0x100)
+    floats = join4(
+        pick_bytes(codes, exponent, selector),
+        pick_bytes(codes, exponent, selector + step),
+        pick_bytes(codes, exponent, selector + 2 * step),
+        pick_bytes(codes, exponent, selector + 3 * step),
+    )
+    return tl.reshape(floats, (codes.shape[0], 16)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def code_values(codes: tl.tensor, zero: tl.tensor, EXACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """float32 [T, 16] and an offset, whose difference is code - zero. If EXACT, the offset is zero.
+
+    Otherwise the caller folds the offset into its own arithmetic, which saves an instruction a weight and costs
+    about 2e-6 of their size: a hundredth of fp16's rounding.
+    """
+    wide = zero == 128
+    offset = tl.where(wide, 32768.0, 128.0) + zero
+    removed = offset if EXACT else tl.where(wide, offset, 0.0)
+    return _as_floats(codes, wide) - removed, offset - removed
+
+
+@triton.jit
+def unit_weights(
+    raw: tl.tensor,
+    first: tl.tensor,
+    j: tl.tensor,
+    table: tl.tensor,
+    DECODE: tl.constexpr,
+    PLAIN: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tl.tensor:
+    """float32 [T, 16]: unit j, counted from block `first`. PLAIN is the dtype of a type without blocks."""
+    j &= 0x7FFFFFFF  # known not to be negative, its divisions become shifts
+    if PLAIN is not None:
+        weights = tl.load(raw.to(tl.pointer_type(PLAIN)) + (first + 16 * j)[:, None] + tl.arange(0, 16)[None, :])
+        if tl.uint16 == PLAIN:  # bf16
+            weights = (weights.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        codes, zero, scale, minimum = DECODE(raw, first, j, table)
+        values, offset = code_values(codes, zero, EXACT)
+        if not EXACT:
+            minimum += scale * offset
+        weights = scale[:, None] * values - minimum[:, None]
+    return weights.to(tl.float32)
+
+
+@triton.jit
+def no_minimum(codes: tl.tensor, ZERO: tl.constexpr, scale: tl.tensor) -> "Unit":
+    return codes, constant(ZERO), scale, tl.zeros_like(scale)
