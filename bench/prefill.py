@@ -13,9 +13,7 @@ from ..dispatch import DISPATCHER, PRECISIONS, gates, policy
 from ..dispatch.environment import describe_device
 from ..dispatch.op import Candidate
 from ..dispatch.ops import linear
-from ..dispatch.ops.common import triton_launcher
 from ..dispatch.timing import compare
-from ..fused import int8
 from ..fused.decode import decode
 from . import measure
 from .layers import Layer, settings
@@ -25,47 +23,28 @@ SMALL_M, MAX_RATIOS = 64, (0.95, 1.35)
 _COLUMNS = "  {:<8}{:>12}{:>6}  {:<22}{:>9}{:>10}{:>10}{:>8}"
 
 
-def _guarded(name: str, layer: Layer, x: Tensor, dtype: torch.dtype) -> Tensor:
+def _guarded(name: str, layer: Layer, x: Tensor) -> Tensor:
     """Run a kernel into a buffer with guard bytes behind each row, and a row of them behind the last."""
     buffer = torch.full(
-        (len(x) + 1, (layer.n + GUARD_COLUMNS) * dtype.itemsize), GUARD, dtype=torch.uint8, device=x.device
+        (len(x) + 1, (layer.n + GUARD_COLUMNS) * x.element_size()), GUARD, dtype=torch.uint8, device=x.device
     )
-    out = buffer.view(dtype)[:-1, : layer.n].fill_(torch.nan)
+    out = buffer.view(x.dtype)[:-1, : layer.n].fill_(torch.nan)
     linear.KERNELS[name](out, x, layer.raw, layer.type_name, None)
-    if not ((buffer[-1] == GUARD).all() and (buffer[:, layer.n * dtype.itemsize :] == GUARD).all()):
+    if not ((buffer[-1] == GUARD).all() and (buffer[:, layer.n * x.element_size() :] == GUARD).all()):
         raise measure.WrongResult(f"{name}: it wrote outside its output")
     return out
-
-
-def _int8_operands(name: str, layer: Layer, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """The float64 values that an int8 kernel multiplies."""
-    if name == "triton.gemv_int8":
-        return int8.dequantise(*int8.quantise_groups(x)), weight
-    both = int8.dequantise(*triton_launcher("rotated_triton", "rotate")(x, layer.raw, layer.type_name))
-    return both[layer.n :], both[: layer.n]
 
 
 def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
     """The worst element's error, and the largest share of any limit that the result uses. Raises above 1."""
     name, weight = candidate.name, decode(layer.raw, layer.type_name, torch.float64)
     reference = x.double() @ weight.T
-    if candidate.needs.lossy:
-        out = _guarded(name, layer, x, torch.float32)
-        a, b = _int8_operands(name, layer, x, weight)
-        difference = (out - a @ b.T).abs()
-        shares = [(difference / (1e-4 + 2e-6 * (a.abs() @ b.abs().T))).max().item()]
-    else:
-        out = (
-            _guarded(name, layer, x, x.dtype)
-            if name in linear.KERNELS
-            else candidate.run(*layer.arguments(x, layer.raw))
-        )
-        difference, shares = (out - reference).abs(), []
+    out = _guarded(name, layer, x) if name in linear.KERNELS else candidate.run(*layer.arguments(x, layer.raw))
     error, stock = (policy.measure(result, reference) for result in (out, F.linear(x, layer.dense[0])))
-    shares += [value / limit for _, value, limit in policy.limits(error, stock, candidate.needs.lossy)]
+    shares = [value / limit for _, value, limit in policy.limits(error, stock, candidate.needs.lossy)]
     if not all(share <= 1 for share in shares):
         raise measure.WrongResult(f"{name} at M={len(x)} in {layer.type_name}: it uses {shares} of its error limits")
-    return difference.max().item(), max(shares)
+    return (out - reference).abs().max().item(), max(shares)
 
 
 def _case(layer: Layer, m: int, samples: int) -> dict[str, Any]:

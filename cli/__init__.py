@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..bench import SUITES, Sweep
 
-MINIATURE_SWEEP = Sweep(shapes=((24, 512),), tokens=(5, 130), samples=1)
+MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 
 
 def _bench(options: argparse.Namespace) -> int:

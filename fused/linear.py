@@ -19,8 +19,8 @@ from ..gguf import BLOCK_TYPES
 SCRATCH_BYTES = 256 << 20
 
 Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
-# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias), and down and up if it takes LoRAs.
-Kernel = Callable[..., None]
+# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
+Kernel = Callable[[Tensor, Tensor, Tensor, str, Tensor | None], None]
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,7 @@ class GemmPlan:
     block_k: int
     warps: int
     stages: int
-    per_sm: int = 0  # split K until there are this many programs for each multiprocessor
-    tma: bool = False
+    per_sm: int  # split K until there are this many programs for each multiprocessor
 
 
 def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -93,7 +92,6 @@ def linear_merged(
 
 def linear_direct(
     kernel: Kernel,
-    takes_lora: bool,
     x: Tensor,
     raw: Tensor,
     type_name: str,
@@ -101,11 +99,8 @@ def linear_direct(
     down: Tensor | None,
     up: Tensor | None,
 ) -> Tensor:
-    """One of our own matrix kernels."""
+    """One of our own matrix kernels, with no dense copy of W."""
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     y = rows.new_empty((len(rows), len(raw)))
-    if takes_lora:
-        kernel(y, rows, raw, type_name, bias, down, up)
-        return y.view(*x.shape[:-1], len(raw))
     kernel(y, rows, raw, type_name, bias)
     return _with_side_branch(y, x, rows, down, up)

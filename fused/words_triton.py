@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 
 # Each use of inline PTX has a portable twin, for ROCm and for Triton's interpreter.
-INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
-PTX = tl.constexpr(not INTERPRETED.value and torch.version.hip is None)
+PTX = tl.constexpr(os.environ.get("TRITON_INTERPRET") != "1" and torch.version.hip is None)
 TOP_BITS = tl.constexpr(0x80808080 - (1 << 32))
 
 # What a decoder returns for 16 weights: codes, zero, scale, minimum. The codes are unsigned bytes in int32 [T, 4],

@@ -42,30 +42,28 @@ def test_the_benchmark(tmp_path):
 
 @pytest.mark.cpu
 def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
-    flags = ["--types", "Q5_K", "--shapes", "24x512", "--tokens", "5", "130", "--samples", "1", "--json", "out.json"]
+    flags = ["--types", "Q5_K", "--shapes", "8x256", "--tokens", "5", "130", "--samples", "1", "--json", "out.json"]
     done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", "prefill", "--miniature", *flags, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr[-3000:]
     cases = [case for row in json.loads((tmp_path / "out.json").read_text())["rows"] for case in row["cases"]]
     checked = {name: kernel for case in cases for name, kernel in case["kernels"].items() if name != "dense"}
     assert {name.removeprefix("triton.") for name in checked} == {
-        "gemv", "gemv_int8", "fused_32", "fused_128", "decode+cublas", "int8", "int8_tma"
+        "gemv", "fused_32", "fused_128", "decode+cublas"
     }  # fmt: skip
     assert all(0 < kernel["budget_used"] <= 1 and kernel["gops"] > 0 for kernel in checked.values())
 
 
 @pytest.mark.parametrize("fault", ["wrote outside", "error limits"])
 def test_the_prefill_check_catches(fault, monkeypatch):
-    layer, sound = Layer("Q4_K", 8, 256, DEVICE), linear.KERNELS["triton.gemv_int8"]
+    layer, sound = Layer("Q4_K", 8, 256, DEVICE), linear.KERNELS["triton.gemv"]
 
     def faulty(out, *args):
         sound(out, *args)
-        out.as_strided((9,), (1,))[8 if fault == "wrote outside" else 0] += 1e-3
+        out.as_strided((9,), (1,))[8 if fault == "wrote outside" else 0] += 1
 
-    monkeypatch.setitem(linear.KERNELS, "triton.gemv_int8", faulty)
+    monkeypatch.setitem(linear.KERNELS, "triton.gemv", faulty)
     with pytest.raises(measure.WrongResult, match=fault):
-        prefill.check(
-            next(c for c in linear.OP.challengers if c.name == "triton.gemv_int8"), layer, layer.activations(2)
-        )
+        prefill.check(next(c for c in linear.OP.challengers if c.name == "triton.gemv"), layer, layer.activations(2))
 
 
 def test_the_benchmark_refuses_a_wrong_result():

@@ -38,14 +38,9 @@ def _needs(*layout: str, **more: Any) -> Needs:
     return dataclasses.replace(TRITON_NEEDS, layout=(*TRITON_NEEDS.layout, *layout), epilogues=("bias", "lora"), **more)
 
 
-def _direct(name: str, kernel: Kernel, needs: Needs, takes_lora: bool = False) -> Candidate:
+def _direct(name: str, kernel: Kernel, needs: Needs) -> Candidate:
     KERNELS[name] = kernel
-    return Candidate(name, functools.partial(linear_direct, kernel, takes_lora), needs)
-
-
-def _gemv(name: str, int8: bool, most: int) -> Candidate:
-    needs = _needs(QUANTISED, DENSE_EXTRAS, at_most={"M": most, "packed bytes": INT32_MAX}, lossy=int8)
-    return _direct(name, functools.partial(triton_launcher("gemv_triton", "gemv"), int8), needs)
+    return Candidate(name, functools.partial(linear_direct, kernel), needs)
 
 
 def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
@@ -64,27 +59,15 @@ def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
     )
 
 
-def _rotated(name: str, plan: GemmPlan) -> Candidate:
-    needs = _needs(
-        DENSE_EXTRAS,
-        capability=(9, 0) if plan.tma else TENSOR_CORES,
-        shared_memory=plan.stages * (plan.block_m + plan.block_n) * plan.block_k + 1024,
-        at_least={"M": 129, "K": 256},
-        at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
-        lossy=True,
-    )
-    return _direct(
-        name, functools.partial(triton_launcher("rotated_triton", "rotated_gemm"), plan), needs, takes_lora=True
-    )
-
-
 # The ranges of M only save compiling and timing a kernel where it cannot win. All end on a bucket's edge.
 CHALLENGERS = (
-    _gemv("triton.gemv", int8=False, most=8),
+    _direct(
+        "triton.gemv",
+        triton_launcher("gemv_triton", "gemv"),
+        _needs(QUANTISED, DENSE_EXTRAS, at_most={"M": 8, "packed bytes": INT32_MAX}),
+    ),
     _fused(GemmPlan(32, 64, 128, warps=4, stages=1, per_sm=4), 2, 32),
     _fused(GemmPlan(64, 64, 128, warps=4, stages=1, per_sm=4), 33, 64),
-    _rotated("triton.int8_tma", GemmPlan(128, 256, 128, warps=8, stages=4, tma=True)),
-    _rotated("triton.int8", GemmPlan(128, 128, 128, warps=4, stages=3)),
     Candidate(
         "triton.bf16+cublas",
         functools.partial(linear_in_bf16, triton_decode),
@@ -99,12 +82,12 @@ CHALLENGERS = (
             shared_memory=64 << 10,
             dtypes=HALVES,
             multiples={"K": 128},
+            at_most={"packed bytes": INT32_MAX},
             at_least={"LoRA rank": 1, "M": 129},
         ),
     ),
     Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
     _fused(GemmPlan(128, 64, 128, warps=4, stages=1, per_sm=2), 65, 512),
-    _gemv("triton.gemv_int8", int8=True, most=32),
 )
 
 
@@ -123,7 +106,7 @@ def _describe(
     size = x.element_size()
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
     bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
-    sizes = {"M": m, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    sizes = {"M": m, "K": k, "packed bytes": raw.numel(), "LoRA rank": rank}
     more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 

@@ -34,7 +34,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
         if kernel["op"] == "conv3d":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
-        if kernel["kernel"] in ("gemm_kernel", "int8_gemm_kernel", "merge_kernel"):
+        if kernel["kernel"] in ("gemm_kernel", "merge_kernel"):
             assert kernel["tensor_cores"], kernel
         if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel

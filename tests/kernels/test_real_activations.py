@@ -1,6 +1,7 @@
 """Each linear family's rounding on SmolLM2-135M's trained weights and real activations.
 
-This runs the families' torch emulations, to which test_linear.py holds the kernels.
+This emulates their rounding in torch. Random inputs flatter a lossy scheme: int8 activations, in groups of 32 or
+rotated and scaled by row, are near 1% on those, and reach 14 to 17% on single rows here.
 """
 
 import gguf
@@ -9,7 +10,6 @@ import torch
 import transformers
 
 from comfy_sear.dispatch import policy
-from comfy_sear.fused import int8
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "Write one line about a copper pan on a blue flame, photographed at dusk in 1987: def f(x): return x ** 2"
@@ -20,10 +20,8 @@ def in_bf16(x, weight):
 
 
 FAMILIES = {
-    "decode, merge and fused": in_bf16,
-    "gemv": lambda x, weight: x @ weight.T,
-    "gemv_int8": lambda x, weight: int8.dequantise(*int8.quantise_groups(x)) @ weight.T,
-    "int8": lambda x, weight: int8.dequantise(*int8.rotate_rows(x)) @ int8.dequantise(*int8.rotate_rows(weight)).T,
+    "bf16 weights (decode, merge, fused and bf16+cublas)": in_bf16,
+    "exact weights (gemv)": lambda x, weight: x.bfloat16().double() @ weight.T,
 }
 
 
@@ -38,7 +36,7 @@ def test_every_layer_stays_within_the_bound():
     def record(layer, args, output):
         kind = gguf.GGMLQuantizationType.Q4_0
         weight = torch.from_numpy(gguf.dequantize(gguf.quantize(layer.weight.detach().numpy(), kind), kind)).double()
-        x = args[0][0].bfloat16().double()
+        x = args[0][0].double()
         for name, family in FAMILIES.items():
             errors[name].append(policy.measure(family(x, weight).bfloat16(), x @ weight.T))
 
