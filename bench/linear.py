@@ -29,9 +29,8 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
             ops = measure.ops_used(job.device)
             with measure.graph_clock(job.device) as clock:
                 us = compare({"ours": clock(ours, layer.packed * 2), "dense": clock(stock, layer.dense * 2)})
-            peak, dense_peak = (
-                measure.with_peak(functools.partial(*call))[1] for call in ((ours, layer.raw), (stock, layer.dense[0]))
-            )
+            peak = measure.with_peak(functools.partial(ours, layer.raw))[1]
+            dense_peak = measure.with_peak(functools.partial(stock, layer.dense[0]))[1]
             yield measure.Row(
                 f"{n}x{k}, M={m}, Q4_K, {precision}", "dense", us["ours"] / 1e3, us["dense"] / 1e3,
                 *measure.verified_errors(ops), peak, dense_peak, max_ratio=max_ratio, ops=ops,

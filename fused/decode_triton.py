@@ -33,7 +33,7 @@ def reading(raw: Tensor, type_name: str) -> dict[str, Any]:
         "raw": raw,
         "table": codebook(kind.codebook, raw.device) if kind.codebook else None,
         "DECODE": DECODERS.get(type_name),
-        "PLAIN": _PLAIN.get(kind.plain_dtype),
+        "PLAIN": _PLAIN[kind.plain_dtype] if kind.plain_dtype else None,
         "BLOCK": kind.block_size,
     }
 

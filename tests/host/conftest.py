@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -13,5 +15,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def as_comfyui_runs_nodes():
+    # The server collects between prompts. A dropped model that is collected while the next one loads
+    # shortens the list that the host's free_memory is walking.
+    if torch.cuda.is_available():
+        gc.collect()
     with torch.inference_mode():
         yield

@@ -17,6 +17,15 @@ HALF = HALVES[-1]
 EXACT = {"gemv": 3, "fused_32": 23, "fused_64": 64, "fused_128": 140, "merge+cublas": 140, "decode+cublas": 5}
 
 
+@pytest.fixture(autouse=True)
+def cublas_sums_in_float32():
+    """On shapes this small cuBLAS splits K and adds the parts in 16 bits, which would be most of the error compared."""
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
+    yield
+    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = True
+
+
 def arguments(type_name, m, dtype, n=70, k=768, rank=24):
     x = noise(1, m, 2 * k, dtype=dtype)[..., ::2]  # batched and strided
     extras = [noise(*shape, dtype=dtype, seed=1) / 12 for shape in ((n,), (rank, k), (n, rank))]
