@@ -85,7 +85,7 @@ def linear_merged(
     up: Tensor,
 ) -> Tensor:
     """Add the LoRAs inside the decode pass: with many tokens, cheaper than a side branch's extra pass over y."""
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x.reshape(-1, x.shape[-1]).contiguous()  # or torch adds the bias apart, with a rounding of its own
     y = _in_chunks(lambda part: decode_merged(raw[part], type_name, down, up[part]), len(raw), rows, bias)
     return y.view(*x.shape[:-1], len(raw))
 

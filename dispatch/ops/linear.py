@@ -81,7 +81,7 @@ CHALLENGERS = (
             capability=TENSOR_CORES,
             shared_memory=64 << 10,
             dtypes=HALVES,
-            multiples={"K": 128},
+            multiples={"K": 128, "N": 8},  # on other widths cuBLAS rounds more often, here on the LoRA's part too
             at_most={"packed bytes": INT32_MAX},
             at_least={"LoRA rank": 1, "M": 129},
         ),
@@ -106,7 +106,7 @@ def _describe(
     size = x.element_size()
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
     bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
-    sizes = {"M": m, "K": k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    sizes = {"M": m, "N": n, "K": k, "packed bytes": raw.numel(), "LoRA rank": rank}
     more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 

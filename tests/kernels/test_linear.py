@@ -17,16 +17,7 @@ HALF = HALVES[-1]
 EXACT = {"gemv": 3, "fused_32": 23, "fused_64": 64, "fused_128": 140, "merge+cublas": 140, "decode+cublas": 5}
 
 
-@pytest.fixture(autouse=True)
-def cublas_sums_in_float32():
-    """On shapes this small cuBLAS splits K and adds the parts in 16 bits, which would be most of the error compared."""
-    matmul = torch.backends.cuda.matmul
-    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = False
-    yield
-    matmul.allow_fp16_reduced_precision_reduction = matmul.allow_bf16_reduced_precision_reduction = True
-
-
-def arguments(type_name, m, dtype, n=70, k=768, rank=24):
+def arguments(type_name, m, dtype, n=72, k=768, rank=24):
     x = noise(1, m, 2 * k, dtype=dtype)[..., ::2]  # batched and strided
     extras = [noise(*shape, dtype=dtype, seed=1) / 12 for shape in ((n,), (rank, k), (n, rank))]
     return x, random_packed("w", (n, k), type_name, DEVICE), type_name, *extras
@@ -80,6 +71,12 @@ def test_gemv_in_float32_at_ragged_widths(type_name, m, k):
 def test_loras_merge_into_plain_types(type_name):
     args = arguments(type_name, 130, HALF, k=256)
     assert_within_policy(run("merge+cublas", args), args, lossy=False)
+
+
+def test_merging_is_refused_where_cublas_would_round_the_lora_more():
+    args, card = arguments("Q4_K", 140, HALF, n=70), Device("cuda", "card", (8, 9), 99 << 10)
+    refused = {verdict.name: verdict.reason for verdict in gates.admit(linear.OP, Settings(), args, card).refused}
+    assert refused["triton.merge+cublas"] == "needs N to be a multiple of 8, got 70"
 
 
 def test_rounding_float32_to_bf16_equals_its_emulation():
