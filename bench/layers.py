@@ -1,5 +1,6 @@
 """One packed linear layer beside its dense twin, for the suites that time single layers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -28,6 +29,10 @@ class Layer:
             self.raw.view(-1, kind.block_bytes)[::37, offset : offset + 2] = 0
         self.packed = measure.cold_copies(self.raw)
         self.dense = measure.cold_copies(decode(self.raw, type_name, self.dtype))
+
+    @functools.cached_property
+    def exact(self) -> Tensor:
+        return decode(self.raw, self.type_name, torch.float64)
 
     def activations(self, m: int) -> Tensor:
         """Some of their groups of 32 are all zero."""

@@ -14,7 +14,6 @@ from ..dispatch.environment import describe_device
 from ..dispatch.op import Candidate
 from ..dispatch.ops import linear
 from ..dispatch.timing import compare
-from ..fused.decode import decode
 from . import measure
 from .layers import Layer, settings
 
@@ -37,8 +36,7 @@ def _guarded(name: str, layer: Layer, x: Tensor) -> Tensor:
 
 def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
     """The worst element's error, and the largest share of any limit that the result uses. Raises above 1."""
-    name, weight = candidate.name, decode(layer.raw, layer.type_name, torch.float64)
-    reference = x.double() @ weight.T
+    name, reference = candidate.name, x.double() @ layer.exact.T
     out = _guarded(name, layer, x) if name in linear.KERNELS else candidate.run(*layer.arguments(x, layer.raw))
     error, stock = (policy.measure(result, reference) for result in (out, F.linear(x, layer.dense[0])))
     shares = [value / limit for _, value, limit in policy.limits(error, stock, candidate.needs.lossy)]
