@@ -32,7 +32,7 @@ class PackedLayer(torch.nn.Module):
         self.declared_dtype = dtype or torch.get_default_dtype()
         if self.declared_dtype.itemsize == 1:
             self.declared_dtype = torch.bfloat16
-        # torch's own list of the keys that a load missed anywhere in the model; see loading.settle.
+        # torch's own list of the keys that a load missed anywhere in the model; see loading.refuse_missing_tensors.
         self.load_missed: list[str] = []
 
     def _stays_packed(self) -> bool:

@@ -85,7 +85,7 @@ def set_up() -> None:
 
 
 def make_real_files() -> None:
-    """Trained weights for tests/test_real_t5.py, which is skipped without them."""
+    """Trained weights for tests/host/test_real_t5.py, which is skipped without them."""
     if (DEV / "real").exists():
         return
     if shutil.which("llama-quantize") is None:

@@ -14,6 +14,7 @@ from ... import fused
 ALIGNED = "16-byte alignment"
 DENSE_VECTORS = "contiguous scales and biases"
 INT32_MAX = 2**31 - 1
+TENSOR_CORES = (8, 0)  # before sm_80, Triton's dot does without them
 # float64 elements that a reference may expand at once: 32 MiB.
 REFERENCE_CHUNK = 1 << 22
 

@@ -16,6 +16,7 @@ from .common import (
     DENSE_VECTORS,
     INT32_MAX,
     REFERENCE_CHUNK,
+    TENSOR_CORES,
     aligned,
     ceiling,
     contiguous,
@@ -52,7 +53,7 @@ def _triton(name: str, plan: Plan) -> Candidate:
     if plan.block_k < 32:
         at_most["input channels"] = plan.block_k
     needs = Needs(
-        capability=(9, 0) if plan.tma else (8, 0),  # before sm_80, Triton's dot uses no tensor cores
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
         shared_memory=plan.shared_memory,
         dtypes=(torch.float16,) if plan.fp16_sum else HALVES,
         multiples=multiples,

@@ -16,6 +16,7 @@ from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
 from .common import (
     INT32_MAX,
     REFERENCE_CHUNK,
+    TENSOR_CORES,
     ceiling,
     contiguous,
     expect,
@@ -28,7 +29,6 @@ from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries,
 
 QUANTISED = "a quantised type"
 DENSE_EXTRAS = "a contiguous bias and LoRA factors"
-TENSOR_CORES = (8, 0)  # before sm_80, Triton's dot does without them
 
 # Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
 KERNELS: dict[str, Kernel] = {}
