@@ -69,17 +69,13 @@ class Dispatcher:
         self._thread = threading.local()
 
     def call(self, op: Op, settings: Settings, *args: Any) -> Any:
-        signature = (
-            op,
-            settings,
-            environment.host_flags(),
-            torch.is_grad_enabled(),
-            args[0].device,
-            *[
-                (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.requires_grad) if isinstance(a, Tensor) else a
-                for a in args
-            ],
-        )
+        facts = [op, settings, environment.host_flags(), torch.is_grad_enabled(), args[0].device]
+        for a in args:
+            if a is None or not isinstance(a, Tensor):
+                facts.append(a)
+            else:
+                facts += (a.shape, a.stride(), a.dtype, a.data_ptr() & 15, a.requires_grad)
+        signature = tuple(facts)
         route = self._routes.get(signature)
         if route is None:
             with self._lock:

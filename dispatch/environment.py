@@ -21,6 +21,7 @@ class Device:
     shared_memory: int = 0
     l2_cache: int = 0
     memory: int = 0
+    multiprocessors: int = 1
 
 
 @functools.cache
@@ -35,6 +36,7 @@ def describe_device(device: torch.device) -> Device:
         getattr(card, "shared_memory_per_block_optin", 0) or 64 << 10,
         card.L2_cache_size,
         card.total_memory,
+        card.multi_processor_count,
     )
 
 
@@ -105,13 +107,19 @@ def fingerprint(device: Device) -> dict[str, Any]:
 
 _MATMUL: Any = torch.backends.cuda.matmul
 _CUDNN: Any = torch.backends.cudnn
+_C: Any = torch._C
 # From torch 2.9 on, reading the older TF32 switches raises once anyone has set the newer ones.
 _NEW_TF32_SWITCHES = hasattr(_CUDNN, "conv")
+# Every call reads the switches, and the getters behind them take a quarter of the time.
+_GETTERS = hasattr(_C, "_get_fp32_precision_getter") and hasattr(_C, "_get_cublas_allow_fp16_accumulation")
 FLAG_NAMES = ("tf32 matmul", "tf32 conv", "fp16 accumulation")
 
 
 def host_flags() -> tuple[bool, bool, bool]:
     """Process-wide switches that change what torch's own path computes, in the order of FLAG_NAMES."""
+    if _GETTERS:
+        get = _C._get_fp32_precision_getter
+        return get("cuda", "matmul") == "tf32", get("cuda", "conv") == "tf32", _C._get_cublas_allow_fp16_accumulation()
     if _NEW_TF32_SWITCHES:
         matmul, conv = _MATMUL.fp32_precision == "tf32", _CUDNN.conv.fp32_precision == "tf32"
     else:

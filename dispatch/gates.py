@@ -1,7 +1,7 @@
 """Holds a candidate's declared needs against one call. A refusal is a sentence."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,12 +80,19 @@ def refusal(
     )
 
 
+def at_any_size(candidate: Candidate) -> Candidate:
+    """The candidate without the limits that only save time, for tests and the benchmark."""
+    return replace(candidate, needs=replace(candidate.needs, worthwhile={}))
+
+
 def _device_refusal(needs: Needs, device: Device) -> str | None:
     if needs.gpu and device.type != "cuda":
         return f"needs a CUDA GPU, got {device.type}"
     if needs.capability and (device.capability or (0, 0)) < needs.capability:
         got = "sm_{}{}".format(*device.capability) if device.capability else device.name
         return "needs an NVIDIA GPU of sm_{}{} or later, got {}".format(*needs.capability, got)
+    if needs.only_that_generation and needs.capability and device.capability and device.capability > needs.capability:
+        return "needs an NVIDIA GPU of sm_{}{}, got sm_{}{}".format(*needs.capability, *device.capability)
     if needs.shared_memory > device.shared_memory:
         return f"needs {needs.shared_memory >> 10} KB of shared memory, got {device.shared_memory >> 10}"
     return None
@@ -97,10 +104,11 @@ def _call_refusals(needs: Needs, traits: Traits) -> Iterator[str]:
     for name, factor in needs.multiples.items():
         if traits.sizes[name] % factor:
             yield f"needs {name} to be a multiple of {factor}, got {traits.sizes[name]}"
-    for name, limit in needs.at_least.items():
+    least, most = ([(name, span[i]) for name, span in needs.worthwhile.items()] for i in (0, 1))
+    for name, limit in (*needs.at_least.items(), *least):
         if traits.sizes[name] < limit:
             yield f"needs {name} to be at least {limit}, got {traits.sizes[name]}"
-    for name, limit in needs.at_most.items():
+    for name, limit in (*needs.at_most.items(), *most):
         if traits.sizes[name] > limit:
             yield f"needs {name} to be at most {limit}, got {traits.sizes[name]}"
     yield from (f"needs {required}" for required in needs.layout if required not in traits.layout)

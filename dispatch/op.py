@@ -12,15 +12,18 @@ HALVES = (torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Needs:
-    """A candidate's requirements. `multiples`, `at_least` and `at_most` name entries of `Traits.sizes`."""
+    """A candidate's requirements. The keys of its mappings name entries of `Traits.sizes`."""
 
     gpu: bool = True
     capability: tuple[int, int] | None = None  # an NVIDIA compute capability, or later
+    only_that_generation: bool = False  # its instructions were dropped again
     shared_memory: int = 0
     dtypes: tuple[torch.dtype, ...] = FLOATS
     multiples: Mapping[str, int] = field(default_factory=dict)
     at_least: Mapping[str, int] = field(default_factory=dict)
     at_most: Mapping[str, int] = field(default_factory=dict)
+    # Least and most sizes at which it can win. Elsewhere it is correct, but not worth compiling and timing.
+    worthwhile: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     layout: tuple[str, ...] = ()
     epilogues: tuple[str, ...] = ()  # those that it can fuse
     lossy: bool = False

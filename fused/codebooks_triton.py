@@ -67,7 +67,8 @@ def _even(seven: tl.tensor) -> tl.tensor:
 @triton.jit
 def _signed(magnitudes: tl.tensor, signs: tl.tensor, d: tl.tensor, scale: tl.tensor) -> "Unit":
     negative = magnitudes & (spread16(signs) * 255)
-    return no_minimum(magnitudes - 2 * negative + TOP_BITS, 128, d * (2 * (scale & 15) + 1).to(tl.float32))
+    # No magnitude passes 62. Codes that used all 8 bits would be converted less exactly.
+    return no_minimum(magnitudes - 2 * negative + 0x40404040, 64, d * (2 * (scale & 15) + 1).to(tl.float32))
 
 
 @triton.jit

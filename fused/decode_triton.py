@@ -3,6 +3,7 @@
 The pass is bound by memory: for Q4_K to bf16 it reads 0.56 bytes per weight and writes 2.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 from ..gguf import BLOCK_TYPES
 from ..gguf.codebooks import codebook
 from . import codebooks_triton, decoders_triton
-from .words_triton import unit_weights
+from .launch_triton import Launch, await_inputs
+from .words_triton import one_per_thread, unit_weights
 
 # On an H100, 12288x3072 in Q4_K takes 35 us; with LoRAs of rank 32 or 128 in all, 52 or 61.
 TILE_UNITS = 128
@@ -26,16 +28,19 @@ DECODERS = {
 }
 
 
-def reading(raw: Tensor, type_name: str) -> dict[str, Any]:
-    """The arguments with which a kernel reads a packed weight. Offsets into it are 32 bits wide."""
+def reading(type_name: str) -> dict[str, Any]:
+    """The constants with which a kernel reads a packed weight. Offsets into it are 32 bits wide."""
     kind = BLOCK_TYPES[type_name]
     return {
-        "raw": raw,
-        "table": codebook(kind.codebook, raw.device) if kind.codebook else None,
         "DECODE": DECODERS.get(type_name),
         "PLAIN": _PLAIN[kind.plain_dtype] if kind.plain_dtype else None,
         "BLOCK": kind.block_size,
     }
+
+
+def table_for(raw: Tensor, type_name: str) -> Tensor | None:
+    name = BLOCK_TYPES[type_name].codebook
+    return codebook(name, raw.device) if name else None
 
 
 @triton.jit(do_not_specialize=["units"])
@@ -49,9 +54,11 @@ def decode_kernel(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
     TILE_BYTES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    raw += await_inputs(CHAINED)
     tile = tl.program_id(0).to(tl.int64)
-    j = tl.arange(0, TILE)
+    j = one_per_thread(raw, TILE)
     present = tl.minimum(units - tile * TILE, TILE).to(tl.int32)
     # Units past the end decode the last one again, so no decoder needs a mask.
     weights = unit_weights(
@@ -81,11 +88,13 @@ def merge_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """W + up @ down, summed in float32 and rounded once. K is a multiple of BLOCK_K."""
     first_n, first_k = tl.program_id(0) // (K // BLOCK_K) * BLOCK_N, tl.program_id(0) % (K // BLOCK_K) * BLOCK_K
     n, k, r = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_R)
-    t = tl.arange(0, BLOCK_N * BLOCK_K // 16)
+    t = one_per_thread(raw, BLOCK_N * BLOCK_K // 16)
+    raw += await_inputs(CHAINED)
     rows = tl.minimum(first_n + t // (BLOCK_K // 16), N - 1)
     weights = unit_weights(raw, rows * (K // BLOCK), first_k // 16 + t % (BLOCK_K // 16), table, DECODE, PLAIN, True)
     acc = tl.reshape(weights, (BLOCK_N, BLOCK_K))
@@ -98,14 +107,23 @@ def merge_kernel(
     tl.store(out + n[:, None].to(tl.int64) * K + k[None, :], acc, mask=(n < N)[:, None])
 
 
+@functools.cache
+def _decode(type_name: str) -> Launch:
+    tile_bytes = BLOCK_TYPES[type_name].nbytes(TILE_UNITS * 16)
+    return Launch(decode_kernel, **reading(type_name), TILE=TILE_UNITS, TILE_BYTES=tile_bytes)
+
+
+@functools.cache
+def _merge(type_name: str) -> Launch:
+    return Launch(merge_kernel, **reading(type_name), **MERGE_TILE)
+
+
 def decode(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
     """Contiguous uint8 [N, row bytes] to [N, K], with K a multiple of 16."""
-    kind = BLOCK_TYPES[type_name]
-    out = torch.empty((raw.shape[0], kind.weights(raw.shape[1])), dtype=dtype, device=raw.device)
-    units = out.numel() // 16
-    decode_kernel[(-(-units // TILE_UNITS),)](
-        out, units, TILE=TILE_UNITS, TILE_BYTES=kind.nbytes(TILE_UNITS * 16), **reading(raw, type_name)
-    )
+    n, row_bytes = raw.shape
+    k = BLOCK_TYPES[type_name].weights(row_bytes)
+    out, units = torch.empty(n, k, dtype=dtype, device=raw.device), n * k // 16
+    _decode(type_name)((-(-units // TILE_UNITS), 1), out, units, raw, table_for(raw, type_name))
     return out
 
 
@@ -114,5 +132,5 @@ def decode_merged(raw: Tensor, type_name: str, down: Tensor, up: Tensor) -> Tens
     n, (rank, k) = raw.shape[0], down.shape
     out = down.new_empty((n, k))
     programs = -(-n // MERGE_TILE["BLOCK_N"]) * (k // MERGE_TILE["BLOCK_K"])
-    merge_kernel[(programs,)](out, down, up, n, k, rank, **MERGE_TILE, **reading(raw, type_name))
+    _merge(type_name)((programs, 1), out, down, up, n, k, rank, raw, table_for(raw, type_name))
     return out

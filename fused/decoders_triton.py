@@ -131,7 +131,7 @@ def q5_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "U
 def q6_k(raw: tl.tensor, first: tl.tensor, j: tl.tensor, table: tl.tensor) -> "Unit":
     block, u = (first + j // 16) * 210, j % 16
     codes = nibbles(raw, block + u // 8 * 64 + u % 4 * 16, u // 4, 2) | _crumbs(raw, block + 128, u, 2) << 4
-    scale = tl.load(raw + block + 192 + u).to(tl.int8, bitcast=True).to(tl.float32)
+    scale = byte(raw, block + 192 + u).to(tl.int8).to(tl.float32)
     return no_minimum(codes, 32, half(raw, block + 208) * scale)
 
 

@@ -8,31 +8,69 @@ round most of their effect away. Each function here ends with the op's arguments
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gguf import BLOCK_TYPES
+from ..gguf import BLOCK_TYPES, BlockType
 
 SCRATCH_BYTES = 256 << 20
+SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it
 
 Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
 # (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
-Kernel = Callable[[Tensor, Tensor, Tensor, str, Tensor | None], None]
+Kernel = Callable[[Tensor, Tensor, Tensor, str, Tensor | None], object]
 
 
-@dataclass(frozen=True)
-class GemmPlan:
-    """A launch plan: tiles of `block_m` tokens by `block_n` weight rows."""
+class GemmPlan(NamedTuple):
+    """For the fused GEMM: tiles of `block_m + more_m` tokens by `block_n` weight rows."""
+
+    block_m: int
+    block_k: int
+    stages: int
+    per_sm: int = 1  # programs on each multiprocessor in a full wave
+    tma: bool = False
+    overlap: int = 0  # whether one step's decoding starts while the last one's product runs; needs sm_90 exactly
+    more_m: int = 0  # a second accumulator, since each must be a power of two wide
+    block_n: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return self.block_m + self.more_m
+
+    @property
+    def k_multiple(self) -> int:
+        """The widest tiles leave no room for rows that end inside a span, whose spans are padded."""
+        return SPAN if self.tma else self.block_k
+
+    @property
+    def shared_memory(self) -> int:
+        """An upper bound, for the type with the largest blocks."""
+        staged = 2 * self.block_n * staging_pitch(BLOCK_TYPES["Q8_0"], self.k_multiple == SPAN)
+        return (
+            staged
+            + 2 * self.stages * self.tokens * self.block_k
+            + (64 if self.tma else 2 * self.block_n * self.block_k)
+        )
+
+
+def staging_pitch(kind: BlockType, aligned: bool) -> int:
+    """The room in shared memory for one span of a row, with the bytes before it unless it starts `aligned` to 16."""
+    lead = 0 if aligned else 14 + kind.block_bytes % 2
+    return 16 * (-(-(lead + kind.nbytes(SPAN)) // 16) | 1)  # an odd multiple spreads the rows over the banks
+
+
+class Int8Plan(NamedTuple):
+    """For the int8 GEMM. With `tma`, each multiprocessor runs one program, which takes tile after tile."""
 
     block_m: int
     block_n: int
     block_k: int
     warps: int
     stages: int
-    per_sm: int  # split K until there are this many programs for each multiprocessor
+    tma: bool = False
 
 
 def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -48,18 +86,33 @@ def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Ten
     return y
 
 
+def _in_one_call(x: Tensor, raw: Tensor) -> bool:
+    """Whether torch can take x as it is and W whole. Each view that this saves costs a few microseconds."""
+    return x.is_contiguous() and raw.shape[0] * x.shape[-1] * x.element_size() <= SCRATCH_BYTES
+
+
 def _with_side_branch(y: Tensor, x: Tensor, rows: Tensor, down: Tensor | None, up: Tensor | None) -> Tensor:
     if down is not None and up is not None:
-        y.addmm_(F.linear(rows, down).to(y.dtype), up.t().to(y.dtype))  # autocast may have changed y's dtype
-    return y.view(*x.shape[:-1], y.shape[1])
+        low = F.linear(rows, down)
+        if not low.dtype == up.dtype == y.dtype:  # under autocast
+            low, up = low.to(y.dtype), up.to(y.dtype)
+        y.addmm_(low, up.t())
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])).contiguous()
 
 
 def linear(
     decode: Decoder, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
 ) -> Tensor:
     """Decode into scratch, then torch's GEMM."""
+    dense = BLOCK_TYPES[type_name].plain_dtype is x.dtype
+    if down is None and not dense and _in_one_call(x, raw):
+        return F.linear(x, decode(raw, type_name, x.dtype), bias)
     rows = x.reshape(-1, x.shape[-1])
-    if BLOCK_TYPES[type_name].plain_dtype == x.dtype:
+    if dense:
         y = F.linear(rows, raw.view(x.dtype), bias)
     else:
         y = _in_chunks(lambda part: decode(raw[part], type_name, x.dtype), len(raw), rows, bias)
@@ -85,9 +138,15 @@ def linear_merged(
     up: Tensor,
 ) -> Tensor:
     """Add the LoRAs inside the decode pass: with many tokens, cheaper than a side branch's extra pass over y."""
-    rows = x.reshape(-1, x.shape[-1]).contiguous()  # or torch adds the bias apart, with a rounding of its own
+    if _in_one_call(x, raw):
+        return F.linear(x, decode_merged(raw, type_name, down, up), bias)
+    rows = _as_rows(x)  # or torch adds the bias apart, with a rounding of its own
     y = _in_chunks(lambda part: decode_merged(raw[part], type_name, down, up[part]), len(raw), rows, bias)
     return y.view(*x.shape[:-1], len(raw))
+
+
+def _empty_result(rows: Tensor, raw: Tensor) -> Tensor:
+    return torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
 
 
 def linear_direct(
@@ -100,7 +159,23 @@ def linear_direct(
     up: Tensor | None,
 ) -> Tensor:
     """One of our own matrix kernels, with no dense copy of W."""
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    y = rows.new_empty((len(rows), len(raw)))
+    rows = _as_rows(x)
+    y = _empty_result(rows, raw)
     kernel(y, rows, raw, type_name, bias)
     return _with_side_branch(y, x, rows, down, up)
+
+
+def linear_whole(
+    kernel: Callable[..., object],
+    x: Tensor,
+    raw: Tensor,
+    type_name: str,
+    bias: Tensor | None,
+    down: Tensor | None,
+    up: Tensor | None,
+) -> Tensor:
+    """The same, for a kernel that also takes the LoRAs."""
+    rows = _as_rows(x)
+    y = _empty_result(rows, raw)
+    kernel(y, rows, raw, type_name, bias, down, up)
+    return y.view(*x.shape[:-1], y.shape[1])

@@ -20,13 +20,33 @@ Unit = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
+def one_per_thread(raw: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """0 to COUNT - 1, dealt to the threads in turn. Derive a decoder's arguments from this, outside any loop.
+
+    Triton takes its register layouts from its own loads, so this holds one, which never runs and is shifted away.
+    """
+    t = tl.arange(0, COUNT)
+    return t + (tl.load(raw + 3 * t, mask=tl.num_programs(2) > 1, other=0).to(tl.int32) >> 8)
+
+
+@triton.jit
+def _load(at: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Declared pure, unlike Triton's own loads, so that the units in one thread share the bytes they have in common."""
+    if at.dtype == tl.int32:
+        value = tl.inline_asm_elementwise("ld.shared." + KIND + " $0, [$1];", "=r,r", [at], tl.int32, True, 1)
+    else:
+        value = tl.inline_asm_elementwise("ld.global." + KIND + " $0, [$1];", "=r,l", [at], tl.int32, True, 1)
+    return value
+
+
+@triton.jit
 def byte(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load(raw + at).to(tl.int32)
+    return _load(raw + at, "u8") if PTX else tl.load(raw + at).to(tl.int32)
 
 
 @triton.jit
 def short(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load((raw + at).to(tl.pointer_type(tl.uint16))).to(tl.int32)
+    return _load(raw + at, "u16") if PTX else tl.load((raw + at).to(tl.pointer_type(tl.uint16))).to(tl.int32)
 
 
 @triton.jit
@@ -42,7 +62,7 @@ def half(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def word(raw: tl.tensor, at: tl.tensor) -> tl.tensor:
-    return tl.load((raw + at).to(tl.pointer_type(tl.int32)))
+    return _load(raw + at, "b32") if PTX else tl.load((raw + at).to(tl.pointer_type(tl.int32)))
 
 
 @triton.jit
@@ -59,7 +79,7 @@ def join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split4(x: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], 2, 2)))
+    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + (2, 2)))  # noqa: RUF005
     a, c = tl.split(even)
     b, d = tl.split(odd)
     return a, b, c, d
@@ -73,18 +93,39 @@ def _funnel(low: tl.tensor, high: tl.tensor, shift: tl.tensor) -> tl.tensor:
 @triton.jit
 def quad(raw: tl.tensor, at: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """The 16 bytes at `at`, a multiple of ALIGN, as [T, 4]."""
-    if ALIGN == 16:
-        words = tl.load((raw + at).to(tl.pointer_type(tl.int32))[:, None] + tl.arange(0, 4)[None, :])
+    if raw.dtype == tl.int32:
+        raw, at = tl.zeros_like(raw), raw + at
+    if ALIGN == 16 and PTX:
+        SPACE: tl.constexpr = "shared" if raw.dtype == tl.int32 else "global"
+        a, b, c, d = tl.inline_asm_elementwise(
+            "ld." + SPACE + ".v4.b32 {$0, $1, $2, $3}, [$4];",
+            "=r,=r,=r,=r,r" if raw.dtype == tl.int32 else "=r,=r,=r,=r,l",
+            [raw + at],
+            (tl.int32, tl.int32, tl.int32, tl.int32),
+            True,
+            1,
+        )
     else:
-        p = (raw + (at & ~3)).to(tl.pointer_type(tl.int32))
-        a, b, c, d = tl.load(p), tl.load(p + 1), tl.load(p + 2), tl.load(p + 3)
+        p = raw + (at & ~3)
+        a, b, c, d = word(p, 0), word(p, 4), word(p, 8), word(p, 12)
         if ALIGN < 4:
             # Five aligned loads in place of eight narrow ones. The last is the word that holds byte 15,
             # so no load leaves the words that the field touches.
             e, shift = word(raw, (at + 15) & ~3), (at & 3) * 8
             a, b, c, d = _funnel(a, b, shift), _funnel(b, c, shift), _funnel(c, d, shift), _funnel(d, e, shift)
-        words = join4(a, b, c, d)
-    return words
+    return join4(a, b, c, d)
+
+
+@triton.jit
+def sixteen(at: tl.tensor) -> tl.tensor:
+    """16 values from each address, as [T, 16] with each row in one thread."""
+    if at.dtype.element_ty == tl.float32:
+        at = at[:, None] + tl.arange(0, 4)[None, :]
+        values = join4(tl.load(at), tl.load(at + 4), tl.load(at + 8), tl.load(at + 12))
+    else:
+        at = at[:, None] + tl.arange(0, 8)[None, :]
+        values = tl.join(tl.load(at), tl.load(at + 8))
+    return tl.reshape(tl.permute(values, (0, 2, 1)), (at.shape[0], 16))
 
 
 @triton.jit
@@ -150,16 +191,10 @@ def _as_floats(codes: tl.tensor, wide: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def code_values(codes: tl.tensor, zero: tl.tensor, EXACT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """float32 [T, 16] and an offset, whose difference is code - zero. If EXACT, the offset is zero.
-
-    Otherwise the caller folds the offset into its own arithmetic, which saves an instruction a weight and costs
-    about 2e-6 of their size: a hundredth of fp16's rounding.
-    """
+def code_values(codes: tl.tensor, zero: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """float32 [T, 16] and an offset, whose difference is exactly code - zero."""
     wide = zero == 128
-    offset = tl.where(wide, 32768.0, 128.0) + zero
-    removed = offset if EXACT else tl.where(wide, offset, 0.0)
-    return _as_floats(codes, wide) - removed, offset - removed
+    return _as_floats(codes, wide), tl.where(wide, 32768.0, 128.0) + zero
 
 
 @triton.jit
@@ -172,7 +207,11 @@ def unit_weights(
     PLAIN: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tl.tensor:
-    """float32 [T, 16]: unit j, counted from block `first`. PLAIN is the dtype of a type without blocks."""
+    """float32 [T, 16]: unit j, counted from block `first`. PLAIN is the dtype of a type without blocks.
+
+    Unless EXACT, the codes' offset is folded into the minimum. That saves an instruction a weight, and costs at most
+    a tenth of fp16's rounding.
+    """
     j &= 0x7FFFFFFF  # known not to be negative, its divisions become shifts
     if PLAIN is not None:
         weights = tl.load(raw.to(tl.pointer_type(PLAIN)) + (first + 16 * j)[:, None] + tl.arange(0, 16)[None, :])
@@ -180,9 +219,13 @@ def unit_weights(
             weights = (weights.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
         codes, zero, scale, minimum = DECODE(raw, first, j, table)
-        values, offset = code_values(codes, zero, EXACT)
-        if not EXACT:
+        values, offset = code_values(codes, zero)
+        if EXACT:
+            values -= offset
+        else:
             minimum += scale * offset
+            if not PTX:  # that relies on a fused multiply-add, which the interpreter lacks
+                values = values.to(tl.float64)
         weights = scale[:, None] * values - minimum[:, None]
     return weights.to(tl.float32)
 

@@ -8,7 +8,20 @@ from ..dispatch import Settings
 from ..gguf import ModelFileError
 from ..gguf.header import LazyArray
 from . import folders, loading
-from .ops import Operations
+from .ops import Operations, PackedLayer
+
+
+def _stop_needless_casts(model: Any) -> None:
+    """`Operations` cast every weight on every call, which takes longer than a small norm runs.
+
+    Where the weights already have the compute dtype, the host would have built layers that do not. Its patcher turns
+    casting back on for whatever it offloads.
+    """
+    if model.manual_cast_dtype is None:
+        for module in model.diffusion_model.modules():
+            matching = all(weight.dtype == model.get_dtype() for weight in module.parameters(recurse=False))
+            if matching and hasattr(module, "comfy_cast_weights") and not isinstance(module, PackedLayer):
+                module.comfy_cast_weights = False
 
 
 def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
@@ -31,6 +44,7 @@ def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
         raise ModelFileError(path, cause, "check that it is a diffusion model, and update ComfyUI")
     loading.refuse_missing_tensors(path, patcher.model)
     loading.settle(path, patcher)
+    _stop_needless_casts(patcher.model)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
     patcher.cached_patcher_init = (load, (path, settings))
     return patcher

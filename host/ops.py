@@ -136,18 +136,28 @@ class Operations(comfy.ops.manual_cast):
             self.in_features, self.out_features = in_features, out_features
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            if not is_packed(self.weight):
+            weight, bias, device = self._parameters["weight"], self._parameters["bias"], input.device
+            if not is_packed(weight):
                 return super().forward_comfy_cast_weights(input)
-            patches = self.sear_patches
-            weight, bias, lease = self._fetch(input.device, input.dtype)
+            # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
+            ready = bias is None or (bias.dtype == input.dtype and bias.device == device and not self.bias_function)
+            if ready and weight._qdata.device == device:
+                return self._product(input, weight, bias)
+            weight, bias, lease = self._fetch(device, input.dtype)
             try:
-                if not is_packed(weight) or self.weight_function or (patches is not None and not patches.low_rank):
+                if not is_packed(weight):
                     return F.linear(input, self._dense(weight, input.dtype), bias)
-                if patches is None:
-                    return multiply(input, weight, bias)
-                return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
+                return self._product(input, weight, bias)
             finally:
                 comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+        def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+            patches = self.sear_patches
+            if self.weight_function or (patches is not None and not patches.low_rank):
+                return F.linear(input, self._dense(weight, input.dtype), bias)
+            if patches is None:
+                return multiply(input, weight, bias)
+            return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
         def __init__(

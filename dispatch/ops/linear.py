@@ -9,9 +9,20 @@ import torch
 from torch import Tensor
 
 from ...fused.decode import decode
-from ...fused.linear import SCRATCH_BYTES, GemmPlan, Kernel, linear, linear_direct, linear_in_bf16, linear_merged
+from ...fused.linear import (
+    SCRATCH_BYTES,
+    GemmPlan,
+    Int8Plan,
+    Kernel,
+    linear,
+    linear_direct,
+    linear_in_bf16,
+    linear_merged,
+    linear_whole,
+)
 from ...gguf import BLOCK_TYPES
 from ..entry import expose
+from ..environment import describe_device
 from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
 from .common import (
     INT32_MAX,
@@ -29,9 +40,11 @@ from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries,
 
 QUANTISED = "a quantised type"
 DENSE_EXTRAS = "a contiguous bias and LoRA factors"
+SMALL_OFFSETS = {"packed bytes": INT32_MAX}
 
 # Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
 KERNELS: dict[str, Kernel] = {}
+INT8_PLANS: dict[str, Int8Plan] = {}
 
 
 def _needs(*layout: str, **more: Any) -> Needs:
@@ -47,27 +60,55 @@ def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
     needs = _needs(
         QUANTISED,
         DENSE_EXTRAS,
-        capability=TENSOR_CORES,
-        shared_memory=(plan.block_m + plan.block_n) * plan.block_k * 2,
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        only_that_generation=bool(plan.overlap),
+        shared_memory=plan.shared_memory,
         dtypes=HALVES,
-        multiples={"K": plan.block_k},
-        at_least={"M": least},
-        at_most={"M": most, "packed bytes": INT32_MAX},
+        multiples={"K": plan.k_multiple},
+        at_most=SMALL_OFFSETS,
+        worthwhile={"M": (least, most)},
     )
-    return _direct(
-        f"triton.fused_{plan.block_m}", functools.partial(triton_launcher("gemm_triton", "gemm"), plan), needs
-    )
+    name = f"triton.fused_{'tma_' * plan.tma}{plan.tokens}"
+    return _direct(name, functools.partial(triton_launcher("gemm_triton", "gemm"), plan), needs)
 
 
-# The ranges of M only save compiling and timing a kernel where it cannot win. All end on a bucket's edge.
+def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
+    needs = _needs(
+        QUANTISED,
+        DENSE_EXTRAS,
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        shared_memory=shared_kb << 10,
+        dtypes=HALVES,
+        multiples={"K": 64},
+        at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
+        # With fewer tokens, its four launches take the CPU longer than they save the GPU.
+        worthwhile={"M": (129, math.inf), "M per multiprocessor": (16, math.inf)},
+        lossy=True,
+    )
+    INT8_PLANS[name], KERNELS[name] = plan, functools.partial(triton_launcher("int8_triton", "int8_linear"), plan)
+    return Candidate(name, functools.partial(linear_whole, KERNELS[name]), needs)
+
+
 CHALLENGERS = (
+    _direct(
+        "triton.gemv_int8",
+        triton_launcher("gemv_triton", "gemv_int8"),
+        # In a smaller layer, the launch that quantises x takes what the faster loop saves.
+        _needs(
+            QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}, lossy=True
+        ),
+    ),
     _direct(
         "triton.gemv",
         triton_launcher("gemv_triton", "gemv"),
-        _needs(QUANTISED, DENSE_EXTRAS, at_most={"M": 8, "packed bytes": INT32_MAX}),
+        _needs(QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8)}),
     ),
-    _fused(GemmPlan(32, 64, 128, warps=4, stages=1, per_sm=4), 2, 32),
-    _fused(GemmPlan(64, 64, 128, warps=4, stages=1, per_sm=4), 33, 64),
+    _fused(GemmPlan(32, 256, stages=2, tma=True), 2, 32),
+    _fused(GemmPlan(64, 256, stages=2, tma=True), 33, 64),
+    _fused(GemmPlan(32, 128, stages=2, per_sm=2), 2, 32),
+    _fused(GemmPlan(64, 128, stages=2, per_sm=2), 33, 64),
+    _int8("triton.int8_tma", Int8Plan(128, 256, 128, warps=8, stages=4, tma=True), shared_kb=227),
+    _int8("triton.int8", Int8Plan(128, 128, 128, warps=4, stages=3), shared_kb=99),
     Candidate(
         "triton.bf16+cublas",
         functools.partial(linear_in_bf16, triton_decode),
@@ -82,12 +123,16 @@ CHALLENGERS = (
             shared_memory=64 << 10,
             dtypes=HALVES,
             multiples={"K": 128, "N": 8},  # on other widths cuBLAS rounds more often, here on the LoRA's part too
-            at_most={"packed bytes": INT32_MAX},
-            at_least={"LoRA rank": 1, "M": 129},
+            at_least={"LoRA rank": 1},
+            at_most=SMALL_OFFSETS,
+            worthwhile={"M": (129, math.inf)},
         ),
     ),
     Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
-    _fused(GemmPlan(128, 64, 128, warps=4, stages=1, per_sm=2), 65, 512),
+    _fused(GemmPlan(128, 128, stages=2, tma=True, overlap=1), 65, 128),
+    _fused(GemmPlan(256, 128, stages=3, tma=True, overlap=1), 129, 512),
+    _fused(GemmPlan(256, 64, stages=3, tma=True, overlap=2, more_m=64), 257, 320),
+    _fused(GemmPlan(128, 64, stages=3), 65, 512),
 )
 
 
@@ -106,7 +151,8 @@ def _describe(
     size = x.element_size()
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
     bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
-    sizes = {"M": m, "N": n, "K": k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    sizes = {"M": m, "N": n, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    sizes["M per multiprocessor"] = m // describe_device(x.device).multiprocessors
     more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 

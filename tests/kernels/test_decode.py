@@ -38,7 +38,7 @@ def test_triton_writes_nothing_past_the_end():
     kind, tile = BLOCK_TYPES["Q8_0"], decode_triton.TILE_UNITS
     raw, size = awkward_blocks(kind, 1, tile // 2 + 3).to(DEVICE), tile * 16 + 96
     out = torch.full((2 * tile * 16,), -7.0, device=DEVICE)
-    reading = decode_triton.reading(raw, "Q8_0")
+    reading = {"raw": raw, "table": None, "CHAINED": False, **decode_triton.reading("Q8_0")}
     decode_triton.decode_kernel[(2,)](out, size // 16, TILE=tile, TILE_BYTES=kind.nbytes(tile * 16), **reading)
     assert torch.equal(out[:size].cpu(), oracle_decode(raw, "Q8_0")[0]) and (out[size:] == -7).all()
 

@@ -3,49 +3,27 @@
 import pytest
 import torch
 
-from comfy_sear.bench.weights import random_packed
-from comfy_sear.dispatch import Settings, gates, policy
-from comfy_sear.dispatch.environment import Device, describe_device
+from comfy_sear.dispatch import Settings, gates
+from comfy_sear.dispatch.environment import Device
 from comfy_sear.dispatch.ops import linear
 from comfy_sear.fused.decode import decode
-from comfy_sear.gguf import BLOCK_TYPES
-from support import DEVICE, GPU, HALVES, error, noise
+from support import GPU, HALVES, error
+from support.layers import CANDIDATES, HALF, QUANTISED, arguments, assert_within_policy, expected, run
 
-CANDIDATES = {candidate.name: candidate for candidate in linear.OP.challengers}
-QUANTISED = [name for name, kind in BLOCK_TYPES.items() if kind.plain_dtype is None]
-HALF = HALVES[-1]
-EXACT = {"gemv": 3, "fused_32": 23, "fused_64": 64, "fused_128": 140, "merge+cublas": 140, "decode+cublas": 5}
-
-
-def arguments(type_name, m, dtype, n=72, k=768, rank=24):
-    x = noise(1, m, 2 * k, dtype=dtype)[..., ::2]  # batched and strided
-    extras = [noise(*shape, dtype=dtype, seed=1) / 12 for shape in ((n,), (rank, k), (n, rank))]
-    return x, random_packed("w", (n, k), type_name, DEVICE), type_name, *extras
+EXACT = {
+    "gemv": 3, "fused_32": 23, "fused_64": 64, "fused_128": 140, "merge+cublas": 140, "decode+cublas": 5,
+    "fused_tma_32": 23, "fused_tma_64": 64, "fused_tma_128": 140, "fused_tma_256": 270, "fused_tma_320": 300,
+}  # fmt: skip
+FUSED = [name for name in EXACT if name.startswith("fused")]
+LOSSY = {"gemv_int8": 3, "int8": 20, "int8_tma": 20}
 
 
-def run(name, args):
-    candidate, traits = CANDIDATES[f"triton.{name}"], linear.OP.describe(*args)
-    if reason := gates.refusal(candidate, [], traits, describe_device(DEVICE), Settings("fast", "triton")):
-        assert "sm_" in reason or "shared memory" in reason, reason
-        pytest.skip(reason)
-    y = candidate.run(*args)
-    assert y.dtype == args[0].dtype and y.is_contiguous() and y.shape[:-1] == args[0].shape[:-1]
-    return y[0]
-
-
-def expected(args):
-    x, raw, type_name, bias, down, up = args
-    return x[0].double() @ (decode(raw, type_name, torch.float64) + up.double() @ down.double()).T + bias.double()
-
-
-def assert_within_policy(y, args, lossy):
-    reference = expected(args)
-    stock = policy.measure(linear.OP.established.run(*args)[0], reference)
-    assert policy.violation(policy.measure(y, reference), stock, lossy) is None
+def test_every_candidate_is_tested_here():
+    assert {f"triton.{name}" for name in (*EXACT, *LOSSY, "bf16+cublas")} == set(CANDIDATES)
 
 
 @pytest.mark.parametrize("type_name", QUANTISED)
-@pytest.mark.parametrize("name", ["gemv", "fused_32"])
+@pytest.mark.parametrize("name", ["gemv", "fused_32", pytest.param("fused_tma_128", marks=pytest.mark.gpu)])
 def test_every_type_meets_strict(name, type_name):
     args = arguments(type_name, EXACT[name], HALF, n=21)
     assert_within_policy(run(name, args), args, lossy=False)
@@ -65,6 +43,23 @@ def test_every_exact_kernel_meets_strict(name, type_name, dtype):
 def test_gemv_in_float32_at_ragged_widths(type_name, m, k):
     args = arguments(type_name, m, torch.float32, n=9, k=k)
     assert error(run("gemv", args), expected(args)) < 1e-6
+
+
+@pytest.mark.parametrize("type_name, k", [("Q8_0", 64), ("Q5_0", 704), ("MXFP4", 320), ("Q1_0", 384)])
+def test_fused_rows_that_end_inside_a_span_or_start_unaligned(type_name, k):
+    args = arguments(type_name, 40, HALF, n=67, k=k)
+    assert_within_policy(run("fused_128", args), args, lossy=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_kernels_on_a_full_card_never_race(name, type_name):
+    """Whole and shared tiles, and launches back to back. Registers or buffers that are reused early show only here."""
+    args = arguments(type_name, EXACT[name], HALF, n=9216 + 40, k=2560)
+    results = [run(name, args) for _ in range(20)]
+    assert_within_policy(results[0], args, lossy=False)
+    assert all(torch.equal(y, results[0]) for y in results)
 
 
 @pytest.mark.parametrize("type_name", ["F32", "BF16"])
@@ -88,28 +83,35 @@ def test_rounding_float32_to_bf16_equals_its_emulation():
     assert error(y, product + bias + x[0] @ down.T @ up.T) < 1e-6
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", EXACT | LOSSY)
 @pytest.mark.parametrize("kind", ["outliers of 100x", "huge values", "a large mean"])
-def test_awkward_activations_meet_strict(name, kind):
-    x, *rest = arguments("Q4_K", EXACT[name], HALF, k=512)
+def test_awkward_activations_meet_the_policy(name, kind):
+    x, *rest = arguments("Q4_K", (EXACT | LOSSY)[name], HALF, k=512)
     if kind == "outliers of 100x":
         x[..., [5, 300]] *= 100
     x = {"huge values": x * (1e6 if torch.bfloat16 == HALF else 1e3), "a large mean": x + 3}.get(kind, x)
-    assert_within_policy(run(name, (x, *rest)), (x, *rest), lossy=False)
+    assert_within_policy(run(name, (x, *rest)), (x, *rest), lossy=name in LOSSY)
 
 
 @pytest.mark.parametrize("card", [Device("cuda", "Turing", (7, 5), 64 << 10), Device("cuda", "Radeon", None, 64 << 10)])
 def test_cards_without_tritons_tensor_cores_get_only_kernels_that_need_none(card):
     admitted = {
         candidate.name
-        for m in (1, 23, 64, 512)
-        for candidate in gates.admit(linear.OP, Settings("fast"), arguments("Q4_K", m, torch.float16), card).eligible
+        for m in (1, 23, 64, 512, 4096)
+        for args in [arguments("Q4_K", m, torch.float16, k=4096)]
+        for candidate in gates.admit(linear.OP, Settings("fast"), args, card).eligible
     }
-    assert admitted == {"triton.gemv", "triton.decode+cublas"}
+    assert admitted == {"triton.gemv", "triton.gemv_int8", "triton.decode+cublas"}
+
+
+def test_kernels_with_hoppers_own_instructions_are_refused_on_later_cards():
+    args, card = arguments("Q4_K", 100, torch.float16), Device("cuda", "card", (10, 0), 227 << 10)
+    refused = {verdict.name: verdict.reason for verdict in gates.admit(linear.OP, Settings(), args, card).refused}
+    assert refused["triton.fused_tma_128"] == "needs an NVIDIA GPU of sm_90, got sm_100"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemv", "fused_32"])
+@pytest.mark.parametrize("name", ["gemv", "fused_32", "fused_tma_32"])
 def test_the_far_end_of_more_than_2_31_weights(name):
     x, raw, type_name, *_ = arguments("Q4_K", EXACT[name], HALF, n=64, k=8192)
     huge = raw.flip(0).repeat(4200, 1)

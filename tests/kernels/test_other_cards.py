@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from comfy_sear.dispatch.ops import linear
 from comfy_sear.dispatch.ops.conv3d import PLANS
 from comfy_sear.gguf import BLOCK_TYPES
 from support import ROOT, run_python
@@ -28,13 +29,19 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     }
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
+    names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
+    everything = {candidate.name for candidate in linear.OP.challengers} - {"triton.bf16+cublas"}  # it only decodes
+    assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
     for kernel in kernels:
         assert kernel["shared"] <= (kernel["declared"] or 48 << 10) <= SHARED_KB[sm] << 10, kernel
         assert not kernel["atomics"], kernel
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
         if kernel["op"] == "conv3d":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
-        if kernel["kernel"] in ("gemm_kernel", "merge_kernel"):
+        if kernel["kernel"] in ("gemm_kernel", "merge_kernel", "rotate_kernel", "int8_gemm_kernel", "redo_kernel"):
             assert kernel["tensor_cores"], kernel
+        if kernel["kernel"] in ("gemm_kernel", "redo_kernel"):  # see gemm_triton.add_product
+            assert kernel["handed_over"] or not kernel["overlapped"], kernel
+        assert kernel["chained"] == kernel["waits"] == (sm >= 90 and kernel["op"] in ("decode", "linear")), kernel
         if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
 from comfy_sear.dispatch.ops import conv3d, decode, linear, norm_pad, rms_rope
+from comfy_sear.fused import launch_triton
 from comfy_sear.fused.conv3d import channels_last
 from comfy_sear.gguf import BLOCK_TYPES
 
@@ -27,10 +28,11 @@ def calls(size):
 
     for name, kind in BLOCK_TYPES.items():
         yield name, decode.OP, (empty(size, kind.nbytes(512), dtype=torch.uint8), name, torch.bfloat16)
-    for name in ("Q4_K", "Q6_K"):
-        raw = empty(256, BLOCK_TYPES[name].nbytes(3072), dtype=torch.uint8)
-        for m in (size // 20 + 3, size + 30, size + 2000, size + 200) if name == "Q4_K" else (size,):
-            yield "linear", linear.OP, (empty(m, 3072), raw, name, empty(256), empty(32, 3072), empty(256, 32))
+    for name in ("Q4_K", "Q8_0"):  # the second has the largest blocks, and here rows that are not aligned
+        k = 4096 if name == "Q4_K" else 4160
+        raw = empty(256, BLOCK_TYPES[name].nbytes(k), dtype=torch.uint8)
+        for m in (size // 20 + 3, size + 30, size + 2000, size + 70, size + 260) if name == "Q4_K" else (size + 70,):
+            yield "linear", linear.OP, (empty(m, k), raw, name, empty(256), empty(32, k), empty(256, 32))
     x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
     yield "norm", norm_pad.OP, (x, vector, vector, 32, 1e-6, (1, 1, 1, 1, 2))
     yield "pad", norm_pad.OP, (x, None, None, 1, 0.0, (0, 1, 0, 1, 2))
@@ -52,7 +54,13 @@ def main(sm, shared_memory):
     )
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty((len(x), len(weight)))  # slow on a CPU
     launch, compiled, seen = JITFunction.run, [], set()
-    JITFunction.run = lambda self, *args, warmup, **kwargs: compiled.append(launch(self, *args, warmup=True, **kwargs))
+
+    def only_compile(self, *args, warmup, **kwargs):
+        kernel = launch(self, *args, warmup=True, **kwargs)
+        return kernel if warmup else compiled.append(kernel)
+
+    JITFunction.run = only_compile
+    launch_triton._loaded = lambda kernel, constants: (lambda *_: compiled.append(kernel), int, (), constants, kernel)
     for size in (16, 23):
         for case, op, args in calls(size):
             for candidate in op.challengers:
@@ -77,6 +85,12 @@ def main(sm, shared_memory):
                     )
                     record.update(
                         tensor_cores="mma" in ptx, async_loads="cp.async" in ptx, wide_stores="st.global.v4" in ptx
+                    )
+                    record.update(
+                        overlapped=bool(re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx)),
+                        handed_over="wgmma.wait_group.sync.aligned 0; //" in ptx,
+                        waits="griddepcontrol.wait" in ptx,
+                        chained=getattr(kernel.metadata, "launch_pdl", False),
                     )
                     seen.add(kernel.hash)
                     print(json.dumps(record))

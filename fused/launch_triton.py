@@ -1,0 +1,108 @@
+"""Starting kernels cheaply: on the CPU, by skipping Triton's front end, and on the GPU, by overlapping launches.
+
+`kernel[grid](...)` works out afresh which compiled variant a call needs, which takes longer than a small layer runs.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .words_triton import PTX
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr) -> tl.tensor:
+    """A chained kernel starts while the one before it still runs, and must call this before it touches memory.
+
+    Returns a zero that the compiler cannot know. Add it to `raw`, whose loads could otherwise be moved ahead.
+    """
+    if CHAINED:
+        zero = tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
+        )
+    else:
+        zero = 0
+    return zero
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+class Tiles(TensorDescriptor):
+    """For the copy engine of sm_90 and later. The base and the rows must be aligned to 16 bytes: this does not check."""
+
+    def __post_init__(self) -> None:
+        pass  # Triton's checks take as long as the launch
+
+
+class _Variant(NamedTuple):
+    run: Callable[..., None]
+    current_stream: Callable[[int], int]
+    handles: tuple[Any, ...]  # what `run` takes between the stream and the kernel's arguments
+    constants: list[Any]
+    compiled: Any  # Triton 3.8 unloads the function once nothing refers to this
+
+
+def _loaded(compiled: Any, constants: list[Any]) -> _Variant:
+    run = compiled.run  # loads the function
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+    return _Variant(run, triton.runtime.driver.active.get_current_stream, handles, constants, compiled)
+
+
+def _with_more_shared(compiled: Any, nbytes: int) -> Any:
+    """A copy that is loaded and launched with this much more shared memory, which Triton's own code leaves alone."""
+    larger, shared = copy.copy(compiled), -(-compiled.metadata.shared // 16) * 16 + nbytes
+    larger.metadata = compiled.metadata._replace(shared=shared)
+    larger.packed_metadata = triton.compiler.make_backend(compiled.metadata.target).pack_metadata(larger.metadata)
+    if shared not in larger.packed_metadata:
+        raise RuntimeError("this version of Triton describes a kernel's shared memory in a way that Sear does not know")
+    return larger
+
+
+class Launch:
+    """A kernel with its options and its constexpr parameters, which come last. CHAINED is filled in from the card."""
+
+    def __init__(self, kernel: Any, own_shared: int = 0, **constants: Any) -> None:
+        self._kernel, self._own_shared, self._constants = kernel, own_shared, constants
+        self._variants: dict[tuple[Any, ...], _Variant] = {}
+
+    def __call__(self, grid: tuple[int, int], *args: Any) -> None:
+        """Arguments are tensors on the current device, tensor descriptors, integers or None."""
+        if not PTX.value:  # ROCm specialises on more than the key below, and the interpreter compiles nothing
+            self._kernel[grid](*args, **self._constants, CHAINED=False)
+            return
+        key: list[Any] = []  # all that Triton specialises on
+        values = []
+        for arg in args:
+            if type(arg) is int:
+                key += (arg == 1, arg & 15 == 0, arg >> 31)
+            elif arg is None:
+                key.append(None)
+            elif isinstance(arg, Tensor):
+                tensor, arg = arg, arg.data_ptr()
+                key += (tensor.dtype, arg & 15 == 0)
+            else:
+                key.append((arg.base.dtype, *arg.block_shape))
+            values.append(arg)
+        device = tensor.get_device()
+        found = (device, *key)
+        run, stream, handles, constants, _ = self._variants.get(found) or self._compile(found, args)
+        run(*grid, 1, stream(device), *handles, *values, *constants)
+
+    def _compile(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> _Variant:
+        chained = triton.runtime.driver.active.get_current_target().arch >= 90
+        constants = {**self._constants, "CHAINED": chained}
+        compiled = self._kernel.warmup(*args, grid=(1,), launch_pdl=chained, **constants)
+        if self._own_shared:
+            compiled = _with_more_shared(compiled, self._own_shared)
+        self._variants[key] = _loaded(compiled, [constants[name] for name in self._kernel.arg_names[len(args) :]])
+        return self._variants[key]
