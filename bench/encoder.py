@@ -1,6 +1,7 @@
 """Qwen3-8B in Q4_K through CLIPTextEncode, which feeds 512 tokens in float32, against the stock dense encoder."""
 
 import functools
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,11 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     weights.fill(dense.cond_stage_model.qwen3_8b.transformer, file, job.device)
     # Stock's error is that of its bf16 weights. The reference decodes them exactly, in torch.
     stock, reference = encode(dense), encode(ours(Settings(backend="torch")))
+    theirs = None
+    if job.incumbent is not None:
+        clip = job.incumbent.text_encoder(file.path, comfy.sd.CLIPType.FLUX2, options)
+        measure.check_incumbent("Qwen3-8B", encode(clip), reference)
+        theirs = statistics.median(measure.elapsed(functools.partial(encode, clip)) for _ in range(3))
     for precision, max_ratio in MAX_RATIO.items():
         DISPATCHER.forget()
         clip, work = ours(Settings(precision)), f"Qwen3-8B, 512 tokens, Q4_K, {precision}"
@@ -59,5 +65,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, 5)
         yield measure.Row(
             work, "dense bf16", times["ours"], times["dense"], *errors, peak, dense_peak,
-            max_ratio=max_ratio, ops=measure.ops_used(job.device),
+            max_ratio=max_ratio, incumbent_ms=theirs, ops=measure.ops_used(job.device),
         )  # fmt: skip

@@ -79,6 +79,7 @@ class _Suite:
         self._ours = {precision: diffusion.load(str(path), Settings(precision)) for precision in PRECISIONS}
         self._dtype = self._ours["strict"].model.get_dtype_inference()
         self._dense = _dense_twin(self._file, job.device, self._dtype)
+        self._theirs = job.incumbent and job.incumbent.diffusion_model(path)
 
     def _sampler(self, pixels: int) -> _Sampler:
         return _Sampler(pixels // 16 if self._job.miniature else pixels, self._file.tensors["txt_in.weight"].shape[1])
@@ -98,6 +99,15 @@ class _Suite:
         peak, ops = self._peak(sampler, model)[1], measure.ops_used(self._job.device)
         return measure.Row(work, "", 0, 0, *errors, peak, first_run_peak_gib=first_peak, ops=ops)
 
+    def _incumbent_ms(
+        self, sampler: _Sampler, loras: list[dict[str, torch.Tensor]], reference: torch.Tensor
+    ) -> float | None:
+        if self._theirs is None:
+            return None
+        model = _adapted(self._theirs, loras)
+        measure.check_incumbent(f"Flux.1 step, {self._type_name}", sampler.sample(model), reference)
+        return sampler.step_ms(model)
+
     def against_dense(self, pixels: int) -> Iterator[measure.Row]:
         sampler = self._sampler(pixels)
         reference = sampler.sample(_in_float32(self._dense))
@@ -109,9 +119,10 @@ class _Suite:
         field = {**self._ours, "dense": self._dense}
         times = compare({name: functools.partial(sampler.step_ms, model) for name, model in field.items()}, ROUNDS)
         packed_gib = sum(info.nbytes for info in self._file.tensors.values()) / measure.GIB
+        theirs = self._incumbent_ms(sampler, [], reference)
         for precision, row in rows.items():
             row.baseline, row.baseline_peak_gib = f"dense {dtype_name(self._dtype)}", dense_peak
-            row.ours_ms, row.baseline_ms = times[precision], times["dense"]
+            row.ours_ms, row.baseline_ms, row.incumbent_ms = times[precision], times["dense"], theirs
             row.max_ratio = MAX_RATIO.get((pixels, precision), times["strict"] / times["dense"])
             row.max_peak_gib = packed_gib + MAX_EXTRA_GIB
             yield row
@@ -123,6 +134,7 @@ class _Suite:
         stock = sampler.sample(merged)
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
         reference = sampler.sample(_in_float32(_adapted(self._ours["strict"], loras)))
+        theirs = self._incumbent_ms(sampler, loras, reference)
         for precision, plain in self._ours.items():
             adapted, work = (
                 _adapted(plain, loras),
@@ -132,6 +144,7 @@ class _Suite:
             # Switching between the two reloads the model, so each is timed in one go, on both sides of the other.
             before, row.ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
             row.baseline, row.baseline_ms, row.max_ratio = "no LoRA", (before + after) / 2, MAX_LORA_RATIO[precision]
+            row.incumbent_ms = theirs
             yield row
 
 

@@ -1,6 +1,7 @@
 """One packed linear layer beside its dense twin, for the suites that time single layers."""
 
 import functools
+import statistics
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..dispatch.ops import linear
 from ..fused.decode import decode
 from ..gguf import BLOCK_TYPES
 from . import measure, weights
+from .incumbent import Incumbent
 
 
 def settings(precision: str) -> Settings:
@@ -46,3 +48,11 @@ class Layer:
     def dispatched(self, precision: str, x: Tensor, raw: Tensor) -> Tensor:
         y: Tensor = linear.run(settings(precision), *self.arguments(x, raw))
         return y
+
+    def incumbent_us(self, incumbent: Incumbent | None, x: Tensor) -> float | None:
+        """By the wall clock: its decoders copy constants from the CPU, which a CUDA graph cannot hold."""
+        layer = incumbent and incumbent.linear(self.raw, self.type_name, self.k)
+        if layer is None:
+            return None
+        measure.check_incumbent(f"{self.type_name} {self.n}x{self.k}", layer(x)[:64], x[:64].double() @ self.exact.T)
+        return 1e3 * statistics.median(measure.elapsed(functools.partial(layer, x)) for _ in range(5))

@@ -22,6 +22,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         n, k, m = (32, 256, min(m, 130)) if job.miniature else (n, k, m)
         layer = Layer("Q4_K", n, k, job.device)
         x = layer.activations(m)
+        theirs = layer.incumbent_us(job.incumbent, x)
         for precision, max_ratio in targets.items():
             DISPATCHER.forget()
             ours, stock = functools.partial(layer.dispatched, precision, x), functools.partial(F.linear, x)
@@ -34,4 +35,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
             yield measure.Row(
                 f"{n}x{k}, M={m}, Q4_K, {precision}", "dense", us["ours"] / 1e3, us["dense"] / 1e3,
                 *measure.verified_errors(ops), peak, dense_peak, max_ratio=max_ratio, ops=ops,
+                incumbent_ms=theirs and theirs / 1e3,
             )  # fmt: skip

@@ -14,6 +14,7 @@ import torch
 from ..dispatch import DISPATCHER, policy
 from ..dispatch.timing import CudaClock, Timer, flush_bytes, wall_clock
 from . import Sweep
+from .incumbent import NAME, Incumbent
 
 T = TypeVar("T")
 GIB = 1 << 30
@@ -32,6 +33,7 @@ class Job:
     device: torch.device
     miniature: bool
     sweep: Sweep
+    incumbent: Incumbent | None = None
 
 
 @dataclass
@@ -49,6 +51,7 @@ class Row:
     max_peak_gib: float | None = None
     ops: list[dict[str, Any]] = field(default_factory=list)
     cases: list[dict[str, Any]] = field(default_factory=list)  # those that a mean is over
+    incumbent_ms: float | None = None
 
     @property
     def ratio(self) -> float:
@@ -77,6 +80,13 @@ def checked_errors(
     if not error <= limit:
         raise WrongResult(f"{work}: the error against float32 is {error:.3e}, and stock's is {stock_error:.3e}")
     return error, stock_error
+
+
+def check_incumbent(work: str, result: torch.Tensor, reference: torch.Tensor) -> None:
+    """It has no policy to meet, but its time means nothing unless it does the same work."""
+    error = float((result.double() - reference).norm() / reference.double().norm())
+    if not error <= MAX_LOSSY_MODEL_ERROR:
+        raise WrongResult(f"{work}: {NAME}'s error is {error:.3e}")
 
 
 def now() -> float:

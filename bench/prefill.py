@@ -1,8 +1,9 @@
 """Every linear kernel at prefill sizes: each output checked, then timed against dense cuBLAS with a cold L2."""
 
+import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,43 +14,72 @@ from ..dispatch import DISPATCHER, PRECISIONS, gates, policy
 from ..dispatch.environment import describe_device
 from ..dispatch.op import Candidate
 from ..dispatch.ops import linear
+from ..dispatch.ops.common import triton_launcher
 from ..dispatch.timing import compare
-from . import measure
+from ..fused import int8
+from . import incumbent, measure
 from .layers import Layer, settings
 
 GUARD, GUARD_COLUMNS = 0xA5, 16
+INT8_FLOOR, INT8_FACTOR = 1e-4, 2e-6  # the second times the sum of the products' magnitudes
 SMALL_M, MAX_RATIOS = 64, (0.95, 1.35)
 _COLUMNS = "  {:<8}{:>12}{:>6}  {:<22}{:>9}{:>10}{:>10}{:>8}"
 
 
-def _guarded(name: str, layer: Layer, x: Tensor) -> Tensor:
+def _guarded(name: str, write: Callable[[Tensor], object], layer: Layer, m: int, dtype: torch.dtype) -> Tensor:
     """Run a kernel into a buffer with guard bytes behind each row, and a row of them behind the last."""
-    buffer = torch.full(
-        (len(x) + 1, (layer.n + GUARD_COLUMNS) * x.element_size()), GUARD, dtype=torch.uint8, device=x.device
-    )
-    out = buffer.view(x.dtype)[:-1, : layer.n].fill_(torch.nan)
-    linear.KERNELS[name](out, x, layer.raw, layer.type_name, None)
-    if not ((buffer[-1] == GUARD).all() and (buffer[:, layer.n * x.element_size() :] == GUARD).all()):
+    shape = (m + 1, (layer.n + GUARD_COLUMNS) * dtype.itemsize)
+    buffer = torch.full(shape, GUARD, dtype=torch.uint8, device=layer.raw.device)
+    out = buffer.view(dtype)[:-1, : layer.n].fill_(torch.nan)
+    write(out)
+    if not ((buffer[-1] == GUARD).all() and (buffer[:, layer.n * dtype.itemsize :] == GUARD).all()):
         raise measure.WrongResult(f"{name}: it wrote outside its output")
     return out
+
+
+def _own_kernel(name: str, layer: Layer, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return _guarded(
+        name, lambda out: linear.KERNELS[name](out, x, layer.raw, layer.type_name, None), layer, len(x), dtype
+    )
+
+
+def _int8_share(name: str, layer: Layer, x: Tensor) -> float:
+    """An int8 kernel's float32 output against float64 on the same quantised operands, as a share of the budget."""
+    if name in linear.INT8_PLANS:
+        codes, sizes = triton_launcher("rotate_triton", "rotate")(x, layer.raw, layer.type_name)
+        multiply = functools.partial(triton_launcher("int8_triton", "multiply"), linear.INT8_PLANS[name])
+        out = _guarded(name, lambda out: multiply(out, codes, sizes, None, None, None), layer, len(x), torch.float32)
+        weight, rows = (codes.double() * sizes[:, :1]).split((layer.n, len(x)))
+    else:
+        out, weight, rows = _own_kernel(name, layer, x, torch.float32), layer.exact, int8.in_groups(x)
+    budget = INT8_FLOOR + INT8_FACTOR * (rows.abs() @ weight.abs().T)
+    return float(((out - rows @ weight.T).abs() / budget).max())
 
 
 def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
     """The worst element's error, and the largest share of any limit that the result uses. Raises above 1."""
     name, reference = candidate.name, x.double() @ layer.exact.T
-    out = _guarded(name, layer, x) if name in linear.KERNELS else candidate.run(*layer.arguments(x, layer.raw))
+    own = name in linear.KERNELS
+    out = _own_kernel(name, layer, x, x.dtype) if own else candidate.run(*layer.arguments(x, layer.raw))
     error, stock = (policy.measure(result, reference) for result in (out, F.linear(x, layer.dense[0])))
     shares = [value / limit for _, value, limit in policy.limits(error, stock, candidate.needs.lossy)]
+    if own and candidate.needs.lossy:
+        shares.append(_int8_share(name, layer, x))
     if not all(share <= 1 for share in shares):
         raise measure.WrongResult(f"{name} at M={len(x)} in {layer.type_name}: it uses {shares} of its error limits")
     return (out - reference).abs().max().item(), max(shares)
 
 
-def _case(layer: Layer, m: int, samples: int) -> dict[str, Any]:
+def _variants(layer: Layer, x: Tensor) -> list[Candidate]:
+    """Those that the dispatcher would try, and the int8 kernels at any size."""
+    candidates = tuple(gates.at_any_size(c) if c.needs.lossy else c for c in linear.OP.challengers)
+    op = dataclasses.replace(linear.OP, challengers=candidates)
+    return gates.admit(op, settings("fast"), layer.arguments(x, layer.raw), describe_device(x.device)).eligible
+
+
+def _case(layer: Layer, m: int, job: measure.Job) -> dict[str, Any]:
     x = layer.activations(m)
-    variants = gates.admit(
-        linear.OP, settings("fast"), layer.arguments(x, layer.raw), describe_device(x.device)
-    ).eligible
+    variants = _variants(layer, x)
     checks = {candidate.name: check(candidate, layer, x) for candidate in variants}
     DISPATCHER.forget()
     for precision in PRECISIONS:
@@ -63,7 +93,9 @@ def _case(layer: Layer, m: int, samples: int) -> dict[str, Any]:
 
     with measure.graph_clock(x.device) as clock:
         timers = {candidate.name: clock(functools.partial(call, candidate), layer.packed) for candidate in variants}
-        times = compare({**timers, "dense": clock(functools.partial(F.linear, x), layer.dense)}, samples)
+        times = compare({**timers, "dense": clock(functools.partial(F.linear, x), layer.dense)}, job.sweep.samples)
+    if theirs := layer.incumbent_us(job.incumbent, x):
+        times[incumbent.NAME] = theirs
     kernels = {}
     for name, us in times.items():
         gops, (worst, share) = 2e-3 * m * layer.n * layer.k / us, checks.get(name, (None, None))
@@ -73,9 +105,9 @@ def _case(layer: Layer, m: int, samples: int) -> dict[str, Any]:
     return {"type": layer.type_name, "n": layer.n, "k": layer.k, "m": m, "kernels": kernels, "ops": ops}
 
 
-def _mean_ms(cases: list[dict[str, Any]], precision: str | None) -> float:
-    """The geometric mean for the kernels that the dispatcher chose or, given None, for dense."""
-    times = (case["kernels"][case["ops"][precision]["chosen"] if precision else "dense"]["us"] for case in cases)
+def _mean_ms(cases: list[dict[str, Any]], name: str) -> float:
+    """The geometric mean for one kernel or, given a precision, for those that the dispatcher chose under it."""
+    times = (case["kernels"][case["ops"][name]["chosen"] if name in PRECISIONS else name]["us"] for case in cases)
     return statistics.geometric_mean(times) / 1e3
 
 
@@ -85,15 +117,17 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     for type_name in sweep.types:
         for n, k in sweep.shapes:
             layer = Layer(type_name, n, k, job.device)
-            cases += [_case(layer, m, sweep.samples) for m in sweep.tokens]
+            cases += [_case(layer, m, job) for m in sweep.tokens]
     for small, max_ratio in zip((True, False), MAX_RATIOS, strict=True):
         group = [case for case in cases if (case["m"] <= SMALL_M) == small]
         tokens = "/".join(str(m) for m in sweep.tokens if (m <= SMALL_M) == small)
         for precision in PRECISIONS if group else ():
-            ops, dense = [case["ops"][precision] for case in group], _mean_ms(group, None)
+            ops, dense = [case["ops"][precision] for case in group], _mean_ms(group, "dense")
+            compared = all(incumbent.NAME in case["kernels"] for case in group)
             yield measure.Row(
                 f"Prefill, M={tokens}, {precision}", "dense", _mean_ms(group, precision), dense,
                 *measure.verified_errors(ops),
                 max_ratio=max_ratio if precision == "strict" else _mean_ms(group, "strict") / dense,
+                incumbent_ms=_mean_ms(group, incumbent.NAME) if compared else None,
                 ops=ops, cases=[{key: value for key, value in case.items() if key != "ops"} for case in group],
             )  # fmt: skip

@@ -14,7 +14,7 @@ import torch
 
 from ..dispatch import DISPATCHER
 from ..host.locate import import_comfyui
-from . import Sweep
+from . import Sweep, incumbent
 from .measure import Job, Row, release_models
 
 SCHEMA = 1
@@ -33,20 +33,24 @@ def _line(row: Row) -> str:
     if row.max_ratio is not None:
         limit = "" if row.max_peak_gib is None else f", {row.max_peak_gib:.2f} GiB"
         target = f"{row.max_ratio:.3f}{limit}: {'met' if row.on_target else 'MISS'}"
+    theirs = "" if row.incumbent_ms is None else f"; {incumbent.NAME} {row.incumbent_ms:.4g} ms"
     return _COLUMNS.format(
         row.work, f"{row.ours_ms:.4g}", f"{row.baseline_ms:.4g}", f"{row.ratio:.3f}",
         _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
-        ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common()),
+        ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common()) + theirs,
     )  # fmt: skip
 
 
-def run(suites: Sequence[str], json_path: Path | None, miniature: bool, sweep: Sweep) -> None:
+def run(
+    suites: Sequence[str], json_path: Path | None, miniature: bool, sweep: Sweep, incumbent_path: Path | None
+) -> None:
     with tempfile.TemporaryDirectory(prefix="sear-bench-", ignore_cleanup_errors=True) as folder:
         os.environ["SEAR_CACHE_DIR"] = folder
         import_comfyui(Path(folder))
         import comfy.model_management
         import comfyui_version
 
+        theirs = incumbent.Incumbent(incumbent_path) if incumbent_path else None
         device = comfy.model_management.get_torch_device()
         report = DISPATCHER.report(device)
         versions = {name: backend["version"] for name, backend in report["backends"].items()}
@@ -63,7 +67,7 @@ def run(suites: Sequence[str], json_path: Path | None, miniature: bool, sweep: S
             "miniature": miniature,
             "rows": rows,
         }
-        job = Job(Path(folder), device, miniature, sweep)
+        job = Job(Path(folder), device, miniature, sweep, theirs)
         for suite in suites:
             release_models()
             with torch.inference_mode():  # as ComfyUI runs nodes

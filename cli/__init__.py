@@ -23,7 +23,7 @@ def _bench(options: argparse.Namespace) -> int:
 
     import torch
 
-    from ..bench import measure, runner
+    from ..bench import incumbent, measure, runner
     from ..gguf import BLOCK_TYPES
 
     if not (options.miniature or torch.cuda.is_available()):
@@ -33,7 +33,10 @@ def _bench(options: argparse.Namespace) -> int:
     if unknown := set(sweep.types) - set(BLOCK_TYPES):
         return _fail(f"unknown type {min(unknown)}: --types takes {', '.join(BLOCK_TYPES)}")
     try:
-        runner.run(SUITES if options.suite == "all" else [options.suite], options.json, options.miniature, sweep)
+        suites = SUITES if options.suite == "all" else [options.suite]
+        runner.run(suites, options.json, options.miniature, sweep, options.incumbent)
+    except incumbent.Unusable as error:
+        return _fail(str(error))
     except measure.WrongResult as error:
         return _fail(f"wrong result in {error}")
     return 0
@@ -64,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     bench.add_argument("suite", nargs="?", default="all", choices=["all", *SUITES], metavar="SUITE", help="%(choices)s")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every kernel choice")
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
+    bench.add_argument("--incumbent", type=Path, metavar="PATH", help="also time the ComfyUI-GGUF checkout there")
     sweep = bench.add_argument_group("the prefill suite")
     sweep.add_argument("--types", nargs="+", metavar="TYPE", help="GGUF types")
     sweep.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="weight shapes")

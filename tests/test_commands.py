@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import runpy
 import shutil
 
@@ -6,11 +8,12 @@ import pytest
 import torch
 from PIL import Image
 
-from comfy_sear.bench import SUITES, measure, prefill
+from comfy_sear.bench import SUITES, incumbent, measure, prefill
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.dispatch.ops import linear
 from support import DEVICE, GPU, ROOT, run_python
+from support.layers import CANDIDATES
 
 
 def test_the_demo(tmp_path):
@@ -42,13 +45,14 @@ def test_the_benchmark(tmp_path):
 
 @pytest.mark.cpu
 def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
-    flags = ["--types", "Q5_K", "--shapes", "8x256", "--tokens", "5", "130", "--samples", "1", "--json", "out.json"]
+    flags = ["--types", "Q5_K", "--shapes", "8x256", "--tokens", "5", "70", "--samples", "1", "--json", "out.json"]
     done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", "prefill", "--miniature", *flags, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr[-3000:]
     cases = [case for row in json.loads((tmp_path / "out.json").read_text())["rows"] for case in row["cases"]]
     checked = {name: kernel for case in cases for name, kernel in case["kernels"].items() if name != "dense"}
     assert {name.removeprefix("triton.") for name in checked} == {
-        "gemv", "fused_32", "fused_128", "decode+cublas"
+        "gemv", "gemv_int8", "fused_32", "fused_tma_32", "fused_128", "fused_tma_128", "int8", "int8_tma",
+        "decode+cublas",
     }  # fmt: skip
     assert all(0 < kernel["budget_used"] <= 1 and kernel["gops"] > 0 for kernel in checked.values())
 
@@ -63,7 +67,39 @@ def test_the_prefill_check_catches(fault, monkeypatch):
 
     monkeypatch.setitem(linear.KERNELS, "triton.gemv", faulty)
     with pytest.raises(measure.WrongResult, match=fault):
-        prefill.check(next(c for c in linear.OP.challengers if c.name == "triton.gemv"), layer, layer.activations(2))
+        prefill.check(CANDIDATES["triton.gemv"], layer, layer.activations(2))
+
+
+def test_the_prefill_check_holds_int8_to_its_own_operands(monkeypatch):
+    layer, sound = Layer("Q4_K", 8, 256, DEVICE), linear.KERNELS["triton.gemv_int8"]
+
+    def faulty(out, *args):
+        sound(out, *args)
+        out *= 1.001  # far inside the policy's bound
+
+    monkeypatch.setitem(linear.KERNELS, "triton.gemv_int8", faulty)
+    with pytest.raises(measure.WrongResult, match="error limits"):
+        prefill.check(CANDIDATES["triton.gemv_int8"], layer, layer.activations(2))
+
+
+@pytest.mark.skipif("SEAR_INCUMBENT" not in os.environ, reason="needs SEAR_INCUMBENT to name a ComfyUI-GGUF checkout")
+@pytest.mark.parametrize("suite", ["flux", "encoder", "linear", "prefill"])
+def test_the_incumbent_is_timed(suite, tmp_path):
+    flags = ["--miniature", "--json", "out.json", "--incumbent", os.environ["SEAR_INCUMBENT"]]
+    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", suite, *flags)
+    assert done.returncode == 0, done.stderr[-3000:]
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert rows and all(f"ComfyUI-GGUF {row['incumbent_ms']:.4g} ms" in done.stdout for row in rows)
+
+
+@pytest.mark.parametrize(
+    "source, cause", [(None, "has no __init__.py"), ("1 / 0", "ZeroDivisionError"), ("", "does not")]
+)
+def test_a_folder_that_is_not_the_incumbent_is_named(source, cause, tmp_path):
+    for name in () if source is None else ("__init__.py", "nodes.py", "ops.py"):
+        (tmp_path / name).write_text(source)
+    with pytest.raises(incumbent.Unusable, match=f"{re.escape(str(tmp_path))} .*{cause}.*give --incumbent"):
+        incumbent.Incumbent(tmp_path)
 
 
 def test_the_benchmark_refuses_a_wrong_result():
