@@ -51,7 +51,7 @@ class Layer:
 
     def incumbent_us(self, incumbent: Incumbent | None, x: Tensor) -> float | None:
         """By the wall clock: its decoders copy constants from the CPU, which a CUDA graph cannot hold."""
-        layer = incumbent and incumbent.linear(self.raw, self.type_name, self.k)
+        layer = incumbent.linear(self.raw, self.type_name, self.k) if incumbent else None
         if layer is None:
             return None
         measure.check_incumbent(f"{self.type_name} {self.n}x{self.k}", layer(x)[:64], x[:64].double() @ self.exact.T)

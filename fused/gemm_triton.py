@@ -9,7 +9,7 @@ the GPU are split along K between programs, and a last kernel adds their float32
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -31,10 +31,7 @@ def reorder_kernel(
 ) -> None:
     """Each run of 64 values, seen as 4 x 8 pairs, becomes 8 x 4."""
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    if EARLY:
-        await_inputs(CHAINED)
-    elif CHAINED:
-        tl.extra.cuda.gdc_wait()
+    await_inputs(CHAINED, EARLY)
     values = tl.reshape(tl.load(x + at, mask=at < runs * 64), (TILE // 64, 4, 8, 2))
     tl.store(out + at, tl.reshape(tl.permute(values, (0, 2, 1, 3)), (TILE,)), mask=at < runs * 64)
 
@@ -164,14 +161,8 @@ def gemm_kernel(
 
     acc, buffer = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), 0
     more = tl.zeros((BLOCK_N, MORE_M if MORE_M else 16), tl.float32)
-    if OVERLAP == 2:
-        units, buffer = _decode_step(start, buffer, place, DECODE, BLOCK, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N, BLOCK_K)
-        units = units.to(x.dtype.element_ty)
     for step in range(start, stop):
-        if OVERLAP != 2:
-            units, buffer = _decode_step(
-                step, buffer, place, DECODE, BLOCK, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N, BLOCK_K
-            )
+        units, buffer = _decode_step(step, buffer, place, DECODE, BLOCK, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N, BLOCK_K)
         weights = tl.reshape(units.to(x.dtype.element_ty), (BLOCK_K // 64, 2, BLOCK_N // 16, 8, 4, 8, 2))
         weights = tl.reshape(tl.permute(weights, (2, 1, 3, 0, 5, 4, 6)), (BLOCK_N, BLOCK_K))
         if OVERLAP:
@@ -181,20 +172,6 @@ def gemm_kernel(
         if MORE_M:
             others = _tokens(x, more_tiles, first_m + BLOCK_M, step, M, K, MORE_M, BLOCK_K)
             more = tl.dot(weights, others, more) if OVERLAP else add_product(more, weights, others)
-        if OVERLAP == 2:
-            units, buffer = _decode_step(
-                step + 1 if PTX else tl.minimum(step + 1, stop - 1),
-                buffer,
-                place,
-                DECODE,
-                BLOCK,
-                SPAN_BYTES,
-                ALIGNED,
-                PITCH,
-                BLOCK_N,
-                BLOCK_K,
-            )
-            units = units.to(x.dtype.element_ty)
 
     if part < 0:
         store(out, acc, bias, first_m, first_n, M, N, stride_out)
@@ -207,7 +184,9 @@ def gemm_kernel(
             store_part(own + BLOCK_M * BLOCK_N, more, M - first_m - BLOCK_M)
 
 
-_reorder = {e: Launch(reorder_kernel, TILE=2048, EARLY=e) for e in (0, 1)}
+# Programs that start early are spread unevenly, at a cost of 20% on an H100, unless only one fits a multiprocessor.
+# That is so for the plans that overlap, which gain 3%.
+_reorder = {early: Launch(reorder_kernel, TILE=2048, EARLY=early) for early in (False, True)}
 
 
 @functools.cache
@@ -244,13 +223,13 @@ def _divide(plan: GemmPlan, type_name: str, m: int, n: int, k: int, device: torc
     return _Division(_gemm(plan, type_name, aligned), tiles - shared, shared, splits)
 
 
-def gemm(plan: GemmPlan, out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, early=1) -> None:
+def gemm(plan: GemmPlan, out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
     """x is contiguous [M, K], in a 16-bit dtype."""
     (m, k), n, device, stride = x.shape, raw.shape[0], x.device, out.stride(0)
     launch, whole, shared, splits = _divide(plan, type_name, m, n, k, device)
     scratch = torch.empty(m * k + 2 * shared * splits * plan.tokens * plan.block_n, dtype=x.dtype, device=device)
-    _reorder[early]((-(-m * k // 2048), 1), scratch, x, m * k // 64)
-    x_tiles: Any = Tiles(scratch, [m, k], [k, 1], [plan.block_m, plan.block_k]) if plan.tma else None
+    _reorder[plan.overlap]((-(-m * k // 2048), 1), scratch, x, m * k // 64)
+    x_tiles = Tiles(scratch, [m, k], [k, 1], [plan.block_m, plan.block_k]) if plan.tma else None
     more_tiles = Tiles(scratch, [m, k], [k, 1], [plan.more_m, plan.block_k]) if plan.tma and plan.more_m else None
     launch(
         (whole + shared * splits, 1), out, scratch, x_tiles, more_tiles, bias, m, n, k, stride, whole, splits,

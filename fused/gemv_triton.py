@@ -83,7 +83,7 @@ def gemv_kernel(
     first = tl.minimum(first_n + t // UNITS, N - 1) * (K // BLOCK)
     x_row = tl.minimum(first_m + s // UNITS, M - 1) * (K // 16)
     ready = await_inputs(CHAINED)
-    raw, x = raw + ready, x + 16 * ready
+    raw, x = raw + ready, x + ready
 
     acc = tl.zeros((TOKENS, ROWS, UNITS), tl.float32)
     for step in range(tl.cdiv(K, 16 * UNITS)):

@@ -1,6 +1,5 @@
 """The lossy linear kernels' arithmetic, in torch. Tests and the benchmark hold the kernels to this."""
 
-import torch
 from torch import Tensor
 
 # A row of y is computed again if its predicted error, DEVIATIONS standard deviations up, passes NOISE_LIMIT.

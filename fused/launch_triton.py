@@ -18,18 +18,20 @@ from .words_triton import PTX
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr) -> tl.tensor:
+def await_inputs(CHAINED: tl.constexpr, EARLY: tl.constexpr = True) -> tl.tensor:
     """A chained kernel starts while the one before it still runs, and must call this before it touches memory.
 
-    Returns a zero that the compiler cannot know. Add it to `raw`, whose loads could otherwise be moved ahead.
+    If EARLY, the next kernel may start from here on. Returns a zero that the compiler cannot know: add it to `raw`,
+    whose loads could otherwise be moved ahead.
     """
     if CHAINED:
+        NEXT: tl.constexpr = "griddepcontrol.launch_dependents; " if EARLY else ""
         zero = tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
+            "griddepcontrol.wait; " + NEXT + "mov.b32 $0, 0;", "=r", [], tl.int32, False, 1
         )
     else:
         zero = 0
-    return zero
+    return zero * 16  # which keeps a pointer's known alignment
 
 
 @functools.cache
@@ -38,7 +40,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 class Tiles(TensorDescriptor):
-    """For the copy engine of sm_90 and later. The base and the rows must be aligned to 16 bytes: this does not check."""
+    """For the copy engine of sm_90 and later. The caller ensures that the base and the rows are 16-byte aligned."""
 
     def __post_init__(self) -> None:
         pass  # Triton's checks take as long as the launch
@@ -66,6 +68,18 @@ def _with_more_shared(compiled: Any, nbytes: int) -> Any:
     if shared not in larger.packed_metadata:
         raise RuntimeError("this version of Triton describes a kernel's shared memory in a way that Sear does not know")
     return larger
+
+
+def _hash_callees_first(function: Any, callers: tuple[str, ...] = ()) -> None:
+    """Triton puts a callee's constants into its caller's cache key only if it has hashed the callee before.
+
+    Left alone, the key would depend on which kernels ran first, and a restart could compile them all again.
+    """
+    if isinstance(function, triton.JITFunction) and function.hash is None:
+        for name in function.fn.__code__.co_names:  # attributes too, so `store` seems to call itself
+            if name not in callers:
+                _hash_callees_first(function.fn.__globals__.get(name), (*callers, name))
+        _ = function.cache_key
 
 
 class Launch:
@@ -101,6 +115,8 @@ class Launch:
     def _compile(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> _Variant:
         chained = triton.runtime.driver.active.get_current_target().arch >= 90
         constants = {**self._constants, "CHAINED": chained}
+        for function in (self._kernel, *constants.values()):
+            _hash_callees_first(function)
         compiled = self._kernel.warmup(*args, grid=(1,), launch_pdl=chained, **constants)
         if self._own_shared:
             compiled = _with_more_shared(compiled, self._own_shared)

@@ -32,7 +32,7 @@ class GemmPlan(NamedTuple):
     stages: int
     per_sm: int = 1  # programs on each multiprocessor in a full wave
     tma: bool = False
-    overlap: int = 0  # whether one step's decoding starts while the last one's product runs; needs sm_90 exactly
+    overlap: bool = False  # whether one step's decoding starts while the last one's product runs; needs sm_90 exactly
     more_m: int = 0  # a second accumulator, since each must be a power of two wide
     block_n: int = 64
 

@@ -16,6 +16,8 @@ from .decode_triton import reading, table_for
 from .launch_triton import Launch, await_inputs
 from .words_triton import PTX, join4, one_per_thread, sixteen, split4, unit_weights
 
+# In strings and comments only: Triton refuses a kernel that names any other global than a constexpr.
+Several = tuple[tl.tensor, ...]
 Four = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 
@@ -64,7 +66,9 @@ def _rotated_in_registers(units: tl.tensor, t: tl.tensor, SIZE: tl.constexpr) ->
     entries = 0x3E803E80 ^ diagonal << 15 if SIZE == 256 else diagonal * 0x3F00
     zero = tl.zeros(t.shape, tl.float32)
 
-    by_d, once, twice = split4(tl.reshape(units, (units.shape[0], 4, 4))), (), ()
+    once = ()  # type: Several
+    twice = ()  # type: Several
+    by_d = split4(tl.reshape(units, (units.shape[0], 4, 4)))
     d0, d1, d2, d3 = split4(by_d[0]), split4(by_d[1]), split4(by_d[2]), split4(by_d[3])
     for c in tl.static_range(4):
         mixed = _mma(first, _pair(d0[c], d1[c]), _pair(d2[c], d3[c]), (zero, zero, zero, zero))
@@ -104,12 +108,18 @@ def _rotated(units: tl.tensor, t: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _store_row(
-    chunks: "tuple[tl.tensor, ...]", codes: tl.tensor, sizes: tl.tensor, t: tl.tensor, WIDTH: tl.constexpr
+    row: "Several", codes: tl.tensor, sizes: tl.tensor, t: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
+    """Rotate and quantise a row, given in chunks of [T, 16]."""
+    chunks = ()  # type: Several
     peaks, squares = tl.zeros(t.shape, tl.float32), tl.zeros(t.shape, tl.float32)
-    for i in tl.static_range(len(chunks)):
-        peaks = tl.maximum(peaks, tl.max(tl.abs(chunks[i]), 1))
-        squares += tl.sum(chunks[i] * chunks[i], 1)
+    for i in tl.static_range(len(row)):
+        units = row[i]
+        if (i + 1) * t.shape[0] > K // 16:
+            units = tl.where((t + i * t.shape[0] < K // 16)[:, None], units, 0.0)
+        units = _rotated(units, t, 256 if K % 256 == 0 else 64)
+        chunks += (units,)
+        peaks, squares = tl.maximum(peaks, tl.max(tl.abs(units), 1)), squares + tl.sum(units * units, 1)
     scale = tl.maximum(tl.max(peaks), 1e-30) / 127.0
     at = tl.arange(0, t.shape[0])[:, None] * 16 + tl.arange(0, 16)[None, :]
     for i in tl.static_range(len(chunks)):
@@ -118,25 +128,6 @@ def _store_row(
         tl.store(codes + at + i * at.numel, rounded, mask=at + i * at.numel < WIDTH)
     tl.store(sizes, scale)
     tl.store(sizes + 1, tl.sum(squares))
-
-
-@triton.jit
-def _finish(
-    chunks: "tuple[tl.tensor, ...]",
-    codes: tl.tensor,
-    sizes: tl.tensor,
-    t: tl.tensor,
-    K: tl.constexpr,
-    WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
-) -> None:
-    rotated = ()
-    for i in tl.static_range(len(chunks)):
-        units = chunks[i]
-        if (i + 1) * t.shape[0] > K // 16:
-            units = tl.where((t + i * t.shape[0] < K // 16)[:, None], units, 0.0)
-        rotated += (_rotated(units, t, SIZE),)
-    _store_row(rotated, codes, sizes, t, WIDTH)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -155,7 +146,6 @@ def rotate_kernel(
     THREADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = 256 if K % 256 == 0 else 64
     WIDTH: tl.constexpr = (K + 511) // 512 * 512
     CHUNKS: tl.constexpr = (K + 16 * THREADS - 1) // (16 * THREADS)
     t = one_per_thread(raw, THREADS)
@@ -163,20 +153,20 @@ def rotate_kernel(
     # x first and from its end, which is the part most likely to be in L2.
     row = M + N - 1 - tl.program_id(0)
     codes += row.to(tl.int64) * WIDTH
-    chunks = ()
+    chunks = ()  # type: Several
     for i in tl.static_range(CHUNKS):
         chunks += (tl.minimum(i * THREADS + t, K // 16 - 1) if (i + 1) * THREADS > K // 16 else i * THREADS + t,)
     if row < N:
-        weights = ()
+        weights = ()  # type: Several
         for i in tl.static_range(CHUNKS):
             first = tl.full(t.shape, row * (K // BLOCK), tl.int32)
             weights += (unit_weights(raw, first, chunks[i], table, DECODE, PLAIN, False),)
-        _finish(weights, codes, sizes + 2 * row, t, K, WIDTH, SIZE)
+        _store_row(weights, codes, sizes + 2 * row, t, K, WIDTH)
     else:
-        tokens = ()
+        tokens = ()  # type: Several
         for i in tl.static_range(CHUNKS):
             tokens += (sixteen(x + (row - N).to(tl.int64) * K + 16 * chunks[i]).to(tl.float32),)
-        _finish(tokens, codes, sizes + 2 * row, t, K, WIDTH, SIZE)
+        _store_row(tokens, codes, sizes + 2 * row, t, K, WIDTH)
 
 
 @functools.cache

@@ -136,7 +136,8 @@ class Operations(comfy.ops.manual_cast):
             self.in_features, self.out_features = in_features, out_features
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            weight, bias, device = self._parameters["weight"], self._parameters["bias"], input.device
+            own: dict[str, Any] = self._parameters  # quicker than attributes
+            weight, bias, device = own["weight"], own["bias"], input.device
             if not is_packed(weight):
                 return super().forward_comfy_cast_weights(input)
             # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.

@@ -61,7 +61,7 @@ def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
         QUANTISED,
         DENSE_EXTRAS,
         capability=(9, 0) if plan.tma else TENSOR_CORES,
-        only_that_generation=bool(plan.overlap),
+        only_that_generation=plan.overlap,
         shared_memory=plan.shared_memory,
         dtypes=HALVES,
         multiples={"K": plan.k_multiple},
@@ -89,6 +89,7 @@ def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
     return Candidate(name, functools.partial(linear_whole, KERNELS[name]), needs)
 
 
+# The ranges of M end on a bucket's edge, except that 320 makes one of its own.
 CHALLENGERS = (
     _direct(
         "triton.gemv_int8",
@@ -129,9 +130,9 @@ CHALLENGERS = (
         ),
     ),
     Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
-    _fused(GemmPlan(128, 128, stages=2, tma=True, overlap=1), 65, 128),
-    _fused(GemmPlan(256, 128, stages=3, tma=True, overlap=1), 129, 512),
-    _fused(GemmPlan(256, 64, stages=3, tma=True, overlap=2, more_m=64), 257, 320),
+    _fused(GemmPlan(128, 128, stages=4, tma=True, overlap=True), 65, 128),
+    _fused(GemmPlan(256, 128, stages=3, tma=True, overlap=True), 129, 512),
+    _fused(GemmPlan(256, 64, stages=4, tma=True, overlap=True, more_m=64), 257, 320),
     _fused(GemmPlan(128, 64, stages=3), 65, 512),
 )
 

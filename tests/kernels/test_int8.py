@@ -28,7 +28,8 @@ def cancelling(args, rows):
     """Give these rows of x a large part that W maps to nothing, as trained models' outliers often are."""
     x, raw, type_name, *_ = args
     weight, extra = decode(raw, type_name, torch.float64), noise(len(rows), x.shape[-1], seed=2).double()
-    x[0, rows] += 24 * (extra - torch.linalg.solve(weight @ weight.T, weight @ extra.T).T @ weight).to(x)
+    extra -= torch.linalg.solve(weight @ weight.T, weight @ extra.T).T @ weight
+    x[0, rows] += (7 * extra / extra.std()).to(x)  # much more, and bf16 weights would miss the bound too
     return args
 
 

@@ -43,5 +43,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         if kernel["kernel"] in ("gemm_kernel", "redo_kernel"):  # see gemm_triton.add_product
             assert kernel["handed_over"] or not kernel["overlapped"], kernel
         assert kernel["chained"] == kernel["waits"] == (sm >= 90 and kernel["op"] in ("decode", "linear")), kernel
+        if kernel["case"] in ("F32", "F16", "BF16"):
+            assert kernel["wide_loads"], kernel
         if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel

@@ -43,8 +43,8 @@ def calls(size):
     yield "rope", rms_rope.OP, (*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2), 1e-5)
 
 
-def main(sm, shared_memory):
-    card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
+def compile_instead_of_launching(sm):
+    """Returns the list that each launch then adds its compiled kernel to."""
     triton.runtime.driver.set_active(
         types.SimpleNamespace(
             get_current_device=lambda: 0,
@@ -53,7 +53,7 @@ def main(sm, shared_memory):
         )
     )
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty((len(x), len(weight)))  # slow on a CPU
-    launch, compiled, seen = JITFunction.run, [], set()
+    launch, compiled = JITFunction.run, []
 
     def only_compile(self, *args, warmup, **kwargs):
         kernel = launch(self, *args, warmup=True, **kwargs)
@@ -61,6 +61,12 @@ def main(sm, shared_memory):
 
     JITFunction.run = only_compile
     launch_triton._loaded = lambda kernel, constants: (lambda *_: compiled.append(kernel), int, (), constants, kernel)
+    return compiled
+
+
+def main(sm, shared_memory):
+    card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
+    compiled, seen = compile_instead_of_launching(sm), set()
     for size in (16, 23):
         for case, op, args in calls(size):
             for candidate in op.challengers:
@@ -87,6 +93,7 @@ def main(sm, shared_memory):
                         tensor_cores="mma" in ptx, async_loads="cp.async" in ptx, wide_stores="st.global.v4" in ptx
                     )
                     record.update(
+                        wide_loads="ld.global.v4" in ptx,
                         overlapped=bool(re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx)),
                         handed_over="wgmma.wait_group.sync.aligned 0; //" in ptx,
                         waits="griddepcontrol.wait" in ptx,
