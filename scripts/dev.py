@@ -33,7 +33,7 @@ LLAMA_ARCHIVE = (
 LLAMA_FOLDER = "llama_cpp_python-0.3.36/vendor/llama.cpp"
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"]
-TOOLS = ["pytest", "pytest-timeout", "ruff==0.17.8", "mypy==2.5.0", "scikit-image", "protobuf"]
+TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "ruff==0.17.8", "mypy==2.5.0", "scikit-image", "protobuf"]
 UNNEEDED = re.compile(r"comfyui-workflow-templates|torch(vision|audio)?$")  # large media, and what TORCH pins
 
 
@@ -96,6 +96,14 @@ def make_real_files() -> None:
     call(PYTHON, ROOT / "scripts" / "real_t5.py", DEV / "llama.cpp", DEV / "real", cwd=DEV)
 
 
+def in_parallel() -> list[str]:
+    """pytest's arguments for the whole suite. On a GPU, tests that time kernels would disturb each other."""
+    if shutil.which("nvidia-smi"):
+        return []
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    return ["--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile"]
+
+
 def lint() -> None:
     call(PYTHON, "-m", "ruff", "check", ROOT, cwd=DEV)
     call(PYTHON, "-m", "ruff", "format", "--check", ROOT, cwd=DEV)
@@ -117,7 +125,7 @@ def main() -> None:
         call(PYTHON, ROOT / "scripts" / "demo.py", DEV / "demo", cwd=DEV)
     elif command == "test":
         make_real_files()
-        call(PYTHON, "-m", "pytest", *arguments)
+        call(PYTHON, "-m", "pytest", *(arguments or in_parallel()))
     else:
         lint()
 

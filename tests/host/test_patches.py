@@ -5,6 +5,7 @@ import math
 import comfy.hooks
 import comfy.model_management
 import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import pytest
 import torch
@@ -123,6 +124,22 @@ def test_the_memory_manager_sees_packed_sizes_and_the_loras_factors(ours, path):
     comfy.model_management.unload_all_models()
     adapted.detach()
     assert adapted.loaded_size() == 0
+
+
+def test_weights_are_cast_only_when_they_need_it(ours, twin, monkeypatch):
+    cast, casts = comfy.ops.cast_bias_weight, []
+    monkeypatch.setattr(
+        comfy.ops, "cast_bias_weight", lambda layer, *a, **k: casts.append(layer) or cast(layer, *a, **k)
+    )
+    assert error(run(ours), run(twin)) < 1e-5
+    assert all(isinstance(layer, torch.nn.Linear) and not is_packed(layer.weight) for layer in casts)
+    halved = [model.clone() for model in (ours, twin)]
+    for model in halved:
+        model.set_model_compute_dtype(torch.bfloat16)
+    casts.clear()
+    result = run(halved[0])
+    assert {type(layer).__name__ for layer in casts} >= {"Linear", "RMSNorm"}
+    assert 0 < error(result, run(twin)) < 2 * error(run(halved[1]), run(twin))
 
 
 def test_partial_load_and_unload_give_the_same_output(ours):

@@ -104,6 +104,15 @@ def test_cards_without_tritons_tensor_cores_get_only_kernels_that_need_none(card
     assert admitted == {"triton.gemv", "triton.gemv_int8", "triton.decode+cublas"}
 
 
+def test_int8_is_tried_only_with_enough_tokens_for_the_card(monkeypatch):
+    card = Device("cuda", "card", (8, 9), 99 << 10, multiprocessors=40)
+    monkeypatch.setattr(linear, "describe_device", lambda device: card)
+    enough, too_few = (gates.admit(linear.OP, Settings("fast"), arguments("Q4_K", m, HALF), card) for m in (640, 639))
+    assert "triton.int8" in enough.runs and enough.key != too_few.key
+    refused = {verdict.name: verdict.reason for verdict in too_few.refused}
+    assert refused["triton.int8"] == "needs M per multiprocessor to be at least 16, got 15"
+
+
 def test_kernels_with_hoppers_own_instructions_are_refused_on_later_cards():
     args, card = arguments("Q4_K", 100, torch.float16), Device("cuda", "card", (10, 0), 227 << 10)
     refused = {verdict.name: verdict.reason for verdict in gates.admit(linear.OP, Settings(), args, card).refused}
