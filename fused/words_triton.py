@@ -1,7 +1,8 @@
 """Working on four bytes at a time: the pieces that the Triton decoders and their users are built from.
 
 Offsets and words are flat tensors [T], one element per thread, and four words are [T, 4] within that thread.
-Triton gives all of those one register layout, so nothing passes through shared memory. `raw` is 16-byte aligned.
+Triton gives all of those one register layout, so nothing passes through shared memory. `raw` is either a 16-byte
+aligned pointer, or int32 [T] of addresses in shared memory, where staging_triton.py put the blocks.
 """
 
 import os

@@ -94,7 +94,7 @@ CHALLENGERS = (
     _direct(
         "triton.gemv_int8",
         triton_launcher("gemv_triton", "gemv_int8"),
-        # In a smaller layer, the launch that quantises x takes what the faster loop saves.
+        # In a smaller layer, the launch that quantises x takes the CPU longer than the faster loop saves the GPU.
         _needs(
             QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}, lossy=True
         ),

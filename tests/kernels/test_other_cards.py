@@ -47,3 +47,24 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
             assert kernel["wide_loads"], kernel
         if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel
+
+
+WITHOUT_TENSOR_CORES = """
+import runpy, sys, torch
+target = int(sys.argv[2]) if sys.argv[2].isdigit() else sys.argv[2]
+torch.version.hip = None if target == 75 else "7.0"
+tools = runpy.run_path(sys.argv[1])
+compiled, op = tools["compile_instead_of_launching"](target), tools["linear"].OP
+card = tools["Device"]("cuda", "card", (7, 5) if target == 75 else None, 64 << 10)
+args = torch.empty(1, 4096).half(), torch.empty(64, 2176, dtype=torch.uint8), "IQ4_XS", None, None, None
+for candidate in tools["gates"].admit(op, tools["Settings"]("fast"), args, card).eligible:
+    candidate.run(*args)
+print(*sorted({kernel.name for kernel in compiled if kernel.metadata.shared <= card.shared_memory}))
+"""
+
+
+@pytest.mark.parametrize("target", [75, "gfx1100"])
+def test_what_turing_and_rocm_are_left_with_compiles(target, tmp_path):
+    done = run_python(tmp_path, "-c", WITHOUT_TENSOR_CORES, ROOT / "tests/support/compile_for.py", target)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.split() == ["decode_kernel", "gemv_kernel", "quantise_kernel"]

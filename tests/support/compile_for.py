@@ -49,7 +49,7 @@ def compile_instead_of_launching(sm):
         types.SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", sm, 32),
+            get_current_target=lambda: GPUTarget("hip" if torch.version.hip else "cuda", sm, 32),
         )
     )
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty((len(x), len(weight)))  # slow on a CPU
