@@ -40,8 +40,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
         if kernel["kernel"] in ("gemm_kernel", "merge_kernel", "rotate_kernel", "int8_gemm_kernel", "redo_kernel"):
             assert kernel["tensor_cores"], kernel
-        if kernel["kernel"] in ("gemm_kernel", "redo_kernel"):  # see gemm_triton.add_product
-            assert kernel["handed_over"] or not kernel["overlapped"], kernel
+        assert kernel["handed_over"] == kernel["overlapped"], kernel  # see gemm_triton.add_product
         assert kernel["chained"] == kernel["waits"] == (sm >= 90 and kernel["op"] in ("decode", "linear")), kernel
         if kernel["case"] in ("F32", "F16", "BF16"):
             assert kernel["wide_loads"], kernel

@@ -64,6 +64,12 @@ def compile_instead_of_launching(sm):
     return compiled
 
 
+def registers_stay_in_use(ptx):
+    """Whether the kernel goes on while a wgmma may still be reading its left operand from registers."""
+    waits = re.findall(r"wgmma\.mma_async[^;]*\},\s*\{.*?wgmma\.wait_group\.sync\.aligned (\d+)", ptx, re.DOTALL)
+    return any(pending != "0" for pending in waits)
+
+
 def main(sm, shared_memory):
     card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
     compiled, seen = compile_instead_of_launching(sm), set()
@@ -94,7 +100,7 @@ def main(sm, shared_memory):
                     )
                     record.update(
                         wide_loads="ld.global.v4" in ptx,
-                        overlapped=bool(re.search(r"wgmma.wait_group.sync.aligned [1-9]", ptx)),
+                        overlapped=registers_stay_in_use(ptx),
                         handed_over="wgmma.wait_group.sync.aligned 0; //" in ptx,
                         waits="griddepcontrol.wait" in ptx,
                         chained=getattr(kernel.metadata, "launch_pdl", False),
