@@ -59,38 +59,6 @@ def _handed_over(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_step(
-    step: tl.tensor,
-    buffer: tl.tensor,
-    place: "tuple[tl.tensor, ...]",
-    DECODE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SPAN_BYTES: tl.constexpr,
-    ALIGNED: tl.constexpr,
-    PITCH: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """One step's units of W, and the buffer that its span is in."""
-    raw, table, t, first_n, N, row_bytes, stop_bytes = place
-    STEPS: tl.constexpr = SPAN // BLOCK_K
-    natural = tl.cast(step, tl.int32) & 0x7FFFFFFF  # known not to be negative, its divisions become shifts
-    span, within = natural // STEPS, natural % STEPS
-    # Each unit goes to the thread that the tensor cores will take it from.
-    turn = t // (2 * BLOCK_N)
-    row, unit = t // 32 % (BLOCK_N // 16) * 16 + turn % 2 * 8 + t // 4 % 8, turn // 2 * 4 + t % 4
-    at = tl.minimum(first_n + row, N - 1) * row_bytes + span * SPAN_BYTES
-    if PTX:
-        if STEPS == 1 or within == 0:
-            buffer = await_copy(span, PITCH, BLOCK_N)
-            start_copy(raw, first_n, span + 1, N, row_bytes, stop_bytes, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N)
-        source, first = (buffer & ~15) + row * PITCH + (0 if ALIGNED else at & 15), tl.zeros_like(t)
-    else:
-        source, first = raw, at // (SPAN_BYTES * BLOCK // SPAN)
-    return unit_weights(source, first, within * (BLOCK_K // 16) + unit, table, DECODE, None, False), buffer
-
-
-@triton.jit
 def _tokens(
     x: tl.tensor,
     tiles: tl.tensor,
@@ -143,16 +111,17 @@ def gemm_kernel(
     A tile has BLOCK_M + MORE_M tokens, and 16 weight rows for each warp. x is reordered, and has room for the parts
     behind it. K is a multiple of BLOCK_K.
     """
+    STEPS: tl.constexpr = SPAN // BLOCK_K
     part, spans = tl.program_id(0) - whole, tl.cdiv(K, SPAN)
     tile = tl.where(part < 0, tl.program_id(0), whole + part // splits)
     first_m, first_n = corner(tile, M, BLOCK_M + MORE_M, BLOCK_N)
     first_span = tl.where(part < 0, 0, part % splits * spans // splits)
     stop_span = tl.where(part < 0, spans, (part % splits + 1) * spans // splits)
-    start, stop = first_span * (SPAN // BLOCK_K), tl.minimum(stop_span * (SPAN // BLOCK_K), K // BLOCK_K)
+    start, stop = first_span * STEPS, tl.minimum(stop_span * STEPS, K // BLOCK_K)
     tl.assume(start < stop)  # with a path around the loop, ptxas waits for each wgmma before it issues the next
     row_bytes = K // BLOCK * (SPAN_BYTES * BLOCK // SPAN)
     stop_bytes = tl.minimum(stop_span * SPAN_BYTES, row_bytes)
-    place = (raw, table, one_per_thread(raw, BLOCK_N * BLOCK_K // 16), first_n, N, row_bytes, stop_bytes)
+    t = one_per_thread(raw, BLOCK_N * BLOCK_K // 16)
 
     # W can be read before the wait, because the kernel that reorders x has waited for everything before it.
     if PTX:
@@ -162,7 +131,21 @@ def gemm_kernel(
     acc, buffer = tl.zeros((BLOCK_N, BLOCK_M), tl.float32), 0
     more = tl.zeros((BLOCK_N, MORE_M if MORE_M else 16), tl.float32)
     for step in range(start, stop):
-        units, buffer = _decode_step(step, buffer, place, DECODE, BLOCK, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N, BLOCK_K)
+        natural = tl.cast(step, tl.int32) & 0x7FFFFFFF  # known not to be negative, its divisions become shifts
+        span, within = natural // STEPS, natural % STEPS
+        # Each unit goes to the thread that the tensor cores will take it from.
+        turn = t // (2 * BLOCK_N)
+        row, unit = t // 32 % (BLOCK_N // 16) * 16 + turn % 2 * 8 + t // 4 % 8, turn // 2 * 4 + t % 4
+        at = tl.minimum(first_n + row, N - 1) * row_bytes + span * SPAN_BYTES
+        if PTX:
+            if STEPS == 1 or within == 0:
+                buffer = await_copy(span, PITCH, BLOCK_N)
+                start_copy(raw, first_n, span + 1, N, row_bytes, stop_bytes, SPAN_BYTES, ALIGNED, PITCH, BLOCK_N)
+            source, first = (buffer & ~15) + row * PITCH + (0 if ALIGNED else at & 15), tl.zeros_like(t)
+        else:
+            source, first = raw, at // (SPAN_BYTES * BLOCK // SPAN)
+        units = unit_weights(source, first, within * (BLOCK_K // 16) + unit, table, DECODE, PLAIN, False)
+
         weights = tl.reshape(units.to(x.dtype.element_ty), (BLOCK_K // 64, 2, BLOCK_N // 16, 8, 4, 8, 2))
         weights = tl.reshape(tl.permute(weights, (2, 1, 3, 0, 5, 4, 6)), (BLOCK_N, BLOCK_K))
         if OVERLAP:
