@@ -45,8 +45,8 @@ def int8_gemm_kernel(
     m_tiles, n_tiles = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     await_inputs(CHAINED)
     tl.assume(width >= BLOCK_K)
-    # Flattened, the next tile loads during the epilogue. A LoRA needs that shared memory for its own tiles.
-    for tile in tl.range(tl.program_id(0), m_tiles * n_tiles, tl.num_programs(0), flatten=TMA and low is None):
+    # Flattened, the next tile loads during the epilogue. A LoRA's tiles or a plain store need that shared memory.
+    for tile in tl.range(tl.program_id(0), m_tiles * n_tiles, tl.num_programs(0), flatten=TMA_STORE and low is None):
         band, within = tile // (n_tiles * BAND) * BAND, tile % (n_tiles * BAND)
         height = tl.minimum(m_tiles - band, BAND)
         first_m, first_n = (band + within % height) * BLOCK_M, within // height * BLOCK_N
@@ -77,10 +77,10 @@ def int8_gemm_kernel(
 
 
 @functools.cache
-def _gemm(plan: Int8Plan, tma_store: bool, wide_output: bool) -> Launch:
+def _gemm(plan: Int8Plan, tma_store: bool) -> Launch:
     return Launch(
         int8_gemm_kernel, BLOCK_M=plan.block_m, BLOCK_N=plan.block_n, BLOCK_K=plan.block_k, TMA=plan.tma,
-        TMA_STORE=tma_store, num_warps=plan.warps, num_stages=min(plan.stages, 3) if wide_output else plan.stages,
+        TMA_STORE=tma_store, num_warps=plan.warps, num_stages=plan.stages,
     )  # fmt: skip
 
 
@@ -106,9 +106,7 @@ def multiply(
         ]
         programs = min(programs, multiprocessors(out.device))
     rank = 0 if up is None else up.shape[1]
-    _gemm(plan, tma_store, wide)(
-        (programs, 1), target, squares, *operands, sizes, bias, low, up, m, n, width, rank, stride
-    )
+    _gemm(plan, tma_store)((programs, 1), target, squares, *operands, sizes, bias, low, up, m, n, width, rank, stride)
     return squares
 
 

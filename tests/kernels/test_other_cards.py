@@ -67,3 +67,20 @@ def test_what_turing_and_rocm_are_left_with_compiles(target, tmp_path):
     done = run_python(tmp_path, "-c", WITHOUT_TENSOR_CORES, ROOT / "tests/support/compile_for.py", target)
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stdout.split() == ["decode_kernel", "gemv_kernel", "quantise_kernel"]
+
+
+FLOAT32_OUTPUT = """
+import runpy, sys, torch
+tools = runpy.run_path(sys.argv[1])
+compiled = tools["compile_instead_of_launching"](90)
+from comfy_sear.fused.int8_triton import multiply
+codes, sizes = torch.empty(320, 4096, dtype=torch.int8), torch.empty(320, 2)
+multiply(tools["linear"].INT8_PLANS["triton.int8_tma"], torch.empty(64, 256), codes, sizes, None, None, None)
+print(compiled[0].metadata.shared)
+"""
+
+
+def test_the_int8_gemm_fits_with_the_float32_output_that_the_benchmark_checks(tmp_path):
+    done = run_python(tmp_path, "-c", FLOAT32_OUTPUT, ROOT / "tests/support/compile_for.py")
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert int(done.stdout) <= SHARED_KB[90] << 10
