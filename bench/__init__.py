@@ -1,15 +1,20 @@
 """The benchmark. Each suite is a module whose `run(job)` yields rows, having checked each result before timing it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-SUITES = ("flux", "h3", "encoder", "linear", "prefill", "kernels")
+SUITES = ("flux", "dit", "vae", "encoder", "linear", "prefill", "kernels")
+VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the prefill suite covers."""
+    """What the prefill suite covers, and then the vae suite."""
 
     types: tuple[str, ...] = ("Q4_K", "Q5_K", "Q6_K", "Q8_0")
     shapes: tuple[tuple[int, int], ...] = ((9216, 2560), (2560, 9216), (8192, 2560), (4096, 2560), (2560, 4096))
     tokens: tuple[int, ...] = (23, 64, 128, 300, 512)
     samples: int = 5
+    families: tuple[str, ...] = VAE_FAMILIES
+    file: Path | None = None  # a VAE to measure in place of those
+    size: tuple[int, int, int] | None = None  # frames, height and width, in place of each family's own

@@ -44,7 +44,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     home = measure.roomy(job.device, 32 * measure.GIB)
     with home:
         dense = comfy.sd.load_text_encoder_state_dicts(
-            [weights.blanks(file, torch.bfloat16, job.device)],
+            [weights.blanks(weights.shapes_of(file), torch.bfloat16, job.device)],
             clip_type=comfy.sd.CLIPType.FLUX2,
             model_options={**options, "initial_device": home, "offload_device": home},
         )

@@ -2,14 +2,11 @@
 
 import contextlib
 import functools
-import itertools
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-import comfy.sample
 import comfy.sd
 import torch
 
@@ -19,50 +16,18 @@ from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import diffusion
 from . import measure, models, weights
+from .sampling import Sampler, dense_model, in_float32
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
 MAX_EXTRA_GIB = 1.0
 LORAS, RANK = 4, 32
-TIMED_STEPS, ROUNDS = 4, 3
-
-
-class _Sampler:
-    """Euler steps without CFG through the function behind KSampler: 512 text tokens, one image."""
-
-    def __init__(self, pixels: int, text_width: int) -> None:
-        self._noise = weights.random_dense("noise", (1, 16, pixels // 8, pixels // 8)) * 5
-        text, pooled = weights.random_dense("text", (1, 512, text_width)), weights.random_dense("pooled", (1, 768))
-        # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, and hide any fault.
-        self._prompt = [[text, {"pooled_output": pooled, "guidance": 4.0}]]
-
-    def sample(self, model: Any, steps: int = 1, callback: Any = None) -> torch.Tensor:
-        latent: torch.Tensor = comfy.sample.sample(
-            model, self._noise, steps, 1.0, "euler", "simple", self._prompt, self._prompt,
-            torch.zeros_like(self._noise), callback=callback, disable_pbar=True, seed=0,
-        )  # fmt: skip
-        return latent
-
-    def step_ms(self, model: Any) -> float:
-        ends: list[float] = []
-        self.sample(model, TIMED_STEPS + 1, lambda *_: ends.append(measure.now()))
-        return statistics.median(end - start for start, end in itertools.pairwise(ends))
+ROUNDS = 3
 
 
 def _dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
     """Stock ComfyUI's model on the file's decoded values."""
-    blanks = weights.blanks(file, dtype, device)
-    home = measure.roomy(device, 2 * dtype.itemsize * sum(blank.numel() for blank in blanks.values()))
-    with home:
-        twin = comfy.sd.load_diffusion_model_state_dict(blanks, {"dtype": dtype, "offload_device": home})
-    weights.fill(twin.model.diffusion_model, file, device)
-    return twin
-
-
-def _in_float32(model: Any) -> Any:
-    exact = model.clone()
-    exact.set_model_compute_dtype(torch.float32)
-    return exact
+    return dense_model(weights.shapes_of(file), functools.partial(weights.decoded, file, device), dtype, device)
 
 
 def _adapted(model: Any, loras: list[dict[str, torch.Tensor]]) -> Any:
@@ -81,17 +46,18 @@ class _Suite:
         self._dense = _dense_twin(self._file, job.device, self._dtype)
         self._theirs = job.incumbent and job.incumbent.diffusion_model(path)
 
-    def _sampler(self, pixels: int) -> _Sampler:
-        return _Sampler(pixels // 16 if self._job.miniature else pixels, self._file.tensors["txt_in.weight"].shape[1])
+    def _sampler(self, pixels: int) -> Sampler:
+        side = pixels // (128 if self._job.miniature else 8)
+        return Sampler((1, 16, side, side), self._file.tensors["txt_in.weight"].shape[1])
 
-    def _peak(self, sampler: _Sampler, model: Any) -> tuple[torch.Tensor, float | None]:
+    def _peak(self, sampler: Sampler, model: Any) -> tuple[torch.Tensor, float | None]:
         """Of weights and activations: what the model holds on the card, and the most that sampling adds."""
         comfy.model_management.load_models_gpu([model])
         result, added = measure.with_peak(lambda: sampler.sample(model))
         return result, None if added is None else added + model.loaded_size() / measure.GIB
 
     def _checked(
-        self, work: str, sampler: _Sampler, model: Any, precision: str, stock: torch.Tensor, reference: torch.Tensor
+        self, work: str, sampler: Sampler, model: Any, precision: str, stock: torch.Tensor, reference: torch.Tensor
     ) -> measure.Row:
         DISPATCHER.forget()
         result, first_peak = self._peak(sampler, model)
@@ -100,7 +66,7 @@ class _Suite:
         return measure.Row(work, "", 0, 0, *errors, peak, first_run_peak_gib=first_peak, ops=ops)
 
     def _incumbent_ms(
-        self, sampler: _Sampler, loras: list[dict[str, torch.Tensor]], reference: torch.Tensor
+        self, sampler: Sampler, loras: list[dict[str, torch.Tensor]], reference: torch.Tensor
     ) -> float | None:
         if self._theirs is None:
             return None
@@ -110,7 +76,7 @@ class _Suite:
 
     def against_dense(self, pixels: int) -> Iterator[measure.Row]:
         sampler = self._sampler(pixels)
-        reference = sampler.sample(_in_float32(self._dense))
+        reference = sampler.sample(in_float32(self._dense))
         stock, dense_peak = self._peak(sampler, self._dense)
         rows = {}
         for precision, model in self._ours.items():
@@ -128,12 +94,12 @@ class _Suite:
             yield row
 
     def with_loras(self) -> Iterator[measure.Row]:
-        sampler, shapes = self._sampler(1024), {name: info.shape for name, info in self._file.tensors.items()}
+        sampler, shapes = self._sampler(1024), weights.shapes_of(self._file)
         loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=self._job.device) for i in range(LORAS)]
         merged = _adapted(self._dense, loras)
         stock = sampler.sample(merged)
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
-        reference = sampler.sample(_in_float32(_adapted(self._ours["strict"], loras)))
+        reference = sampler.sample(in_float32(_adapted(self._ours["strict"], loras)))
         theirs = self._incumbent_ms(sampler, loras, reference)
         for precision, plain in self._ours.items():
             adapted, work = (

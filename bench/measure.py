@@ -166,6 +166,13 @@ def ops_used(device: torch.device) -> list[dict[str, Any]]:
     return ops
 
 
+def require_fused(work: str, device: torch.device) -> None:
+    """A block that ran unchanged passes any check, and its time says nothing about Sear."""
+    for block in DISPATCHER.report(device)["blocks"]:
+        if block["status"] != "fused":
+            raise WrongResult(f"{work}: {block['block'] or block['model']} was not fused: {block['reason']}")
+
+
 def verified_errors(ops: list[dict[str, Any]]) -> tuple[float | None, float | None]:
     """The largest errors that the dispatcher measured on these: of the kernels that it chose, and of torch's."""
 

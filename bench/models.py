@@ -1,21 +1,16 @@
 """ComfyUI's own model classes with random weights, at full and miniature size."""
 
-import functools
 from typing import Any
-from unittest import mock
 
 import comfy.ldm.flux.model
 import comfy.ldm.minimax.model
-import comfy.ldm.minimax.vae
 import comfy.ldm.wan.model
-import comfy.memory_management
 import comfy.ops
-import comfy.sd
 import comfy.text_encoders.llama
 import comfy.text_encoders.t5
 import torch
 
-from .weights import CPU, Shapes, random_dense
+from .weights import Shapes
 
 MINIATURE_TEXT_WIDTH = 512
 
@@ -39,8 +34,10 @@ def flux(miniature: bool) -> Shapes:
     )  # fmt: skip
 
 
-def miniature_wan() -> Shapes:
-    return _shapes(comfy.ldm.wan.model.WanModel, dim=256, ffn_dim=512, num_heads=2, num_layers=2)
+def wan(miniature: bool) -> Shapes:
+    """Wan 2.1 14B, text to video."""
+    width, hidden, layers = (256, 512, 2) if miniature else (5120, 13824, 40)
+    return _shapes(comfy.ldm.wan.model.WanModel, dim=width, ffn_dim=hidden, num_heads=width // 128, num_layers=layers)
 
 
 def miniature_h3() -> Shapes:
@@ -62,26 +59,3 @@ def miniature_t5(layers: int = 2) -> Shapes:
 def qwen3(sizes: dict[str, Any]) -> Shapes:
     """Qwen3-8B, with any of its config overridden."""
     return _shapes(comfy.text_encoders.llama.Qwen3_8B, sizes)
-
-
-def h3_vae(miniature: bool, dtype: torch.dtype | None = None, device: torch.device = CPU) -> Any:
-    """A stock `comfy.sd.VAE`. It is built on `device`, and its weights are exact in float16, whatever `dtype` is."""
-    stock = comfy.ldm.minimax.vae
-    model_class, decoder_class = stock.MiniMaxH3VideoVAE, stock.ViT3DDecoder
-    if miniature:
-        model_class = functools.partial(model_class, ch=64, ch_mult=(1, 1, 2, 2, 2, 2), num_res_blocks=1)
-        decoder_class = functools.partial(decoder_class, num_layers=2, heads=2)
-    # The host's loader has this VAE's size fixed, so it is handed the same classes with other arguments.
-    with mock.patch.multiple(stock, MiniMaxH3VideoVAE=model_class, ViT3DDecoder=decoder_class):
-        # Under dynamic VRAM the host's linear layers have no weights until they are loaded.
-        with torch.device("meta"), mock.patch.object(comfy.memory_management, "aimdo_enabled", False):
-            template = model_class()
-        weights = {
-            name: random_dense(name, tuple(tensor.shape), device).half()
-            for name, tensor in template.state_dict().items()
-        }
-        weights.update(
-            latents_mean=torch.tensor(stock.LATENTS_MEAN).half(), latents_std=torch.tensor(stock.LATENTS_STD).half()
-        )
-        with device:
-            return comfy.sd.VAE(sd=weights, dtype=dtype)

@@ -56,7 +56,8 @@ def run(
         versions = {name: backend["version"] for name, backend in report["backends"].items()}
         versions.update(cudnn=report["backends"]["torch"]["cudnn"], comfyui=comfyui_version.__version__)
         print(report["device"]["name"], *(f"{name} {version}" for name, version in versions.items()), sep=", ")
-        print(f"Random weights{' at miniature size' * miniature}; strict unless named. Pairs are ours / baseline.")
+        source = f"Random weights{' at miniature size' * miniature}" if sweep.file is None else sweep.file.name
+        print(f"{source}; strict unless named. Pairs are ours / baseline.")
         print(_COLUMNS.format("work", "ours ms", "base ms", "ratio", "error", "peak GiB", "H100 target", "calls"))
 
         rows: list[dict[str, Any]] = []

@@ -25,8 +25,10 @@ def _generator(name: str, device: torch.device) -> torch.Generator:
 def random_dense(name: str, shape: tuple[int, ...], device: torch.device = CPU) -> Tensor:
     """Values that keep activations near 1. Norm scales and biases are random too, so that none can be ignored."""
     noise = torch.randn(shape, generator=_generator(name, device), device=device)
-    if name.endswith((".weight", ".scale")):
-        return noise / math.sqrt(math.prod(shape[1:])) if len(shape) > 1 else 1 + 0.2 * noise
+    if name.endswith(".weight") and len(shape) > 1:
+        return noise / math.sqrt(math.prod(shape[1:]))
+    if name.endswith((".weight", ".scale", ".gamma", "running_var", "std-of-means")):
+        return 1 + 0.2 * noise
     return 0.2 * noise
 
 
@@ -89,15 +91,24 @@ def write_gguf(
     return path
 
 
-def blanks(file: GGUFFile, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-    """A state dict of the file's shapes that takes no memory: for building a dense model, which `fill` then fills."""
-    return {name: torch.zeros((), dtype=dtype, device=device).expand(info.shape) for name, info in file.tensors.items()}
+def shapes_of(file: GGUFFile) -> Shapes:
+    return {name: info.shape for name, info in file.tensors.items()}
+
+
+def blanks(shapes: Shapes, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """A state dict that takes no memory: for building a dense model, which is then filled."""
+    return {name: torch.zeros((), dtype=dtype, device=device).expand(shape) for name, shape in shapes.items()}
+
+
+def decoded(file: GGUFFile, device: torch.device, name: str) -> Tensor:
+    info = file.tensors[name]
+    return dequantize(file.raw(name).to(device), info.type.name, info.shape, torch.float32)
 
 
 def fill(model: torch.nn.Module, file: GGUFFile, device: torch.device) -> None:
     own = model.state_dict()
-    for name, info in file.tensors.items():
-        own[name].copy_(dequantize(file.raw(name).to(device), info.type.name, info.shape, torch.float32))
+    for name in file.tensors:
+        own[name].copy_(decoded(file, device, name))
 
 
 def random_lora(

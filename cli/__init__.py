@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..bench import SUITES, Sweep
+from ..bench import SUITES, VAE_FAMILIES, Sweep
 
 MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 
@@ -14,6 +14,10 @@ MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 def _bench(options: argparse.Namespace) -> int:
     if options.json is not None and (options.json.is_dir() or not options.json.parent.is_dir()):
         return _fail(f"cannot write {options.json}: give --json a file in a folder that exists")
+    if options.file is not None and options.suite != "vae":
+        return _fail("--file is for the vae suite: run `comfy-sear bench vae --file PATH`")
+    if options.file is not None and not options.file.is_file():
+        return _fail(f"cannot read {options.file}: give --file a GGUF or safetensors VAE")
     from ..host.locate import require_comfyui
 
     try:
@@ -24,7 +28,7 @@ def _bench(options: argparse.Namespace) -> int:
     import torch
 
     from ..bench import incumbent, measure, runner
-    from ..gguf import BLOCK_TYPES
+    from ..gguf import BLOCK_TYPES, ModelFileError
 
     if not (options.miniature or torch.cuda.is_available()):
         return _fail("the benchmark needs a CUDA GPU, and torch sees none; --miniature runs it on the CPU")
@@ -35,7 +39,7 @@ def _bench(options: argparse.Namespace) -> int:
     try:
         suites = SUITES if options.suite == "all" else [options.suite]
         runner.run(suites, options.json, options.miniature, sweep, options.incumbent)
-    except incumbent.Unusable as error:
+    except (incumbent.Unusable, ModelFileError) as error:
         return _fail(str(error))
     except measure.WrongResult as error:
         return _fail(f"wrong result in {error}")
@@ -53,6 +57,15 @@ def _shape(text: str) -> tuple[int, int]:
     if not k.isdecimal() or int(k) % 256:
         raise argparse.ArgumentTypeError(f"{text!r} is not NxK with K a multiple of 256")
     return _positive(n), _positive(k)
+
+
+def _size(text: str) -> tuple[int, ...]:
+    if text.count("x") != 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH")
+    size = tuple(map(_positive, text.split("x")))
+    if min(size[1:]) < 64:
+        raise argparse.ArgumentTypeError(f"{text!r} is smaller than 64 x 64, which not every VAE takes")
+    return size
 
 
 def _fail(message: str) -> int:
@@ -73,6 +86,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     sweep.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="weight shapes")
     sweep.add_argument("--tokens", nargs="+", type=_positive, metavar="M", help="rows of activations")
     sweep.add_argument("--samples", type=_positive, metavar="COUNT", help="timings that each median is of")
+    vae = bench.add_argument_group("the vae suite")
+    source = vae.add_mutually_exclusive_group()
+    source.add_argument("--families", nargs="+", choices=VAE_FAMILIES, metavar="NAME", help="%(choices)s")
+    source.add_argument("--file", type=Path, metavar="PATH", help="your own VAE, in place of random ones")
+    vae.add_argument("--size", type=_size, metavar="FxHxW", help="frames, height and width of the clip")
     bench.set_defaults(command=_bench)
     options = parser.parse_args(argv)
     status: int = options.command(options)

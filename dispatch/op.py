@@ -60,7 +60,7 @@ class Probe:
     """A float64 reference for sampled [rows, columns] of the output, and the way to take that sample."""
 
     reference: torch.Tensor
-    sample: Callable[..., torch.Tensor]  # takes the result, or the arguments that the op overwrites
+    sample: Callable[..., torch.Tensor]  # takes the results, or the arguments that the op overwrites
 
 
 @dataclass(frozen=True, eq=False)

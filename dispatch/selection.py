@@ -44,7 +44,8 @@ class Selection:
         self._op, self._args, self._traits, self._hooks = op, args, traits, hooks
         self._verdicts: dict[str, Verdict] = {}
         self._budget = hooks.scratch_budget(args[0].device) - flush_bytes(args[0].device)
-        self._budget -= sum(_span(args[i]) * args[i].element_size() for i in op.overwrites)
+        self._overwritten = [i for i in op.overwrites if args[i] is not None]
+        self._budget -= sum(_span(args[i]) * args[i].element_size() for i in self._overwritten)
 
     def run(
         self, challengers: Sequence[Candidate], backend: str, open_clock: OpenClock | None
@@ -104,7 +105,7 @@ class Selection:
         def check() -> policy.Error | None:
             args = self._working_args()
             result = candidate.run(*args)
-            outputs = [args[i] for i in self._op.overwrites] or [result]
+            outputs = [args[i] for i in self._overwritten] or (result if isinstance(result, list) else [result])
             if not all(map(_finite, outputs)):
                 self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", "its result is not finite")
                 return None
@@ -145,7 +146,7 @@ class Selection:
             return compare({candidate.name: guarded_timer(candidate) for candidate in field})
 
     def _working_args(self) -> list[Any]:
-        return [_twin(arg) if i in self._op.overwrites else arg for i, arg in enumerate(self._args)]
+        return [_twin(arg) if i in self._overwritten else arg for i, arg in enumerate(self._args)]
 
     def _attempt(self, candidate: Candidate, action: Callable[[], T]) -> T | None:
         self._hooks.check_cancel()

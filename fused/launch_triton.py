@@ -90,7 +90,7 @@ class Launch:
         self._variants: dict[tuple[Any, ...], _Variant] = {}
 
     def __call__(self, grid: tuple[int, int], *args: Any) -> None:
-        """Arguments are tensors on the current device, tensor descriptors, integers or None."""
+        """Arguments are tensors on the current device, tensor descriptors, numbers or None."""
         if not PTX.value:  # ROCm specialises on more than the key below, and the interpreter compiles nothing
             self._kernel[grid](*args, **self._constants, CHAINED=False)
             return
@@ -99,8 +99,8 @@ class Launch:
         for arg in args:
             if type(arg) is int:
                 key += (arg == 1, arg & 15 == 0, arg >> 31)
-            elif arg is None:
-                key.append(None)
+            elif arg is None or type(arg) is float:
+                key.append(type(arg))
             elif isinstance(arg, Tensor):
                 tensor, arg = arg, arg.data_ptr()
                 key += (tensor.dtype, arg & 15 == 0)

@@ -1,97 +1,93 @@
-"""Per-frame group norm + SiLU + causal padding: two reads of x and one write. See norm_pad.py for the contract.
+"""Norm + SiLU + upsampling + padding in one write. See norm_pad.py for the contract.
 
-1. `moments_kernel` reduces each chunk of a frame's pixels to a mean and a sum of squared deviations per channel.
+`apply_kernel` walks the padded output and fetches each pixel from its source, which is all that an RMS norm needs.
+A group norm reads x once before that. Its domain is a frame or a clip:
+1. `moments_kernel` reduces each chunk of a domain's pixels to a mean and a sum of squared deviations per channel.
    It sums offsets from the chunk's first pixel, so a mean that dwarfs the spread does not cancel.
 2. `statistics_kernel` merges a group's chunks and channels, in a fixed order.
-3. `apply_kernel` walks the padded output and fetches each pixel from its mirror image.
 
 Arithmetic is float32, rounded once on the store. Sizes are not specialised: a new resolution compiles nothing.
 """
 
-from collections.abc import Sequence
+import functools
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .norm_pad import empty_output
+from .launch_triton import Launch, await_inputs, multiprocessors
+from .layout import channels_last
+from .norm_pad import BORDERS, GROUP_NORMS, NormPad
 
-# Elements that a program holds at once. On an H100, 128 channels of 17x256x256 take 337 us, and 383 with half this.
-TILE = 4096
-CHUNK_PIXELS = 512
-TILES_PER_PROGRAM = 4
+TILE, WARPS, TILES_PER_PROGRAM = 4096, 4, 4  # a tile is the elements that a program holds at once
+MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_PER_SM = 4096, 4, 16
+GROUP_BLOCK = 128
 
 
-@triton.jit(do_not_specialize=["T", "W", "pixels", "chunks"])
+@triton.jit(do_not_specialize=["pixels", "chunk", "chunks"])
 def moments_kernel(
     x: tl.tensor,
     moments: tl.tensor,
     C: tl.tensor,
-    T: tl.tensor,
-    W: tl.tensor,
     pixels: tl.tensor,
+    chunk: tl.tensor,
     chunks: tl.tensor,
-    stride_b: tl.tensor,
-    stride_c: tl.tensor,
-    stride_t: tl.tensor,
-    stride_h: tl.tensor,
-    stride_w: tl.tensor,
-    CHUNK: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    slot = tl.program_id(0)
-    frame, first = (slot // chunks).to(tl.int64), slot % chunks * CHUNK
-    count = tl.minimum(pixels - first, CHUNK)
-    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)
-    x += frame // T * stride_b + frame % T * stride_t + c[None, :].to(tl.int64) * stride_c
-    valid = c[None, :] < C
+    # Backwards: x's end was written last and is still in L2, and its start is then there for the next pass.
+    program, c_tiles = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(C, BLOCK_C)
+    slot, c = program // c_tiles, program % c_tiles * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    first = slot % chunks * chunk
+    count, valid = tl.minimum(pixels - first, chunk), c < C
+    x += ((slot // chunks).to(tl.int64) * pixels + first) * C + c
+    await_inputs(CHAINED)
 
-    origin = (first // W).to(tl.int64) * stride_h + (first % W).to(tl.int64) * stride_w
-    pivot = tl.load(x + origin, mask=valid, other=0).to(tl.float32)
+    pivot = tl.load(x, mask=valid, other=0).to(tl.float32)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for start in range(0, count, BLOCK_P):
         i = start + tl.arange(0, BLOCK_P)[:, None]
         # Rows past the end read the pivot, and so add nothing.
-        p = first + tl.where(i < count, i, 0)
-        at = (p // W).to(tl.int64) * stride_h + (p % W).to(tl.int64) * stride_w
-        offset = tl.load(x + at, mask=valid, other=0).to(tl.float32) - pivot
+        offset = tl.load(x + tl.where(i < count, i, 0) * C, mask=valid, other=0).to(tl.float32) - pivot
         total += offset
         squares += offset * offset
 
     shift = tl.sum(total, 0, keep_dims=True) / count
-    moments += slot.to(tl.int64) * 2 * C + c[None, :]
+    moments += slot.to(tl.int64) * 2 * C + c
     tl.store(moments, pivot + shift, mask=valid)
     tl.store(moments + C, tl.sum(squares, 0, keep_dims=True) - shift * shift * count, mask=valid)
 
 
-@triton.jit(do_not_specialize=["C", "groups", "pixels", "chunks"])
+@triton.jit(do_not_specialize=["C", "groups", "pixels", "chunk", "chunks"])
 def statistics_kernel(
     moments: tl.tensor,
     statistics: tl.tensor,
     C: tl.tensor,
     groups: tl.tensor,
     pixels: tl.tensor,
+    chunk: tl.tensor,
     chunks: tl.tensor,
     eps: tl.tensor,
-    CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    frame, width = (tl.program_id(0) // groups).to(tl.int64), C // groups
+    domain, width = (tl.program_id(0) // groups).to(tl.int64), C // groups
     first = tl.program_id(0) % groups * width
-    moments += frame * chunks * 2 * C + first
+    moments += domain * chunks * 2 * C + first
     lanes = tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
 
     pivot = tl.load(moments)
     total = tl.zeros((BLOCK,), tl.float32)
     squares = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, chunks * width, BLOCK):
-        chunk, c = (start + lanes) // width, (start + lanes) % width
-        valid = chunk < chunks
-        count = tl.where(valid, tl.minimum(pixels - chunk * CHUNK, CHUNK), 0).to(tl.float32)
-        at = moments + chunk.to(tl.int64) * 2 * C + c
+        slot, c = (start + lanes) // width, (start + lanes) % width
+        valid = slot < chunks
+        count = tl.where(valid, tl.minimum(pixels - slot * chunk, chunk), 0).to(tl.float32)
+        at = moments + slot * 2 * C + c
         offset = tl.load(at, mask=valid, other=0) - pivot
         total += count * offset
         squares += count * offset * offset + tl.load(at + C, mask=valid, other=0)
@@ -99,97 +95,145 @@ def statistics_kernel(
     size = pixels.to(tl.float32) * width
     shift = tl.sum(total, 0) / size
     variance = tl.maximum(tl.sum(squares, 0) / size - shift * shift, 0.0)
-    statistics += frame * 2 * C + first
+    statistics += domain * 2 * C + first
     for start in range(0, width, BLOCK):
         tl.store(statistics + start + lanes, pivot + shift, mask=start + lanes < width)
         tl.store(statistics + C + start + lanes, 1.0 / tl.sqrt(variance + eps), mask=start + lanes < width)
 
 
 @triton.jit
-def _mirror(i: tl.tensor, size: tl.tensor) -> tl.tensor:
-    return (size - 1 - tl.abs(size - 1 - tl.abs(i))).to(tl.int64)
+def _source(i: tl.tensor, size: tl.tensor, border: tl.tensor, doubled: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where position `i` along an upsampled axis comes from, and whether it is anything but a border of zeros."""
+    last = (size << doubled) - 1
+    clamped = tl.minimum(tl.maximum(i, 0), last)
+    # `border` indexes BORDERS.
+    return tl.where(border == 1, 2 * clamped - i, clamped) >> doubled, (border != 0) | (clamped == i)
 
 
-@triton.jit(do_not_specialize=["T", "H", "W", "left", "top", "front", "out_w", "out_pixels", "tiles"])
+@triton.jit(
+    do_not_specialize=[
+        "T", "H", "W", "left", "top", "border", "in_time", "doubled", "dropped", "out_t", "out_h", "out_w", "span",
+        "per_frame", "per_clip",
+    ]
+)  # fmt: skip
 def apply_kernel(
     x: tl.tensor,
     statistics: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
     out: tl.tensor,
+    eps: tl.tensor,
     C: tl.tensor,
     T: tl.tensor,
     H: tl.tensor,
     W: tl.tensor,
     left: tl.tensor,
     top: tl.tensor,
-    front: tl.tensor,
+    border: tl.tensor,
+    in_time: tl.tensor,
+    doubled: tl.tensor,
+    dropped: tl.tensor,
+    out_t: tl.tensor,
+    out_h: tl.tensor,
     out_w: tl.tensor,
-    out_pixels: tl.tensor,
-    tiles: tl.tensor,
+    span: tl.tensor,
+    per_frame: tl.tensor,
+    per_clip: tl.tensor,
     stride_b: tl.tensor,
     stride_c: tl.tensor,
     stride_t: tl.tensor,
     stride_h: tl.tensor,
     stride_w: tl.tensor,
-    SPAN: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    RMS: tl.constexpr,
+    SILU: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    out_frame = tl.program_id(0) // tiles
-    b, t = (out_frame // (T + front)).to(tl.int64), (out_frame % (T + front) - front).to(tl.int64)
-    c = tl.program_id(1) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
-    # The zero frames in front read nothing, and their statistics are masked to zero.
-    real = (c < C) & (t >= 0)
-    x += b * stride_b + t * stride_t + c.to(tl.int64) * stride_c
-    out += out_frame.to(tl.int64) * out_pixels * C + c
-    if weight is not None:
-        statistics += (b * T + t) * 2 * C + c
-        mean = tl.load(statistics, mask=real, other=0)
-        gain = tl.load(statistics + C, mask=real, other=0) * tl.load(weight + c, mask=real, other=0).to(tl.float32)
-        if bias is not None:
-            shift = tl.load(bias + c, mask=real, other=0).to(tl.float32)
+    """A program writes up to `span` pixels of one row. The `per_*` flags are the statistics' and the vectors'."""
+    c_tiles, spans = tl.cdiv(C, BLOCK_C), tl.cdiv(out_w, span)
+    piece, c = tl.program_id(0) // c_tiles, tl.program_id(0) % c_tiles * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    row, first = piece // spans, piece % spans * span
+    b, t = row // (out_h * out_t), (row // out_h % out_t + dropped) // in_time
+    h, real_row = _source(row % out_h - top, H, border, doubled)
+    x += b.to(tl.int64) * stride_b + t.to(tl.int64) * stride_t + h.to(tl.int64) * stride_h + c.to(tl.int64) * stride_c
+    out += row.to(tl.int64) * out_w * C + c
+    valid = c < C
+    await_inputs(CHAINED)
 
-    first = tl.program_id(0) % tiles * SPAN
-    for start in range(first, tl.minimum(first + SPAN, out_pixels), BLOCK_P):
+    gain = 1.0
+    if scale is not None:
+        gain = tl.load(scale + b * per_clip * C + c, mask=valid, other=0).to(tl.float32)
+    if shift is not None:
+        offset = tl.load(shift + b * per_clip * C + c, mask=valid, other=0).to(tl.float32)
+    if statistics is not None:
+        statistics += tl.where(per_frame != 0, b * T + t, b) * 2 * C + c
+        mean = tl.load(statistics, mask=valid, other=0)
+        gain *= tl.load(statistics + C, mask=valid, other=0)
+
+    end = tl.minimum(first + span, out_w)
+    for start in range(first, end, BLOCK_P):
         p = start + tl.arange(0, BLOCK_P)[:, None]
-        at = _mirror(p // out_w - top, H) * stride_h + _mirror(p % out_w - left, W) * stride_w
-        y = tl.load(x + at, mask=(p < out_pixels) & real, other=0)
-        if weight is not None:
-            z = (y.to(tl.float32) - mean) * gain
-            if bias is not None:
-                z += shift
-            y = (z / (1.0 + tl.exp(-z))).to(y.dtype)
-        tl.store(out + p.to(tl.int64) * C, y, mask=(p < out_pixels) & (c < C))
+        w, real = _source(p - left, W, border, doubled)
+        y = tl.load(x + w.to(tl.int64) * stride_w, mask=(p < end) & valid, other=0)
+        z = y.to(tl.float32)
+        if RMS:
+            z *= tl.rsqrt(tl.sum(z * z, 1, keep_dims=True) / C + eps)
+        if statistics is not None:
+            z -= mean
+        z *= gain
+        if shift is not None:
+            z += offset
+        if SILU:
+            z /= 1.0 + tl.exp(-z)
+        tl.store(out + p * C, tl.where(real & real_row, z, 0.0).to(y.dtype), mask=(p < end) & valid)
 
 
-def _statistics(x: Tensor, groups: int, eps: float, block_c: int) -> Tensor:
-    """float32 [frames, 2, C]: for each channel, its group's mean and reciprocal deviation."""
-    b, c, t, h, w = x.shape
-    chunks = -(-h * w // CHUNK_PIXELS)
-    moments = torch.empty((b * t, chunks, 2, c), dtype=torch.float32, device=x.device)
-    statistics = torch.empty((b * t, 2, c), dtype=torch.float32, device=x.device)
-    moments_kernel[(b * t * chunks, -(-c // block_c))](
-        x, moments, c, t, w, h * w, chunks, *x.stride(), CHUNK_PIXELS, TILE // block_c, block_c
-    )
-    statistics_kernel[(b * t * groups,)](moments, statistics, c, groups, h * w, chunks, eps, CHUNK_PIXELS, 512)
+_STATISTICS = Launch(statistics_kernel, BLOCK=2048, num_warps=8)
+
+
+@functools.cache
+def _moments(block_p: int, block_c: int, warps: int) -> Launch:
+    return Launch(moments_kernel, BLOCK_P=block_p, BLOCK_C=block_c, num_warps=warps)
+
+
+@functools.cache
+def _apply(block_p: int, block_c: int, rms: bool, silu: bool, warps: int) -> Launch:
+    return Launch(apply_kernel, BLOCK_P=block_p, BLOCK_C=block_c, RMS=rms, SILU=silu, num_warps=warps)
+
+
+def _group_statistics(x: Tensor, domains: int, groups: int, eps: float, block_c: int) -> Tensor:
+    """float32 [domains, 2, C]: for each channel, its group's mean and reciprocal deviation."""
+    c, block_p = x.shape[1], min(MOMENTS_TILE // block_c, 256)
+    pixels, c_tiles = x.numel() // (domains * c), -(-c // block_c)
+    wanted = max(1, MOMENTS_PER_SM * multiprocessors(x.device) // (domains * c_tiles))
+    chunk = block_p * min(max(4, -(-pixels // (wanted * block_p))), 256)
+    chunks = -(-pixels // chunk)
+    moments = x.new_empty((domains, chunks, 2, c), dtype=torch.float32)
+    statistics = x.new_empty((domains, 2, c), dtype=torch.float32)
+    _moments(block_p, block_c, MOMENTS_WARPS)((domains * chunks * c_tiles, 1), x, moments, c, pixels, chunk, chunks)
+    _STATISTICS((domains * groups, 1), moments, statistics, c, groups, pixels, chunk, chunks, eps)
     return statistics
 
 
-def norm_pad(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, pad: Sequence[int]
-) -> Tensor:
-    b, c, t, h, w = x.shape
-    left, _, top, _, front = pad
-    block_c = min(128, 1 << (c - 1).bit_length())
-    block_p = min(TILE // block_c, 256)
-    statistics = None if weight is None else _statistics(x, groups, eps, block_c)
-    out = empty_output(x, pad)
-    out_h, out_w = out.shape[3:]
-    span = block_p * TILES_PER_PROGRAM
-    tiles = -(-out_h * out_w // span)
-    apply_kernel[(b * (t + front) * tiles, -(-c // block_c))](
-        x, statistics, weight, bias, out, c, t, h, w, left, top, front, out_w, out_h * out_w, tiles,
-        *x.stride(), span, block_p, block_c,
+def norm_pad(call: NormPad) -> Tensor:
+    """The factor in space is 1 or 2, and the scale and shift have one shape."""
+    x, (b, c, t, h, w), rms = call.x, call.x.shape, call.norm == "rms"
+    (left, _, top, _), (in_time, in_space, dropped) = call.pad, call.upsample
+    block_c = 1 << (c - 1).bit_length()
+    block_c = block_c if rms else min(block_c, GROUP_BLOCK)
+    block_p, statistics, per_frame = min(max(TILE // block_c, 1), 256), None, int(call.norm == "frame")
+    if call.norm in GROUP_NORMS:
+        x = channels_last(x)
+        statistics = _group_statistics(x, b * t if per_frame else b, call.groups, call.eps, block_c)
+    out = call.empty_output()
+    out_t, out_h, out_w = out.shape[2:]
+    spans = max(1, round(out_w / (block_p * TILES_PER_PROGRAM)))
+    span = -(-out_w // (spans * block_p)) * block_p
+    per_clip = int(any(vector is not None and vector.dim() == 2 for vector in (call.scale, call.shift)))
+    _apply(block_p, block_c, rms, call.silu, WARPS)(
+        (b * out_t * out_h * -(-out_w // span) * -(-c // block_c), 1), x, statistics, call.scale, call.shift, out,
+        call.eps, c, t, h, w, left, top, BORDERS.index(call.border), in_time, in_space - 1, dropped, out_t, out_h,
+        out_w, span, per_frame, per_clip, *x.stride(), 
     )  # fmt: skip
     return out

@@ -1,19 +1,44 @@
-"""Per-head RMSNorm, then split-half RoPE, in place on q and k, in torch.
+"""RMSNorm, then RoPE, in place on q and k, in torch."""
 
-q and k are [B, S, heads, D], usually views of one fused qkv. `table` is [B or 1, S, 1, P, 2, 2]: the 2x2
-rotation of each pair (i, i + P). Dimensions from 2P on are normalised and not rotated.
-"""
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def rms_rope_(q: Tensor, k: Tensor, table: Tensor, eps: float) -> None:
-    pairs = table.shape[3]
-    for x in (q, k):
+class RmsRope(NamedTuple):
+    """The op's arguments."""
+
+    q: Tensor  # [B, S, heads, D], often a view of one fused qkv
+    k: Tensor | None  # the same shape
+    table: Tensor | None  # [B or 1, S, heads or 1, P, 2, 2]: each pair's rotation. Dimensions from 2P on have none
+    q_scale: Tensor | None = None  # as wide as the norm
+    k_scale: Tensor | None = None
+    eps: float = 1e-6
+    across_heads: bool = False  # one norm over heads x D, not one a head
+    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + P)
+
+    def parts(self) -> list[tuple[Tensor, Tensor | None]]:
+        return [(x, scale) for x, scale in ((self.q, self.q_scale), (self.k, self.k_scale)) if x is not None]
+
+
+def halves(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Views of the first and the second member of each pair."""
+    if interleaved:
+        return x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2]
+    return x[..., :pairs], x[..., pairs : 2 * pairs]
+
+
+def rms_rope_(call: RmsRope) -> None:
+    table, pairs = call.table, 0 if call.table is None else call.table.shape[3]
+    for x, scale in call.parts():
+        rows = x.flatten(2) if call.across_heads else x
         # Autograd needs the norm's input as it was.
-        normed = F.rms_norm(x.clone() if x.requires_grad else x, x.shape[-1:], eps=eps)
-        first, second = normed[..., :pairs], normed[..., pairs : 2 * pairs]
-        x[..., :pairs] = table[..., 0, 0] * first + table[..., 0, 1] * second
-        x[..., pairs : 2 * pairs] = table[..., 1, 0] * first + table[..., 1, 1] * second
+        normed = F.rms_norm(rows.clone() if x.requires_grad else rows, rows.shape[-1:], scale, call.eps).view(x.shape)
         x[..., 2 * pairs :] = normed[..., 2 * pairs :]
+        if table is not None:
+            first, second = halves(normed, pairs, call.interleaved)
+            for i in (0, 1):
+                halves(x, pairs, call.interleaved)[i].copy_(
+                    (table[..., i, 0] * first).addcmul_(table[..., i, 1], second)
+                )

@@ -1,75 +1,139 @@
-"""RMSNorm + split-half RoPE in one read and one write of q and k. See rms_rope.py for the contract.
+"""RMSNorm + RoPE in one read and one write of q and k. See rms_rope.py for the contract.
 
-A program takes some heads of one token, so they share one row of the table. Each head is loaded as three
-pieces (the two rotated halves and the rest), which keeps loads contiguous for any rotary width.
+A program takes some heads of one token, or all if the norm spans them. Split-half heads are loaded as three pieces
+(the two rotated halves and the rest), which keeps loads contiguous for any rotary width.
 Arithmetic is float32, rounded once on the store.
 """
 
+import functools
+
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from .launch_triton import Launch, await_inputs
+from .rms_rope import RmsRope
+
+TILE, PER_THREAD = 4096, 32  # elements of q that a program takes if the norm allows, and that a thread holds
 
 
 @triton.jit
-def _transform(
-    x: tl.tensor,
-    present: tl.tensor,
-    table: tl.tensor,
-    eps: tl.tensor,
-    D: tl.constexpr,
-    PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    i = tl.arange(0, BLOCK)[None, :]
-    paired, unpaired = present & (i < PAIRS), present & (i < D - 2 * PAIRS)
-    first = tl.load(x + i, mask=paired, other=0).to(tl.float32)
-    second = tl.load(x + PAIRS + i, mask=paired, other=0).to(tl.float32)
-    rest = tl.load(x + 2 * PAIRS + i, mask=unpaired, other=0).to(tl.float32)
-    scale = 1.0 / tl.sqrt(tl.sum(first * first + second * second + rest * rest, 1, keep_dims=True) / D + eps)
-
-    pair = tl.arange(0, BLOCK)[None, :, None]
-    entries = tl.load(table + 4 * pair + tl.arange(0, 4), mask=pair < PAIRS, other=0).to(tl.float32)
-    of_first, of_second = tl.split(tl.reshape(entries, (1, BLOCK, 2, 2)))
+def _rotated(
+    first: tl.tensor, second: tl.tensor, table: tl.tensor, present: tl.tensor, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`table` and `present` are [heads or 1, 1]. Columns from PAIRS on stay as they are."""
+    entry = tl.arange(0, 4 * first.shape[1])[None, :]
+    entries = tl.load(table + entry, mask=present & (entry < 4 * PAIRS), other=0).to(tl.float32)
+    if first.shape[1] > PAIRS:
+        entries = tl.where(entry < 4 * PAIRS, entries, (entry % 4 % 3 == 0).to(tl.float32))
+    of_first, of_second = tl.split(tl.reshape(entries, (table.shape[0], first.shape[1], 2, 2)))
     m00, m10 = tl.split(of_first)
     m01, m11 = tl.split(of_second)
-    # Small tiles are replicated across warps; all must have read before any overwrites.
-    tl.debug_barrier()
-    tl.store(x + i, (m00 * first + m01 * second) * scale, mask=paired)
-    tl.store(x + PAIRS + i, (m10 * first + m11 * second) * scale, mask=paired)
-    tl.store(x + 2 * PAIRS + i, rest * scale, mask=unpaired)
+    return m00 * first + m01 * second, m10 * first + m11 * second
 
 
-@triton.jit(do_not_specialize=["S", "heads", "table_rows"])
+@triton.jit
+def _piece(
+    x: tl.tensor, scale: tl.tensor, i: tl.tensor, valid: tl.tensor, scale_at: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Some columns times their learned scale, and each head's sum of their squares before that."""
+    values = tl.load(x + i, mask=valid, other=0).to(tl.float32)
+    squares = tl.sum(values * values, 1, keep_dims=True)
+    if scale is not None:
+        values *= tl.load(scale + scale_at + i, mask=valid, other=0).to(tl.float32)
+    return values, squares
+
+
+@triton.jit(do_not_specialize=["S", "heads", "table_tokens"])
 def rms_rope_kernel(
     q: tl.tensor,
     k: tl.tensor,
     table: tl.tensor,
+    q_scale: tl.tensor,
+    k_scale: tl.tensor,
     eps: tl.tensor,
     S: tl.tensor,
     heads: tl.tensor,
+    table_tokens: tl.tensor,
     stride_b: tl.tensor,
     stride_s: tl.tensor,
     stride_h: tl.tensor,
-    table_rows: tl.tensor,
     D: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK: tl.constexpr,
+    ACROSS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    TABLE_PER_HEAD: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    b, s = (tl.program_id(0) // S).to(tl.int64), (tl.program_id(0) % S).to(tl.int64)
-    h = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    at = b * stride_b + s * stride_s + h.to(tl.int64) * stride_h
-    table += (tl.program_id(0) % table_rows).to(tl.int64) * (4 * PAIRS)
-    _transform(q + at, h < heads, table, eps, D, PAIRS, BLOCK)
-    _transform(k + at, h < heads, table, eps, D, PAIRS, BLOCK)
+    # A token's programs are neighbours, so its row of the table is fetched from memory once.
+    PARTS: tl.constexpr = 1 if k is None else 2
+    h_tiles, tile = tl.cdiv(heads, BLOCK_H), tl.program_id(0) // PARTS
+    token, h = tile // h_tiles, tile % h_tiles * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    x, scale = q, q_scale
+    if k is not None:  # noqa: SIM102 (the first is decided at compile time)
+        if tl.program_id(0) % 2 == 1:
+            x = k
+            if k_scale is not None:
+                scale = k_scale
+    x += (token // S).to(tl.int64) * stride_b + (token % S).to(tl.int64) * stride_s + h.to(tl.int64) * stride_h
+    i, present, scale_at = tl.arange(0, BLOCK)[None, :], h < heads, h * D if ACROSS else 0
+    await_inputs(CHAINED)
+
+    if INTERLEAVED:
+        whole, squares = _piece(x, scale, i, present & (i < D), scale_at)
+        first, second = tl.split(tl.reshape(whole, (BLOCK_H, BLOCK // 2, 2)))
+    else:
+        first, squares = _piece(x, scale, i, present & (i < PAIRS), scale_at)
+        second, more = _piece(x, scale, PAIRS + i, present & (i < PAIRS), scale_at)
+        squares += more
+        if D > 2 * PAIRS:
+            rest, more = _piece(x, scale, 2 * PAIRS + i, present & (i < D - 2 * PAIRS), scale_at)
+            squares += more
+    factor = tl.rsqrt((tl.sum(squares) / (heads * D) if ACROSS else squares / D) + eps)
+
+    if table is not None:
+        row = (token % table_tokens).to(tl.int64) + tl.zeros((1, 1), tl.int64)
+        if TABLE_PER_HEAD:
+            first, second = _rotated(first, second, table + (row * heads + h) * (4 * PAIRS), present, PAIRS)
+        else:
+            first, second = _rotated(first, second, table + row * (4 * PAIRS), row >= 0, PAIRS)
+    # Small tiles are replicated across warps; all must have read before any overwrites.
+    tl.debug_barrier()
+    if INTERLEAVED:
+        tl.store(x + i, tl.reshape(tl.join(first, second), (BLOCK_H, BLOCK)) * factor, mask=present & (i < D))
+    else:
+        tl.store(x + i, first * factor, mask=present & (i < PAIRS))
+        tl.store(x + PAIRS + i, second * factor, mask=present & (i < PAIRS))
+        if D > 2 * PAIRS:
+            tl.store(x + 2 * PAIRS + i, rest * factor, mask=present & (i < D - 2 * PAIRS))
 
 
-def rms_rope_(q: Tensor, k: Tensor, table: Tensor, eps: float) -> None:
-    """q and k share their shape and strides, and the last of those is 1."""
+def _ceiling(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@functools.cache
+def _launch(heads: int, d: int, pairs: int, across: bool, interleaved: bool, per_head: bool) -> tuple[Launch, int]:
+    """Also gives the number of programs for one token of q."""
+    block = max(_ceiling(d), 2) if interleaved else _ceiling(max(pairs, d - 2 * pairs))
+    # The largest power of two that divides the heads leaves no lane idle.
+    block_h = _ceiling(heads) if across else min(max(heads & -heads, 8), max(1, TILE // _ceiling(d)))
+    warps = min(max(block_h * _ceiling(d) // (32 * PER_THREAD), 1), 16)
+    launch = Launch(
+        rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=across, INTERLEAVED=interleaved,
+        TABLE_PER_HEAD=per_head, num_warps=warps,
+    )  # fmt: skip
+    return launch, -(-heads // block_h)
+
+
+def rms_rope_(call: RmsRope) -> None:
+    """q and k share their strides, of which the last is 1, and both have a scale or neither."""
+    q, k, table = call[:3]
     b, s, heads, d = q.shape
-    pairs = table.shape[3]
-    block = 1 << (max(pairs, d - 2 * pairs) - 1).bit_length()
-    block_h = max(1, 1024 // block)
-    rms_rope_kernel[(b * s, -(-heads // block_h))](
-        q, k, table.contiguous(), eps, s, heads, *q.stride()[:3], len(table) * s, d, pairs, block_h, block
-    )
+    table_batch, _, table_heads, pairs = (1, s, 1, 0) if table is None else table.shape[:4]
+    launch, programs = _launch(heads, d, pairs, call.across_heads, call.interleaved or not pairs, table_heads > 1)
+    launch(
+        (b * s * programs * (1 if k is None else 2), 1), q, k, None if table is None else table.contiguous(),
+        call.q_scale, call.k_scale, call.eps, s, heads, table_batch * s, *q.stride()[:3],
+    )  # fmt: skip

@@ -1,47 +1,75 @@
 """Replaces methods of a model's blocks, usually `forward`, through its patcher, where that is known to be safe.
 
-Clones of a patcher share one module tree, on which the patches of the last one loaded stay in place. So a
-replacement acts only inside `fused_run`, and code that reaches the modules any other way gets stock behaviour.
+Clones of a patcher share one module tree, on which the patches of the last one loaded stay in place. Other nodes reach
+a VAE's modules without loading it, so its replacements are *scoped*: they act only inside `fused_run`.
 """
 
 import contextlib
-import inspect
+import copy
+import importlib
+import pkgutil
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import comfy.ops
 import torch
 from comfy.patcher_extension import CallbacksMP
+from torch import Tensor
 
 from ..dispatch import DISPATCHER
 from ..dispatch.records import BlockNote
+from . import objections
+from .objections import Ours, Replacement
 
 _run_state: ContextVar[dict[Any, Any] | None] = ContextVar("sear_run_state", default=None)
 
 
-@dataclass(frozen=True)
-class Replacement:
-    path: str  # of the block; empty for the model itself
-    expected: type  # the block's exact class
-    function: Callable[..., Any]  # takes the block, then the same parameters as the method that it replaces
-    bypassed: tuple[str, ...] = ()  # children whose own forward it never calls
-    method: str = "forward"
-
-
-class _Patch:
-    def __init__(self, block: torch.nn.Module, replacement: Replacement) -> None:
+class _Patch(Ours):
+    def __init__(self, block: torch.nn.Module, replacement: Replacement, family: str, scoped: bool) -> None:
         # Weak, because the patch is stored on the block: a cycle would hold its VRAM until the next collection.
-        self._block, self.replacement = weakref.ref(block), replacement
+        self._block, self.replacement, self._family, self._scoped = weakref.ref(block), replacement, family, scoped
+        self._active = False
+
+    def moved_to(self, block: Any) -> "_Patch":
+        return _Patch(block, self.replacement, self._family, self._scoped)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
+        return self.moved_to(copy.deepcopy(self._block(), memo))
+
+    def review(self) -> bool:
+        block = self._block()
+        assert block is not None
+        reason = objections.to_running(block, self.replacement)
+        _note(self._family, self.replacement, reason)
+        self._active = reason is None
+        return self._active
+
+    def _applies(self) -> bool:
+        if not self._scoped:
+            return self._active and not torch.is_grad_enabled()
+        state = _run_state.get()
+        if state is not None and self not in state:
+            state[self] = self.review()
+        return state is not None and state[self]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block()
-        if _run_state.get() is None:
+        if not self._applies():
             return getattr(type(block), self.replacement.method)(block, *args, **kwargs)
-        comfy.ops.run_every_op()  # Cancel; the host checks for it in the layers that we bypass
         return self.replacement.function(block, *args, **kwargs)
+
+
+class StandIn:
+    """A block with some attributes swapped, on which the host's own method can run."""
+
+    def __init__(self, block: Any, **swapped: Any) -> None:
+        self.__dict__.update(swapped, _block=block)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
 
 
 @contextlib.contextmanager
@@ -56,13 +84,14 @@ def fused_run() -> Iterator[None]:
 def run_state() -> dict[Any, Any]:
     """Room for what a replacement keeps during one encode or decode, and no longer."""
     state = _run_state.get()
-    assert state is not None, "replacements only run inside fused_run"
+    assert state is not None, "scoped replacements only run inside fused_run"
     return state
 
 
 @contextlib.contextmanager
-def parameters(layer: torch.nn.Module, x: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
+def parameters(layer: torch.nn.Module, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
     """A layer's weight and bias, ready for `x`. Under dynamic VRAM, `layer.weight` itself stays on the CPU."""
+    comfy.ops.run_every_op()  # Cancel; the host checks for it in the layers that we bypass
     weight, bias, lease = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
     try:
         yield weight, bias
@@ -70,60 +99,50 @@ def parameters(layer: torch.nn.Module, x: torch.Tensor) -> Iterator[tuple[torch.
         comfy.ops.uncast_bias_weight(layer, weight, bias, lease)
 
 
+def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """A norm's weight and bias, to keep. Those that the host lends are copied: its next layer may reuse the place."""
+    weight, bias = norm.weight, getattr(norm, "bias", None)
+    if weight is None:
+        return None, None
+    lent = norm.comfy_cast_weights or norm.weight_function or norm.bias_function
+    if not lent and weight.dtype == x.dtype and weight.device == x.device:
+        return weight, bias
+    with parameters(norm, x) as (scale, shift):
+        return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()
+
+
+def adapters(package: ModuleType) -> list[ModuleType]:
+    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+    return [importlib.import_module(f".{name}", package.__name__) for name in names]
+
+
+def _note(family: str, replacement: Replacement, objection: str | None) -> None:
+    name = replacement.key.removesuffix(".forward")
+    DISPATCHER.note(BlockNote(family, name, "passed through" if objection else "fused", objection or ""))
+
+
 def _follow_model(original: Any, clone: Any) -> None:
     """A clone for another GPU has a module tree of its own, and must not run the original's blocks."""
     for key, patch in clone.object_patches.items():
         if isinstance(patch, _Patch) and clone.model is not original.model:
-            clone.object_patches[key] = _Patch(clone.model.get_submodule(patch.replacement.path), patch.replacement)
+            clone.object_patches[key] = patch.moved_to(clone.model.get_submodule(patch.replacement.path))
 
 
-def install(patcher: Any, family: str, replacements: Iterable[Replacement]) -> None:
-    """Replace any patches of ours on `patcher` with these."""
+def _review_all(patcher: Any) -> None:
+    for patch in patcher.object_patches.values():
+        if isinstance(patch, _Patch):
+            patch.review()
+
+
+def install(patcher: Any, replacements: Iterable[tuple[str, Replacement]], scoped: bool) -> None:
+    """Replace any patches of ours on `patcher` with these, each of which comes with its family's name."""
     patcher.object_patches = {key: obj for key, obj in patcher.object_patches.items() if not isinstance(obj, _Patch)}
-    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, __name__)
-    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, __name__, _follow_model)
-    foreign = set(patcher.object_patches)
-    for replacement in replacements:
-        block, key = patcher.model.get_submodule(replacement.path), _join(replacement.path, replacement.method)
-        name = key.removesuffix(".forward")
-        if reason := _objection(block, replacement, foreign):
-            DISPATCHER.note(BlockNote(family, name, "passed through", reason))
-        else:
-            patcher.add_object_patch(key, _Patch(block, replacement))
-            DISPATCHER.note(BlockNote(family, name, "fused", ""))
-
-
-def _join(*parts: str) -> str:
-    return ".".join(filter(None, parts))
-
-
-def _parameter_names(method: Callable[..., Any]) -> str:
-    return ", ".join(list(inspect.signature(method).parameters)[1:])
-
-
-def _overridden(module: torch.nn.Module, method: str) -> bool:
-    """Whether something outside ComfyUI and Sear has replaced the method, on the instance or on its class."""
-    of_class, own = getattr(type(module), method), vars(module).get(method)
-    # Unpatching leaves the class's own method bound on the instance.
-    if not (own is None or isinstance(own, _Patch) or getattr(own, "__func__", None) is of_class):
-        return True
-    return of_class.__module__.partition(".")[0] not in ("comfy", "torch")
-
-
-def _objection(block: torch.nn.Module, replacement: Replacement, foreign: set[str]) -> str | None:
-    path, method = replacement.path, replacement.method
-    if type(block) is not replacement.expected:
-        return f"is a {type(block).__name__}, not ComfyUI's {replacement.expected.__name__}"
-    if not hasattr(block, method):
-        return "does not exist in this ComfyUI"
-    theirs, ours = _parameter_names(getattr(type(block), method)), _parameter_names(replacement.function)
-    if theirs != ours:
-        return f"takes ({theirs}) in this ComfyUI, and Sear knows ({ours})"
-    if _overridden(block, method) or {path, _join(path, method)} & foreign:
-        return "another pack has patched it"
-    for name in replacement.bypassed:
-        child, child_path = block.get_submodule(name), _join(path, name)
-        hooked = child._forward_hooks or child._forward_pre_hooks
-        if hooked or _overridden(child, "forward") or {child_path, f"{child_path}.forward"} & foreign:
-            return f"another pack has patched {child_path}"
-    return None
+    for event, callback in ((CallbacksMP.ON_CLONE, _follow_model), (CallbacksMP.ON_PRE_RUN, _review_all)):
+        patcher.remove_callbacks_with_key(event, __name__)
+        patcher.add_callback_with_key(event, __name__, callback)
+    for family, replacement in replacements:
+        reason = objections.to_installing(patcher, replacement)
+        _note(family, replacement, reason)
+        if reason is None:
+            block = patcher.model.get_submodule(replacement.path)
+            patcher.add_object_patch(replacement.key, _Patch(block, replacement, family, scoped))

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.memory_management
@@ -79,12 +79,16 @@ def building_from(path: str) -> Iterator[None]:
         raise ModelFileError(path, cause, "update ComfyUI, or use another conversion of the model") from error
 
 
-def refuse_missing_tensors(path: str, model: torch.nn.Module) -> None:
+def refuse_missing(path: str, missing: Sequence[str]) -> None:
     """The host would only log these, and then run on zeros or uninitialised memory."""
-    missing = sorted({key for layer in model.modules() if isinstance(layer, PackedLayer) for key in layer.load_missed})
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ModelFileError(path, f"lacks the tensor '{missing[0]}'{others}", DOWNLOAD_AGAIN)
+
+
+def refuse_missing_tensors(path: str, model: torch.nn.Module) -> None:
+    layers = (layer for layer in model.modules() if isinstance(layer, PackedLayer))
+    refuse_missing(path, sorted({key for layer in layers for key in layer.load_missed}))
 
 
 def settle(path: str, patcher: Any) -> None:

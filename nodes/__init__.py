@@ -3,8 +3,8 @@
 from comfy_api.latest import ComfyExtension
 
 from ..host import bridge
-from .fuse import SearFuseVAE
-from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder
+from .fuse import SearFuseModel, SearFuseVAE
+from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE
 from .report import SearKernelReport
 
 
@@ -13,4 +13,4 @@ class SearExtension(ComfyExtension):
         bridge.connect()
 
     async def get_node_list(self) -> list[type]:
-        return [SearLoadDiffusionModel, SearLoadTextEncoder, SearFuseVAE, SearKernelReport]
+        return [SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE, SearFuseVAE, SearFuseModel, SearKernelReport]

@@ -4,6 +4,7 @@ from comfy_api.latest import io
 
 from ..dispatch import Settings
 from ..host import diffusion, folders, text_encoder
+from ..host.vae import Fusion, fuse, loading
 from .inputs import CATEGORY, kernel_inputs
 
 NONE = "none"
@@ -84,3 +85,37 @@ class SearLoadTextEncoder(io.ComfyNode):
         paths = [folders.path("text_encoders", name) for name in names if name != NONE]
         sidecar = None if mmproj == NONE else folders.path("text_encoders", mmproj)
         return io.NodeOutput(text_encoder.load(paths, type, sidecar, device == "cpu", Settings(precision, backend)))
+
+
+class SearLoadVAE(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SearLoadVAE",
+            display_name="Sear Load VAE",
+            category=CATEGORY,
+            description="Loads a GGUF or safetensors VAE in a chosen dtype, already fused.",
+            inputs=[
+                io.Combo.Input("vae_name", options=folders.names("vae"), tooltip="A file in models/vae."),
+                io.Combo.Input(
+                    "dtype",
+                    options=list(loading.DTYPES),
+                    default="default",
+                    optional=True,
+                    tooltip="default is ComfyUI's choice. fp16 accumulation needs float16, in which some VAEs overflow.",
+                ),
+                *kernel_inputs(),
+            ],
+            outputs=[io.Vae.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> Any:
+        return folders.stamp("vae", vae_name) if vae_name else None
+
+    @classmethod
+    def execute(
+        cls, vae_name: str, dtype: str = "default", precision: str = "strict", backend: str = "auto"
+    ) -> io.NodeOutput:
+        vae = loading.load(folders.path("vae", vae_name), dtype)
+        return io.NodeOutput(fuse(vae, Fusion(Settings(precision, backend))))

@@ -17,7 +17,8 @@ class MiniatureH3VAE:
     def build(self) -> tuple[Any]:
         # ComfyUI names the pack after its path.
         pack = nodes.NODE_CLASS_MAPPINGS["SearFuseVAE"].__module__.rsplit(".", 2)[0]
-        return (importlib.import_module(f"{pack}.bench.models").h3_vae(miniature=True),)
+        vaes = importlib.import_module(f"{pack}.bench.vaes")
+        return (vaes.build(vaes.FAMILIES["h3"], miniature=True),)
 
 
 NODE_CLASS_MAPPINGS = {"MiniatureH3VAE": MiniatureH3VAE}

@@ -13,6 +13,7 @@ from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.dispatch.ops import linear
 from support import DEVICE, GPU, ROOT, run_python
+from support.calls import NAMES
 from support.layers import CANDIDATES
 
 
@@ -23,7 +24,7 @@ def test_the_demo(tmp_path):
     picture = Image.open(tmp_path / "out/picture.png")
     assert picture.size == (128, 128) and len(picture.getcolors(1 << 16)) > 1000
     report = json.loads((tmp_path / "out/report.json").read_text())
-    assert {op["op"] for op in report["ops"]} == {"decode", "linear", "norm_pad", "conv3d", "rms_rope"}
+    assert {op["op"] for op in report["ops"]} == set(NAMES)
     assert {block["status"] for block in report["blocks"]} == {"fused"}
     assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
     if GPU:

@@ -46,7 +46,7 @@ sys.modules["triton"] = None
 import torch
 from comfy_sear.dispatch import Dispatcher, Settings
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import conv3d, decode, linear, norm_pad, rms_rope
+from comfy_sear.dispatch.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
 dispatcher = Dispatcher(describe_device=lambda device: Device("cuda", "card", (8, 9), 99 << 10))
 out = dispatcher.call(decode.OP, Settings(), torch.ones(2, 32).view(torch.uint8), "F32", torch.float16)
 assert out.all() and "comfy" not in sys.modules

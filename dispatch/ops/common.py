@@ -5,12 +5,14 @@ import importlib
 import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ... import fused
 
+T = TypeVar("T")
+UNIT_STEP = "contiguous rows"
 ALIGNED = "16-byte alignment"
 DENSE_VECTORS = "contiguous scales and biases"
 INT32_MAX = 2**31 - 1
@@ -23,6 +25,11 @@ def triton_launcher(module: str, function: str) -> Callable[..., Any]:
     """A function of fused/<module>.py, which is imported on the first call because that imports Triton."""
     load = functools.cache(lambda: getattr(importlib.import_module(f".{module}", fused.__name__), function))
     return lambda *args: load()(*args)
+
+
+def spread(record: Callable[..., Any], function: Callable[..., T], *first: Any) -> Callable[..., T]:
+    """For an op whose functions take its arguments as one named tuple. Custom ops need them one by one."""
+    return lambda *args: function(*first, record(*args))
 
 
 def ceiling(size: int) -> int:
@@ -44,6 +51,15 @@ def aligned(*tensors: torch.Tensor | None) -> bool:
 
 def contiguous(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+
+
+def unit_step(*tensors: torch.Tensor | None) -> bool:
+    return all(tensor is None or tensor.stride(-1) == 1 for tensor in tensors)
+
+
+def one_of(name: str, value: str, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
 
 
 def expect(name: str, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:

@@ -1,5 +1,6 @@
-"""Per-frame group norm + SiLU + causal padding."""
+"""Group or RMS norm + SiLU + upsampling + padding."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...fused import kitchen
-from ...fused.norm_pad import empty_output, norm_pad
+from ...fused.norm_pad import BORDERS, GROUP_NORMS, NORMS, NormPad, norm_pad
 from ..entry import expose
 from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
 from .common import (
@@ -20,70 +21,101 @@ from .common import (
     contiguous,
     expect,
     holding,
+    one_of,
     present,
     sample_points,
+    spread,
     triton_launcher,
 )
 
+PER_FRAME = "a per-frame group norm with one scale, or padding alone"
+SAME_SIZE = "no upsampling"
+NOT_REPLICATED = "a border that is zero or reflected"
 
-def _describe(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, pad: Sequence[int]
-) -> Traits:
-    b, c, t, h, w = x.shape
-    left, right, top, bottom, front = pad
-    if min(pad) < 0 or max(left, right) >= w or max(top, bottom) >= h:
-        raise ValueError(f"cannot reflect a border of {tuple(pad[:4])} around a {h}x{w} frame; use a larger image")
-    if (weight is None and bias is not None) or (weight is not None and (groups < 1 or c % groups)):
-        raise ValueError(f"a group norm needs a weight, and groups ({groups}) that divide its {c} channels")
-    expect("weight", weight, (c,), x.dtype)
-    expect("bias", bias, (c,), x.dtype)
-    frames, pixels = b * (t + front), (h + top + bottom) * (w + left + right)
-    work = "pad only" if weight is None else f"{groups} groups"
+
+def _check(call: NormPad) -> None:
+    (b, c, _, h, w), (in_time, in_space, dropped) = call.x.shape, call.upsample
+    one_of("the norm", call.norm, NORMS)
+    one_of("the border", call.border, BORDERS)
+    if in_space not in (1, 2) or not 0 <= dropped < in_time or min(call.pad) < 0:
+        raise ValueError(f"cannot upsample by {tuple(call.upsample)} and pad by {tuple(call.pad)}")
+    if call.border == "reflect" and (max(call.pad[:2]) >= w * in_space or max(call.pad[2:]) >= h * in_space):
+        raise ValueError(f"cannot reflect a border of {tuple(call.pad)} around a {h}x{w} frame; use a larger image")
+    if call.norm in GROUP_NORMS and (call.groups < 1 or c % call.groups):
+        raise ValueError(f"a group norm needs groups ({call.groups}) that divide its {c} channels")
+    per_clip = any(vector is not None and vector.dim() == 2 for vector in (call.scale, call.shift))
+    expect("scale", call.scale, (b, c) if per_clip else (c,), call.x.dtype)
+    expect("shift", call.shift, (b, c) if per_clip else (c,), call.x.dtype)
+
+
+def _describe(call: NormPad) -> Traits:
+    _check(call)
+    x, scale, shift, norm = call[:4]
+    (b, c, t, h, w), size, resized = x.shape, call.output_size, max(call.upsample[:2]) > 1
+    work = {
+        f"{call.groups} groups a {norm}": norm in GROUP_NORMS,
+        "RMS": norm == "rms",
+        "SiLU": call.silu,
+        f"upsampled {tuple(call.upsample)}": resized,
+        f"{call.border} {tuple(call.pad)}": any(call.pad),
+    }
+    like_kitchens = norm == "frame" and scale is not None and scale.dim() == 1
     return Traits(
-        f"{c} channels, {work}, pad {tuple(pad)}, up to {ceiling(b * t)} frames of {ceiling(h * w)} pixels",
+        ", ".join((f"{c} channels", *holding(work), f"up to {ceiling(b * t * h * w)} voxels")),
         x.dtype,
-        {"channels": c, "frames": frames, "output voxels": frames * pixels},
+        {"channels": c, "frames": b * t, "output voxels": b * math.prod(size), "elements of a row": size[2] * c},
         holding(
             {
                 "channels-last input": x.stride(1) == 1,
                 ALIGNED: aligned(x),
-                DENSE_VECTORS: contiguous(weight, bias),
+                DENSE_VECTORS: contiguous(scale, shift),
+                PER_FRAME: like_kitchens or (norm == "none" and scale is None and shift is None),
+                SAME_SIZE: not resized,
+                NOT_REPLICATED: call.border != "replicate",
             }
         ),
-        present(bias=bias),
-        frames * pixels * c * x.element_size(),
+        present(scale=scale, shift=shift),
+        b * math.prod(size) * c * x.element_size(),
     )
 
 
-def _statistics(frame: Tensor, groups: int, eps: float) -> Tensor:
-    """[2, C]: each channel's group mean and deviation over a whole [C, H, W] frame, in two passes over row strips."""
-    strips = frame.split(max(1, REFERENCE_CHUNK // frame[:, 0].numel()), dim=1)
-    size = frame.numel() // groups
+def _statistics(frames: Tensor, groups: int, eps: float) -> Tensor:
+    """[2, C]: each channel's group mean and deviation over all of [C, T, H, W], in two passes over row strips."""
+    strips = frames.split(max(1, REFERENCE_CHUNK // frames[:, :, 0].numel()), dim=2)
+    size = frames.numel() // groups
     mean = torch.stack([strip.double().reshape(groups, -1).sum(1) for strip in strips]).sum(0) / size
     squares = [(strip.double().reshape(groups, -1) - mean[:, None]).square_().sum(1) for strip in strips]
     deviation = (torch.stack(squares).sum(0) / size + eps).sqrt()
-    return torch.stack([mean, deviation]).repeat_interleave(frame.shape[0] // groups, dim=1)
+    return torch.stack([mean, deviation]).repeat_interleave(frames.shape[0] // groups, dim=1)
 
 
-def _probe(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, pad: Sequence[int]) -> Probe:
-    def mirrored(size: int, border: Sequence[int]) -> Tensor:
-        return F.pad(torch.arange(size, device=x.device).double()[None], tuple(border), mode="reflect")[0].long()
+def _probe(call: NormPad) -> Probe:
+    x, (in_time, in_space, dropped) = call.x, call.upsample
 
-    source_h, source_w, front = mirrored(x.shape[3], pad[2:4]), mirrored(x.shape[4], pad[:2]), pad[4]
+    def sources(size: int, border: Sequence[int]) -> Tensor:
+        """Of each output position along an axis; -1 in a border of zeros."""
+        inside = torch.arange(1, size + 1, device=x.device).repeat_interleave(in_space).double()[None]
+        return F.pad(inside, tuple(border), "constant" if call.border == "zeros" else call.border)[0].long() - 1
+
+    source_h, source_w = sources(x.shape[3], call.pad[2:]), sources(x.shape[4], call.pad[:2])
     h, w = sample_points((len(source_h), len(source_w)), 39, x.device)
-    last = x.shape[2] + front - 1
-    times = {0, max(front - 1, 0), front, (front + last) // 2, last}
-    frames = sorted({(0, t) for t in times} | {(x.shape[0] - 1, t) for t in (0, last)})
+    last = call.output_size[0] - 1
+    frames = sorted({(0, t) for t in (0, min(1, last), last // 2, last)} | {(len(x) - 1, t) for t in (0, last)})
+    clips = {b: _statistics(x[b], call.groups, call.eps) for b in {0, len(x) - 1} if call.norm == "clip"}
 
     def expected(b: int, t: int) -> Tensor:
-        if t < front:
-            return x.new_zeros((len(h), x.shape[1]), dtype=torch.float64)
-        frame = x[b, :, t - front]
+        frame = x[b, :, (t + dropped) // in_time]
         y = frame[:, source_h[h], source_w[w]].T.double()
-        if weight is None:
-            return y
-        mean, deviation = _statistics(frame, groups, eps)
-        return F.silu((y - mean) / deviation * weight.double() + (0 if bias is None else bias.double()))
+        if call.norm == "rms":
+            y = y / (y.square().mean(1, keepdim=True) + call.eps).sqrt()
+        elif call.norm != "none":
+            mean, deviation = clips[b] if clips else _statistics(frame[:, None], call.groups, call.eps)
+            y = (y - mean) / deviation
+        if call.scale is not None:
+            y = y * call.scale.expand(x.shape[:2])[b]
+        if call.shift is not None:
+            y = y + call.shift.expand(x.shape[:2])[b]
+        return torch.where(torch.minimum(source_h[h], source_w[w])[:, None] < 0, 0, F.silu(y) if call.silu else y)
 
     reference = torch.cat([expected(b, t) for b, t in frames])
     return Probe(reference, lambda out: torch.cat([out[b, :, t][:, h, w].T for b, t in frames]))
@@ -91,34 +123,39 @@ def _probe(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, e
 
 OP = Op(
     "norm_pad",
-    Candidate("torch", norm_pad, workspace=3),
+    Candidate("torch", spread(NormPad, norm_pad), workspace=3),
     (
         Candidate(
             "triton",
-            triton_launcher("norm_pad_triton", "norm_pad"),
-            Needs(at_most={"output voxels": INT32_MAX}, layout=(DENSE_VECTORS,), epilogues=("bias",)),
+            spread(NormPad, triton_launcher("norm_pad_triton", "norm_pad")),
+            Needs(
+                at_most={"channels": 8192, "output voxels": INT32_MAX, "elements of a row": INT32_MAX // 2},
+                layout=(DENSE_VECTORS,),
+                epilogues=("scale", "shift"),
+            ),
         ),
         Candidate(
             "kitchen",
-            kitchen.norm_pad,
+            spread(NormPad, kitchen.norm_pad),
             # Outside these limits kitchen runs eager torch without a word.
             Needs(
                 dtypes=HALVES,
                 multiples={"channels": 8},
                 at_most={"channels": 2048, "frames": 65535},
-                layout=(ALIGNED,),
-                epilogues=("bias",),
+                layout=(PER_FRAME, SAME_SIZE, NOT_REPLICATED, ALIGNED),
+                epilogues=("scale", "shift"),
                 kitchen_op="group_norm_silu_pad3d",
             ),
             workspace=2,
         ),
     ),
-    _describe,
-    _probe,
+    spread(NormPad, _describe),
+    spread(NormPad, _probe),
 )
 run = expose(
     OP,
-    "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, int[] pad",
+    "Tensor x, Tensor? scale, Tensor? shift, str norm, int groups, float eps, bool silu, int[] pad, str border, "
+    "int[] upsample",
     "Tensor",
-    lambda x, weight, bias, groups, eps, pad: empty_output(x, pad),
+    spread(NormPad, NormPad.empty_output),
 )

@@ -1,65 +1,135 @@
-"""Per-head RMSNorm + split-half RoPE, in place on q and k."""
+"""RMSNorm + RoPE, in place on q and k."""
 
 import torch
 from torch import Tensor
 
 from ...fused import kitchen
-from ...fused.rms_rope import rms_rope_
+from ...fused.rms_rope import RmsRope, rms_rope_
 from ..entry import expose
-from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
-from .common import ALIGNED, INT32_MAX, aligned, ceiling, expect, holding, sample_points, triton_launcher
+from ..op import FLOATS, HALVES, Candidate, Needs, Op, Probe, Traits
+from .common import (
+    ALIGNED,
+    DENSE_VECTORS,
+    INT32_MAX,
+    aligned,
+    ceiling,
+    contiguous,
+    expect,
+    holding,
+    present,
+    sample_points,
+    spread,
+    triton_launcher,
+)
 
-TWINS = "q and k with equal strides and contiguous heads"
+TWINS = "q and k alike in strides and in having a scale, with contiguous heads"
+PER_HEAD = "a norm for each head, of both q and k"
+SHARED_TABLE = "one table for all heads, which covers the head if it is interleaved"
 
 
-def _describe(q: Tensor, k: Tensor, table: Tensor, eps: float) -> Traits:
-    b, s, heads, d = q.shape
-    expect("k", k, q.shape, q.dtype)
-    if table.dim() != 6 or table.shape[0] not in (1, b) or 2 * table.shape[3] > d:
-        raise ValueError(f"a rotation table of shape {list(table.shape)} does not fit q of shape {list(q.shape)}")
-    expect("the rotation table", table, (table.shape[0], s, 1, table.shape[3], 2, 2), q.dtype)
-    return Traits(
-        f"{heads} heads of {d}, {2 * table.shape[3]} rotated, up to {ceiling(b * s)} tokens",
-        q.dtype,
-        {"head size": d, "tokens": b * s},
-        holding({TWINS: q.stride() == k.stride() and q.stride(3) == 1, ALIGNED: aligned(q, k, table)}),
-        (),
-        q.numel() * q.element_size(),
+def table_fits(table: Tensor, shape: tuple[int, ...]) -> bool:
+    b, s, heads, d = shape
+    if table.dim() != 6 or table.dtype not in FLOATS:
+        return False
+    table_b, table_s, table_heads, pairs = table.shape[:4]
+    return (
+        table_b in (1, b)
+        and table_s == s
+        and table_heads in (1, heads)
+        and 0 < 2 * pairs <= d
+        and table.shape[4:] == (2, 2)
     )
 
 
-def _probe(q: Tensor, k: Tensor, table: Tensor, eps: float) -> Probe:
-    b, s = sample_points(q.shape[:2], 32, q.device)
-    pairs = table.shape[3]
-    x = torch.stack([q[b, s], k[b, s]]).double()
-    x /= (x.square().mean(-1, keepdim=True) + eps).sqrt()
-    matrices = table.expand(q.shape[0], *table.shape[1:])[b, s, 0].double()
-    vectors = x[..., : 2 * pairs].unflatten(-1, (2, pairs))
-    x[..., : 2 * pairs] = torch.einsum("tpij,cthjp->cthip", matrices, vectors).flatten(-2)
-    return Probe(x.flatten(0, 2), lambda q, k: torch.stack([q[b, s], k[b, s]]).flatten(0, 2))
+def _describe(call: RmsRope) -> Traits:
+    q, k, table, q_scale, k_scale = call[:5]
+    b, s, heads, d = q.shape
+    width = heads * d if call.across_heads else d
+    expect("k", k, q.shape, q.dtype)
+    for scale in (q_scale, k_scale):
+        expect("a norm's scale", scale, (width,), q.dtype)
+    if table is not None and not table_fits(table, q.shape):
+        raise ValueError(f"a rotation table of shape {list(table.shape)} does not fit q of shape {list(q.shape)}")
+    rotated, per_head = (0, False) if table is None else (2 * table.shape[3], table.shape[2] > 1)
+    kinds = {
+        "across heads": call.across_heads,
+        "interleaved": call.interleaved,
+        "a table a head": per_head,
+        "q alone": k is None,
+    }
+    twins = k is None or (q.stride() == k.stride() and (q_scale is None) == (k_scale is None))
+    return Traits(
+        ", ".join((f"{heads} heads of {d}, {rotated} rotated", *holding(kinds), f"up to {ceiling(b * s)} tokens")),
+        q.dtype,
+        {"head size": d, "norm width": width, "heads in all": 2 * b * s * heads},
+        holding(
+            {
+                TWINS: twins and q.stride(3) == 1,
+                PER_HEAD: k is not None and not call.across_heads,
+                SHARED_TABLE: not per_head and rotated >= (d if call.interleaved else 2),
+                ALIGNED: aligned(q, k, table),
+                DENSE_VECTORS: contiguous(q_scale, k_scale),
+            }
+        ),
+        present(scale=q_scale),
+        q.numel() * (q if table is None else max(q, table, key=Tensor.element_size)).element_size(),
+    )
+
+
+def _probe(call: RmsRope) -> Probe:
+    b, s = sample_points(call.q.shape[:2], 32, call.q.device)
+
+    def expected(tensor: Tensor, scale: Tensor | None) -> Tensor:
+        x = tensor[b, s].double()
+        x /= (x.square().mean((1, 2) if call.across_heads else 2, keepdim=True) + call.eps).sqrt()
+        if scale is not None:
+            x *= scale.view(-1, x.shape[2])
+        if call.table is not None:
+            matrices = call.table.expand(len(tensor), -1, x.shape[1], -1, -1, -1)[b, s].double()
+            rotated = x[..., : 2 * matrices.shape[2]]
+            vectors = rotated.unflatten(2, (-1, 2)) if call.interleaved else rotated.unflatten(2, (2, -1)).mT
+            vectors.copy_(torch.einsum("thpij,thpj->thpi", matrices, vectors))
+        return x.flatten(0, 1)
+
+    reference = torch.cat([expected(*part) for part in call.parts()])
+    return Probe(reference, lambda *results: torch.cat([x[b, s].flatten(0, 1) for x in results]))
 
 
 OP = Op(
     "rms_rope",
-    Candidate("torch", rms_rope_, workspace=4),
+    Candidate("torch", spread(RmsRope, rms_rope_), workspace=3),
     (
         Candidate(
             "triton",
-            triton_launcher("rms_rope_triton", "rms_rope_"),
-            Needs(at_most={"head size": 1024, "tokens": INT32_MAX}, layout=(TWINS,)),
+            spread(RmsRope, triton_launcher("rms_rope_triton", "rms_rope_")),
+            Needs(
+                at_most={"head size": 1024, "norm width": 16384, "heads in all": INT32_MAX},
+                layout=(TWINS, DENSE_VECTORS),
+                epilogues=("scale",),
+            ),
             workspace=0,
         ),
         Candidate(
             "kitchen",
-            kitchen.rms_rope_,
+            spread(RmsRope, kitchen.rms_rope_),
             Needs(
-                dtypes=HALVES, multiples={"head size": 32}, layout=(TWINS, ALIGNED), kitchen_op="rms_rope_split_half_"
+                dtypes=HALVES,
+                multiples={"head size": 32},
+                layout=(PER_HEAD, SHARED_TABLE, TWINS, ALIGNED, DENSE_VECTORS),
+                epilogues=("scale",),
+                kitchen_op="rms_rope_split_half_",
             ),
             workspace=0,
         ),
     ),
-    _describe,
-    _probe,
+    spread(RmsRope, _describe),
+    spread(RmsRope, _probe),
     overwrites=(0, 1),
 )
-run = expose(OP, "Tensor(a!) q, Tensor(b!) k, Tensor table, float eps", "()", lambda *_: None)
+run = expose(
+    OP,
+    "Tensor(a!) q, Tensor(b!)? k, Tensor? table, Tensor? q_scale, Tensor? k_scale, float eps, bool across_heads, "
+    "bool interleaved",
+    "()",
+    lambda *_: None,
+)

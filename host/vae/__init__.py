@@ -1,57 +1,53 @@
-"""Fuses a VAE. Every other module in this folder adapts one family, and provides:
-
-- `FAMILY`, its name in the report;
-- `matches(model)`, whether a `first_stage_model` is of the family;
-- `native()`, a reason if this ComfyUI fuses the family itself;
-- `replacements(model, fusion)`, the blocks to take over.
-"""
+"""Fuses a VAE. `families/` has the adapters, which build on `network.py`."""
 
 import copy
 import functools
-import importlib
 import logging
-import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
-from ...dispatch import DISPATCHER, Settings
+import torch
+
+from ...dispatch import DISPATCHER
 from ...dispatch.records import BlockNote
 from .. import blocks
+from . import families, transfer
+from .network import Fusion
 
-_ENTRY_POINTS = ("encode", "decode", "encode_tiled", "decode_tiled")
+__all__ = ["Fusion", "family_of", "fuse"]
 log = logging.getLogger("sear")
 
 
-@dataclass(frozen=True)
-class Fusion:
-    settings: Settings
-    norm: bool = True
-    conv: bool = True
-    rope: bool = True
-
-    def settings_if(self, switch: bool) -> Settings:
-        return self.settings if switch else self.settings._replace(backend="torch")
-
-
-def adapters() -> list[ModuleType]:
-    return [importlib.import_module(f".{module.name}", __name__) for module in pkgutil.iter_modules(__path__)]
-
-
-def _in_fused_run(method: Callable[..., Any]) -> Callable[..., Any]:
+def _in_fused_run(method: Callable[..., Any], around: Callable[..., Any] | None = None) -> Callable[..., Any]:
     @functools.wraps(method)
     def scoped(*args: Any, **kwargs: Any) -> Any:
-        with blocks.fused_run():
+        tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return method(*args, **kwargs)
+        with blocks.fused_run(), torch.no_grad():
+            return around(method, *args, **kwargs) if around else method(*args, **kwargs)
 
     return scoped
 
 
 @functools.cache
-def _fused_class(host_class: type) -> type:
-    methods = {name: _in_fused_run(getattr(host_class, name)) for name in _ENTRY_POINTS}
+def _fused_class(host_class: Any) -> type:
+    methods = {
+        "encode": _in_fused_run(host_class.encode, transfer.encode),
+        "decode": _in_fused_run(host_class.decode, transfer.decode),
+        "encode_tiled": _in_fused_run(host_class.encode_tiled),
+        "decode_tiled": _in_fused_run(host_class.decode_tiled),
+    }
     return type(f"Fused{host_class.__name__}", (host_class,), {**methods, "sear_fused": True})
+
+
+def _adapter(model: Any) -> Any:
+    return next((adapter for adapter in blocks.adapters(families) if adapter.family(model)), None)
+
+
+def family_of(vae: Any) -> str | None:
+    adapter = _adapter(vae.first_stage_model)
+    return None if adapter is None else str(adapter.family(vae.first_stage_model))
 
 
 def fuse(vae: Any, fusion: Fusion) -> Any:
@@ -59,15 +55,15 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
     fusion.settings.check()
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
-    adapter = next((adapter for adapter in adapters() if adapter.matches(model)), None)
+    adapter = _adapter(model)
     if adapter is None:
-        known = ", ".join(adapter.FAMILY for adapter in adapters())
-        note = BlockNote(type(model).__name__, "", "passed through", f"is not a family that Sear fuses ({known})")
+        note = BlockNote(type(model).__name__, "", "passed through", "is not a family that Sear fuses")
         DISPATCHER.note(note)
         log.info("Sear: %s %s, so it runs unchanged.", note.model, note.reason)
         return vae
-    if reason := adapter.native():
-        DISPATCHER.note(BlockNote(adapter.FAMILY, "", "native", reason))
+    family = adapter.family(model)
+    if adapter.native(model):
+        DISPATCHER.note(BlockNote(family, "", "native", "this ComfyUI has fused kernels of its own for it"))
         return vae
 
     fused = copy.copy(vae)
@@ -75,5 +71,5 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
         host_class: type = type(vae)
         fused.__class__ = _fused_class(host_class)
     fused.patcher = vae.patcher.clone()
-    blocks.install(fused.patcher, adapter.FAMILY, adapter.replacements(model, fusion))
+    blocks.install(fused.patcher, ((family, each) for each in adapter.replacements(model, fusion)), scoped=True)
     return fused

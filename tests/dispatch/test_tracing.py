@@ -30,7 +30,7 @@ def test_compiled_code_selects_at_run_time_without_a_graph_break(name, monkeypat
 
     def work(*args):
         out = module.run(TRITON, *args)
-        return (args[0] + args[1] if out is None else out) * 2
+        return (args[0] + args[1] if out is None else sum(out) if isinstance(out, list) else out) * 2
 
     compiled = torch.compile(work, backend="aot_eager", fullgraph=True)(*args)
     assert_triton_ran(ops())

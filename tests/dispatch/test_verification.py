@@ -13,17 +13,21 @@ from comfy_sear.dispatch.op import Candidate, Needs
 from support import assert_triton_ran, ops, verdicts
 from support.calls import NAMES, example
 
-ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora"))
+ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
 
 def without(*positions):
     return lambda sound, args: sound(*[None if i in positions else arg for i, arg in enumerate(args)])
 
 
-def spoiled(*index):
+def changed(**arguments):
+    return lambda sound, args: sound(*args._replace(**arguments))
+
+
+def spoiled(*index, output=0):
     def fault(sound, args):
         out = sound(*args)
-        (args[1] if out is None else out)[index] = 0.5
+        (args[output] if out is None else out[output] if isinstance(out, list) else out)[index] = 0.5
         return out
 
     return fault
@@ -37,11 +41,6 @@ def bordered(mode):
     return fault
 
 
-def whole_clip_statistics(sound, args):
-    x, weight, bias, groups, eps, pad = args
-    return sound(F.silu(F.group_norm(x, groups, weight, bias, eps)), None, None, 1, eps, pad)
-
-
 FAULTS = {
     ("linear", "dropped bias"): without(3),
     ("linear", "dropped LoRA"): without(4, 5),
@@ -51,16 +50,24 @@ FAULTS = {
     ("conv3d", "dropped bias"): without(2),
     ("conv3d", "dropped residual"): without(3),
     ("conv3d", "replicated border"): bordered("replicate"),
+    ("conv3d", "carried frames swapped"): lambda sound, a: sound(*a._replace(older=a.newer, newer=a.older)),
     ("conv3d", "last voxel"): spoiled(-1, -1, -1, -1, -1),
     ("norm_pad", "dropped bias"): without(2),
     ("norm_pad", "zero border"): bordered("constant"),
     ("norm_pad", "replicated border"): bordered("replicate"),
-    ("norm_pad", "front frame not zero"): spoiled(0, slice(None), 1),
     ("norm_pad", "last corner"): spoiled(-1, -1, -1, -1, -1),
-    ("norm_pad", "statistics of the whole clip"): whole_clip_statistics,
-    ("rms_rope", "transposed rotation"): lambda sound, a: sound(a[0], a[1], a[2].transpose(-1, -2), a[3]),
-    ("rms_rope", "k left alone"): lambda sound, a: sound(a[0], a[1].clone(), a[2], a[3]),
-    ("rms_rope", "last token"): spoiled(-1, -1, -1, -1),
+    ("norm_pad", "statistics of the whole clip"): changed(norm="clip"),
+    ("rms_rope", "transposed rotation"): lambda sound, a: sound(*a._replace(table=a.table.transpose(-1, -2))),
+    ("rms_rope", "k left alone"): lambda sound, a: sound(*a._replace(k=a.k.clone())),
+    ("rms_rope", "q's scale on k"): lambda sound, a: sound(*a._replace(k_scale=a.q_scale)),
+    ("rms_rope", "interleaved"): changed(interleaved=True),
+    ("rms_rope", "last token"): spoiled(-1, -1, -1, -1, output=1),
+    ("add_norm", "dropped gate"): without(2),
+    ("add_norm", "not centred"): changed(centred=False),
+    ("add_norm", "last token of the sum"): spoiled(-1, -1, output=1),
+    ("activate", "dropped factor"): without(2),
+    ("activate", "another function"): changed(function="gelu_tanh"),
+    ("activate", "last token"): spoiled(-1),
 }
 
 
@@ -69,7 +76,8 @@ def test_a_fault_is_caught(name, fault, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
     sound = module.OP.established.run
-    faulty = Candidate("faulty", lambda *args: FAULTS[name, fault](sound, args), ANYTHING)
+    record = getattr(args, "_make", tuple)
+    faulty = Candidate("faulty", lambda *args: FAULTS[name, fault](sound, record(args)), ANYTHING)
     DISPATCHER.call(
         dataclasses.replace(module.OP, challengers=(faulty, Candidate("sound", sound, ANYTHING))), Settings(), *args
     )
@@ -101,12 +109,24 @@ def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
 
 
 @pytest.mark.parametrize(
-    "name, position", [("linear", 0), ("linear", 3), ("norm_pad", 1), ("conv3d", 2), ("conv3d", 3), ("rms_rope", 1)]
+    "name, position",
+    [
+        (name, position)
+        for name, positions in {
+            "linear": (0, 3),
+            "norm_pad": (1, 2),
+            "conv3d": (2, 3, 5),
+            "rms_rope": (1, 2, 4),
+            "add_norm": (1, 3),
+            "activate": (1, 2),
+        }.items()
+        for position in positions
+    ],
 )
 def test_arguments_that_do_not_fit_never_reach_a_kernel(name, position):
     module, args = example(name)
     args = [arg[..., :-1] if i == position else arg for i, arg in enumerate(args)]
-    with pytest.raises(ValueError, match="got"):
+    with pytest.raises(ValueError, match=r"got|does not fit"):
         module.run(Settings(backend="triton"), *args)
 
 

@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from comfy_sear.bench import measure
 from support.workflows import ProbedServer
 
 
@@ -20,4 +21,10 @@ def as_comfyui_runs_nodes():
     if torch.cuda.is_available():
         gc.collect()
     with torch.inference_mode():
+        yield
+
+
+@pytest.fixture
+def exact_float32():
+    with measure.exact_float32():
         yield

@@ -1,5 +1,6 @@
 """The nodes in a running ComfyUI, through POST /prompt."""
 
+import functools
 import os
 
 import numpy as np
@@ -10,12 +11,16 @@ import torch
 from comfy_sear.bench import models, weights
 from comfy_sear.host.server import WorkflowError
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
-from support.workflows import ProbedServer, flatten, node, sampler, with_lora
+from support.workflows import ProbedServer, flatten, new_work, node, sampler, with_lora
 
 IMAGE = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
 FAMILIES = {
     "flux": (lambda: models.flux(miniature=True), models.MINIATURE_TEXT_WIDTH, IMAGE),
-    "wan": (models.miniature_wan, 4096, node("EmptyHunyuanLatentVideo", width=64, height=64, length=5, batch_size=1)),
+    "wan": (
+        lambda: models.wan(miniature=True),
+        4096,
+        node("EmptyHunyuanLatentVideo", width=64, height=64, length=5, batch_size=1),
+    ),
     "h3": (
         models.miniature_h3,
         models.MINIATURE_TEXT_WIDTH,
@@ -37,6 +42,8 @@ def test_inputs_are_in_the_published_order(server):
             ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
             ["CLIP"],
         ),
+        "SearLoadVAE": (["vae_name"], ["dtype", *kernels], ["VAE"]),
+        "SearFuseModel": (["model"], ["rope", "elementwise", *kernels], ["MODEL"]),
         "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),
         "SearKernelReport": (["after"], [], ["STRING"]),
     }
@@ -70,6 +77,31 @@ def test_a_q4_k_model_matches_the_stock_loader_on_its_dequantised_twin(server, f
     assert {op["key"].endswith("lora") for op in packed} == {False, True}
     if GPU:
         assert_triton_ran(packed)
+
+
+@pytest.mark.parametrize("family", ["flux", "wan"])
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, family, kind):
+    shapes, width, latent = FAMILIES[family]
+    path = weights.write_gguf(server.place("diffusion_models", f"fused-{family}-{kind}.gguf"), shapes(), "Q8_0")
+    safetensors.torch.save_file(oracle_weights(path), path.with_suffix(".safetensors"))
+    # It also changes the q and k norms, whose weights the fused blocks read themselves.
+    norms = {name: shape for name, shape in shapes().items() if "norm" in name and name.endswith(".weight")}
+    diffs = {f"diffusion_model.{name[:-7]}.diff": weights.random_dense("diff", shape) for name, shape in norms.items()}
+    lora = server.place("loras", f"{path.stem}.safetensors")
+    safetensors.torch.save_file({**weights.random_lora(shapes()), **diffs}, lora)
+    model = load(path.with_suffix(f".{kind}").name)
+
+    expected, before = server.compute(sampler(with_lora(model, lora.name), width, latent))
+    fuse = functools.partial(node, "SearFuseModel", backend="triton")
+    for fused in (with_lora(fuse(model=model), lora.name), fuse(model=with_lora(model, lora.name))):
+        result, report = server.compute(sampler(fused, width, latent))
+        assert error(result, expected) < 1e-5
+    used = [op for op in new_work(before, report) if op["backend"] == "triton"]
+    assert {op["op"] for op in used} >= {"rms_rope", "add_norm"} and diffs
+    assert {block["status"] for block in report["blocks"]} == {"fused"}
+    if GPU:
+        assert_triton_ran(used)
 
 
 def test_the_report_is_never_cached_and_covers_the_process(server):

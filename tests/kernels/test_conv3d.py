@@ -4,87 +4,139 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfy_sear.dispatch import Settings, gates
+from comfy_sear.dispatch import Settings, gates, policy
 from comfy_sear.dispatch.environment import describe_device
 from comfy_sear.dispatch.ops.conv3d import OP, PLANS
-from comfy_sear.fused.conv3d import channels_last, empty_output
+from comfy_sear.fused.conv3d import Conv
+from comfy_sear.fused.layout import channels_last
+from comfy_sear.fused.tiles import tile_widths
 from support import DEVICE, GPU, HALVES, error, noise
 
 CANDIDATES = {candidate.name: candidate for candidate in (OP.established, *OP.challengers)}
-EXACT = [name for name, c in CANDIDATES.items() if not c.needs.lossy and (GPU or c.backend != "cudnn")]
+EXACT = [name for name, c in CANDIDATES.items() if not c.needs.lossy]
 LOSSY = [name for name, c in CANDIDATES.items() if c.needs.lossy and (GPU or c.backend == "triton")]
+CUBE, UNIT = (3, 3, 3), (1, 1, 1)
 
-# input, output channels, kernel, stride
+# Input, output channels, kernel, stride; then the frames of zeros, the carried ones and the repeats.
 SHAPES = {
-    "ragged": ((2, 64, 4, 9, 11), 40, (3, 3, 3), (1, 1, 1)),
-    "several tiles": ((1, 128, 3, 18, 21), 136, (3, 3, 3), (1, 1, 1)),
-    "one frame": ((1, 64, 1, 6, 7), 48, (1, 3, 3), (1, 1, 1)),
-    "pointwise": ((1, 64, 2, 5, 5), 128, (1, 1, 1), (1, 1, 1)),
-    "strided": ((2, 32, 7, 9, 11), 32, (3, 3, 3), (2, 2, 2)),
-    "strided in space": ((1, 40, 4, 8, 9), 24, (3, 3, 3), (1, 2, 2)),
-    "pixels": ((1, 3, 4, 10, 10), 128, (3, 3, 3), (1, 1, 1)),
+    "ragged": ((2, 64, 3, 5, 11), 40, CUBE, UNIT, (0, 0, 0)),
+    "several tiles": ((1, 64, 3, 14, 21), 272, CUBE, UNIT, (0, 0, 0)),
+    "one frame": ((1, 64, 1, 6, 7), 48, (1, 3, 3), UNIT, (0, 0, 0)),
+    "pointwise": ((1, 64, 2, 5, 5), 128, UNIT, UNIT, (0, 0, 0)),
+    "strided": ((2, 32, 4, 7, 9), 32, CUBE, (2, 2, 2), (0, 1, 0)),
+    "strided in space": ((1, 40, 1, 8, 9), 24, CUBE, (1, 2, 2), (2, 0, 0)),
+    "pixels": ((1, 3, 2, 10, 10), 96, CUBE, UNIT, (2, 0, 0)),
+    "to pixels": ((1, 32, 2, 5, 6), 3, CUBE, UNIT, (1, 1, 0)),
+    "carried": ((2, 96, 1, 5, 6), 96, CUBE, UNIT, (0, 2, 0)),
+    "looking ahead": ((2, 32, 2, 4, 5), 112, CUBE, UNIT, (0, 1, 1)),
+    "strided in time": ((1, 32, 4, 4, 5), 176, (3, 1, 1), (2, 1, 1), (2, 0, 0)),
+    **{f"{n} wide": ((1, 32, 1, 4, 5), n, (1, 3, 3), UNIT, (0, 0, 0)) for n in (160, 192, 320, 384)},
 }
 
 
-def arguments(shape, n, kernel, stride, dtype, epilogue=True):
-    x = channels_last(noise(*shape, dtype=dtype))
-    weight = noise(n, shape[1], *kernel, dtype=dtype, seed=1) / (shape[1] * 27) ** 0.5
-    residual = noise(*empty_output(x, weight, stride).shape, dtype=dtype, seed=3)
-    return x, weight, noise(n, dtype=dtype, seed=2) if epilogue else None, residual if epilogue else None, stride
+def make(case, dtype, epilogue=True):
+    (b, c, t, h, w), n, kernel, stride, (zeros, carried, repeats) = SHAPES[case]
+    # Each is part of a longer batch of clips, as in a chunked run. The weight is the end of a longer kernel.
+    x, older, newer = (
+        channels_last(noise(b, c, t + i, h, w, dtype=dtype, seed=i))[:, :, -k:] for i, k in ((4, t), (5, 1), (6, 1))
+    )
+    weight = (noise(n, c, 3, *kernel[1:], dtype=dtype, seed=1) / (c * 27) ** 0.5)[:, :, -kernel[0] :]
+    call = Conv(
+        x, weight, None, None, stride, older if carried > 1 else None, newer if carried else None, zeros, repeats
+    )
+    residual = noise(*call.empty_output().shape, dtype=dtype, seed=3)
+    return call._replace(bias=noise(n, dtype=dtype, seed=2), residual=residual) if epilogue else call
 
 
-def expected(x, weight, bias, residual, stride):
-    y = F.conv3d(x.double(), weight.double(), None if bias is None else bias.double(), stride)
-    return y if residual is None else y + residual
+def expected(call):
+    x = torch.cat([frames.double() for frames in (call.older, call.newer, call.x) if frames is not None], 2)
+    x = F.pad(F.pad(x, (0, 0, 0, 0, 0, call.repeats), mode="replicate"), (0, 0, 0, 0, call.zeros, 0))
+    y = F.conv3d(x, call.weight.double(), None if call.bias is None else call.bias.double(), call.stride)
+    return y if call.residual is None else y + call.residual
 
 
-def serves(name, shape):
+def serves(name, case):
     """Plans are run on every width that they can compute, also where the gates would not spend time on them."""
-    (_, c, *_), _, _, stride = SHAPES[shape]
-    return name not in PLANS or not PLANS[name].tma or (max(stride) == 1 and c % 64 == 0)
+    (_, c, *_), _, _, stride, _ = SHAPES[case]
+    return name not in PLANS or not PLANS[name].tma or (max(stride[1:]) == 1 and c % 32 == 0)
 
 
-def skip_unless_the_device_fits(name, args):
+def skip_unless_the_device_fits(name, call):
     candidate = CANDIDATES[name]
-    candidate = dataclasses.replace(candidate, needs=dataclasses.replace(candidate.needs, multiples={}, at_most={}))
+    candidate = dataclasses.replace(candidate, needs=dataclasses.replace(candidate.needs, multiples={}, worthwhile={}))
     settings = Settings("fast", "triton" if name in PLANS else "auto")
-    if name != "torch" and (
-        reason := gates.refusal(candidate, [], OP.describe(*args), describe_device(DEVICE), settings)
+    if candidate.backend in ("triton", "kitchen") and (
+        reason := gates.refusal(candidate, [], OP.describe(*call), describe_device(DEVICE), settings)
     ):
         assert any(word in reason for word in ("sm_", "shared memory", "comfy-kitchen")), reason
         pytest.skip(reason)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name, shape", [(name, shape) for name in EXACT for shape in SHAPES if serves(name, shape)])
-def test_matches_float64(name, shape, dtype):
-    args = arguments(*SHAPES[shape], dtype, epilogue=shape != "one frame")
-    skip_unless_the_device_fits(name, args)
-    before = [arg.clone() for arg in args[:4] if arg is not None]
-    out = CANDIDATES[name].run(*args)
-    assert out.stride() == empty_output(args[0], args[1], args[4]).stride()
+@pytest.mark.parametrize("name, case", [(name, case) for name in EXACT for case in SHAPES if serves(name, case)])
+def test_matches_float64(name, case):
+    dtype = HALVES[list(SHAPES).index(case) % len(HALVES)]
+    call = make(case, dtype, epilogue=case != "one frame")
+    skip_unless_the_device_fits(name, call)
+    tensors = [arg for arg in call if isinstance(arg, torch.Tensor)]
+    before, out = [tensor.clone() for tensor in tensors], CANDIDATES[name].run(*call)
+    assert out.stride() == call.empty_output().stride()
     # Ours round once, which costs about a fifth of eps. Torch rounds after the sum, the bias and the residual.
-    assert error(out, expected(*args)) < torch.finfo(dtype).eps * (0.25 if name in PLANS else 0.5)
-    assert all(map(torch.equal, before, [arg for arg in args[:4] if arg is not None]))
+    assert error(out, expected(call)) < torch.finfo(dtype).eps * (0.25 if name in PLANS else 0.5)
+    assert all(map(torch.equal, before, tensors))
 
 
-def emulate_fp16_sum(x, weight, bias, residual, step):
+@pytest.mark.parametrize("case", SHAPES)
+def test_the_sampled_reference_is_the_same_function(case):
+    call = make(case, torch.float32)
+    probe = OP.probe(*call)
+    assert policy.measure(probe.sample(expected(call)), probe.reference).l2 < 1e-12
+
+
+@pytest.mark.parametrize("widest", [192, 256])
+def test_the_table_of_tile_widths(widest):
+    table = {
+        96: (1, (64, 32)),
+        112: (1, (64, 32, 16)),
+        160: (1, (128, 32)),
+        176: (1, (128, 32, 16)),
+        192: (1, (128, 64)),
+        320: (2, (128, 32)),
+        384: (3, (128,)),
+        640: (5, (128,)),
+        3: (1, (16,)),
+        24: (1, (32,)),
+        40: (1, (32, 16)),
+    }
+    assert {channels: tile_widths(channels, widest) for channels in table} == table
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_any_width_is_covered_with_room_for_a_pipeline(name):
+    plan = PLANS[name]
+    for channels in range(1, 4200):
+        tiling = plan.tiling(64, channels)
+        width = sum(tiling.widths)
+        assert (tiling.count - 1) * width < channels <= tiling.count * width and width <= plan.widest
+        assert tiling.stages >= 2 and len(tiling.widths) <= 3
+
+
+def emulate_fp16_sum(call, step):
     """Add `step` exact products at a time to an fp16 sum, taps outermost and channels innermost."""
-    patches = x.double().unfold(2, 3, 1).unfold(3, 3, 1).unfold(4, 3, 1).permute(0, 2, 3, 4, 5, 6, 7, 1).flatten(4)
-    filters = weight.double().permute(0, 2, 3, 4, 1).flatten(1)
-    total = torch.zeros((*patches.shape[:4], len(weight)), dtype=torch.float16, device=DEVICE)
+    patches = call.x.double().unfold(2, 3, 1).unfold(3, 3, 1).unfold(4, 3, 1).permute(0, 2, 3, 4, 5, 6, 7, 1).flatten(4)
+    filters = call.weight.double().permute(0, 2, 3, 4, 1).flatten(1)
+    total = torch.zeros((*patches.shape[:4], len(filters)), dtype=torch.float16, device=DEVICE)
     for a, b in zip(patches.split(step, -1), filters.split(step, -1), strict=True):
         # A tensor core rounds the running sum; the interpreter rounds the partial product first.
         total = (total + a @ b.T).half() if GPU else total + (a @ b.T).half()
-    return ((total.float() + bias).movedim(-1, 1) + residual).half()
+    return ((total.float() + call.bias).movedim(-1, 1) + call.residual).half()
 
 
 @pytest.mark.parametrize("name", LOSSY)
 def test_a_lossy_kernel_is_no_worse_than_its_own_rounding(name):
-    args = arguments(*SHAPES["several tiles"], torch.float16)
-    skip_unless_the_device_fits(name, args)
-    out, exact = CANDIDATES[name].run(*args), expected(*args)
-    emulated = emulate_fp16_sum(*args[:4], step=16 if GPU else PLANS[name].block_k)
+    call = make("several tiles", torch.float16)
+    skip_unless_the_device_fits(name, call)
+    out, exact = CANDIDATES[name].run(*call), expected(call)
+    emulated = emulate_fp16_sum(call, step=16 if GPU else PLANS[name].depth)
     assert error(out, exact) <= 1.1 * error(emulated, exact)
     if name in PLANS:
         assert error(out, emulated) < 0.5 * error(emulated, exact)
@@ -94,8 +146,8 @@ def test_a_lossy_kernel_is_no_worse_than_its_own_rounding(name):
 @pytest.mark.parametrize("name", [name for name in EXACT if name in PLANS])
 def test_the_far_end_of_more_than_2_31_elements(name):
     x = torch.randn((1, 11, 1082, 1922, 128), dtype=torch.float16, device=DEVICE).permute(0, 4, 1, 2, 3)
-    args = (x, noise(128, 128, 3, 3, 3, dtype=x.dtype) / 60, noise(128, dtype=x.dtype), None, (1, 1, 1))
-    skip_unless_the_device_fits(name, args)
-    out = CANDIDATES[name].run(*args)
+    call = Conv(x, noise(128, 128, 3, 3, 3, dtype=x.dtype) / 60, noise(128, dtype=x.dtype))
+    skip_unless_the_device_fits(name, call)
+    out = CANDIDATES[name].run(*call)
     assert out.numel() > 2**31
-    assert error(out[:, :, -1:, -4:, -30:], expected(x[:, :, -3:, -6:, -32:], *args[1:])) < 2.5e-4
+    assert error(out[:, :, -1:, -4:, -30:], expected(call._replace(x=x[:, :, -3:, -6:, -32:]))) < 2.5e-4

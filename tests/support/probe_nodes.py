@@ -1,6 +1,8 @@
-"""Nodes for the test server: conditioning of any width in, and raw tensors out."""
+"""Nodes for the test server: conditioning of any width and small VAEs in, and raw tensors out."""
 
+import importlib
 import os
+import sys
 import uuid
 
 import folder_paths
@@ -41,4 +43,20 @@ class SaveTensor:
         return {"ui": {"path": [path]}}
 
 
-NODE_CLASS_MAPPINGS = {"RandomConditioning": RandomConditioning, "SaveTensor": SaveTensor}
+class MiniatureVAE:
+    RETURN_TYPES = ("VAE",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"family": ("STRING", {})}}
+
+    def run(self, family):
+        pack = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
+        vaes = importlib.import_module(f"{pack}.bench.vaes")
+        vae = vaes.build(vaes.FAMILIES[family], miniature=True)
+        vae.first_stage_model.decode_noise_scale = 0  # LTX's, which has no seed
+        return (vae,)
+
+
+NODE_CLASS_MAPPINGS = {cls.__name__: cls for cls in (RandomConditioning, SaveTensor, MiniatureVAE)}

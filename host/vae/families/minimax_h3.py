@@ -1,0 +1,159 @@
+"""MiniMax H3's video VAE: a causal 3D CNN encoder and a transformer decoder, both of which the host runs on tiles."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import comfy.ldm.minimax.vae as stock
+import comfy.model_management
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ....dispatch import DISPATCHER
+from ....dispatch.ops import activate, add_norm, rms_rope
+from ....fused.add_norm import AddNorm
+from ....fused.rms_rope import RmsRope
+from ...blocks import StandIn, norm_vectors, run_state
+from ...objections import CALLED, LAYER, Known, Replacement
+from ..network import LAYERS, Fusion, Network, group_norm, unsupported_convolution
+
+KNOWN: Known = {
+    **LAYERS,
+    comfy.ops.disable_weight_init.Linear: CALLED,
+    comfy.ops.disable_weight_init.RMSNorm: LAYER,
+    **dict.fromkeys((stock.EncoderFCN3D, stock.ResnetBlock3D, stock.Downsample3D, stock.CausalConv3d), ("x",)),
+    **dict.fromkeys((stock.TemporalIsolatedGroupNorm, stock.FeedForward), ("x",)),
+    **dict.fromkeys((stock.TransformerBlock, stock.Attention), ("x, rotary_pos_emb",)),
+}
+PAIR_BYTES = 1 << 30  # free memory under which tiles stay single; a pair of the host's needs about a fifth of it
+
+
+def family(model: Any) -> str | None:
+    return "MiniMax H3" if isinstance(model, stock.MiniMaxH3VideoVAE) else None
+
+
+def native(model: Any) -> bool:
+    return hasattr(stock, "_fused_norm_pad")
+
+
+def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
+    whole = partial(Replacement, "", stock.MiniMaxH3VideoVAE)
+    if fusion.norm or fusion.conv:
+        children = tuple(name for name, _ in model.encoder.named_children())
+        encode = _Encoder(fusion).forward
+        yield Replacement("encoder", stock.EncoderFCN3D, encode, children, "forward", KNOWN, unsupported_convolution)
+        yield whole(_encode_kept_frames, ("encoder",), "encode_temporal", KNOWN)
+    if fusion.norm or fusion.rope:
+        yield whole(_plan_pairs, method="tiled_decode")
+        yield whole(_decode_pair, method="_decode_pixels")
+        yield Replacement("decoder", stock.ViT3DDecoder, _Decoder(fusion).forward, ("transformer_blocks",), known=KNOWN)
+
+
+class _Encoder:
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion = fusion
+
+    def forward(self, encoder: Any, x: Tensor) -> Tensor:
+        network = Network(self._fusion, border="reflect")
+        x = network.layer(encoder.conv_in, x)
+        for level in encoder.down:
+            for block in level.block:
+                first, second = group_norm(block.norm1, x, "frame"), group_norm(block.norm2, x, "frame")
+                shortcut = getattr(block, "nin_shortcut", None)
+                x = network.residual_block(x, (first, block.conv1), (second, block.conv2), shortcut)
+            if hasattr(level, "downsample"):
+                conv, far = level.downsample.conv, int(level.downsample.space_stride == 2)
+                x = network.prepare(conv, x, pad=(0, far, 0, far))
+                x = network.convolve(conv, x)
+        return network.layer(encoder.conv_out, x, group_norm(encoder.norm_out, x, "frame")).contiguous()
+
+
+def _encode_kept_frames(model: Any, x: Tensor) -> Any:
+    """The host fills the last clip up, and drops its last tokens. The encoder is causal, so their frames can go first."""
+    tokens = model.tokens_chunk_size - model.token_drop
+    if tokens < 1:
+        return stock.MiniMaxH3VideoVAE.encode_temporal(model, x)
+    *clips, last = x.split(model.clip_length, 2)
+    frames = [min(i, last.shape[2] - 1) for i in range(1 + (tokens - 1) * model.vae_ratio_t)]
+    return torch.cat([model._adaptive_encode(clip) for clip in (*clips, last[:, :, frames])], dim=2)
+
+
+class _Decoder:
+    def __init__(self, fusion: Fusion) -> None:
+        self._norm, self._rope = fusion.settings_if(fusion.norm), fusion.settings_if(fusion.rope)
+
+    def forward(self, decoder: Any, x: Tensor) -> Any:
+        def table(ids: Tensor) -> Any:
+            # Positions depend on the tile's shape alone, so the tiles of a decode can share one table.
+            state, grid = run_state(), (x.shape[2:], x.dtype, x.device)
+            if grid not in state:
+                state[grid] = decoder.pos_embed(ids[:1])
+            return state[grid]
+
+        blocks = [partial(self._blocks, decoder.transformer_blocks)]
+        return stock.ViT3DDecoder.forward(StandIn(decoder, pos_embed=table, transformer_blocks=blocks), x)
+
+    def _blocks(self, blocks: Any, x: Tensor, table: Tensor) -> Tensor:
+        """Each branch is added to the stream by the norm that follows it."""
+        branch = gate = None
+        for block in blocks:
+            attention, mlp = partial(self._attention, block.attn, table), partial(self._mlp, block.ff)
+            for norm, run, next_gate in ((block.norm1, attention, block.scale1), (block.norm2, mlp, block.scale2)):
+                scale = norm_vectors(norm, x)[0]
+                assert scale is not None
+                call = AddNorm(x, branch, gate, scale.view(1, 1, -1), None, norm.eps, centred=False)
+                outputs = add_norm.run(self._norm, *call)
+                x = x if branch is None else outputs.pop()
+                del call, branch
+                branch = run(outputs.pop())
+                gate = comfy.model_management.cast_to(next_gate, x.dtype, x.device).view(1, 1, -1)
+        return x if branch is None or gate is None else x.addcmul_(branch, gate)
+
+    def _attention(self, attn: Any, table: Tensor, x: Tensor) -> Any:
+        q, k, v = attn.to_qkv(x).view(*x.shape[:2], attn.heads, 3, attn.dim_head).unbind(3)
+        rms_rope.run(self._rope, *RmsRope(q, k, table, eps=attn.norm_q.eps))
+        heads_first = (part.transpose(1, 2) for part in (q, k, v))
+        return attn.to_out(stock.optimized_attention(*heads_first, attn.heads, skip_reshape=True).nan_to_num_(0.0))
+
+    def _mlp(self, mlp: Any, x: Tensor) -> Any:
+        gate, value = mlp.w1(x).flatten(0, 1).chunk(2, dim=1)
+        activate.run(self._norm, gate, None, value, "silu")
+        return mlp.w2(gate).view(x.shape)
+
+
+def _place(tile: Tensor) -> tuple[Any, ...]:
+    return tile.data_ptr(), tile.shape, tile.stride()
+
+
+def _plan_pairs(model: Any, z: Tensor) -> Any:
+    """Run the host's tile loop, having noted which tile will follow which.
+
+    One tile at a time leaves a fast GPU waiting for the CPU, and more than two would need more memory than stock.
+    """
+    ratio = model.vae_ratio
+    rows, columns = (
+        [slice(start // ratio, (start + length) // ratio) for start, length in zip(*spans[:2], strict=True)]
+        for spans in (model.split_tiles(size * ratio) for size in z.shape[-2:])
+    )
+    roomy = len(z) == 1 and DISPATCHER.hooks.scratch_budget(z.device) >= PAIR_BYTES
+    tiles = [z[..., row, column] for row in rows for column in columns] if roomy else []
+    state = run_state()
+    state["partners"] = {_place(a): b for a, b in zip(tiles[::2], tiles[1::2], strict=False) if a.shape == b.shape}
+    state["decoded"] = {}
+    try:
+        return stock.MiniMaxH3VideoVAE.tiled_decode(model, z)
+    finally:
+        del state["partners"], state["decoded"]
+
+
+def _decode_pair(model: Any, z: Tensor) -> Any:
+    """Decode a tile together with its partner, and keep the partner's pixels for when the loop asks for them."""
+    state, decode = run_state(), stock.MiniMaxH3VideoVAE._decode_pixels
+    if _place(z) in state.get("decoded", ()):
+        return state["decoded"].pop(_place(z))
+    partner = state.get("partners", {}).get(_place(z))
+    if partner is None:
+        return decode(model, z)
+    pixels, state["decoded"][_place(partner)] = decode(model, torch.cat([z, partner])).split(1)
+    return pixels

@@ -1,0 +1,103 @@
+"""Moves pixels to and from the GPU through a small pinned buffer.
+
+ComfyUI scales, converts and copies a whole clip several times in pageable memory, which can take as long as a fused
+VAE runs. The values here are the same, bit for bit, and the host's own encode and decode stay in charge.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.cli_args
+import torch
+from torch import Tensor
+
+from ..blocks import StandIn
+
+PIECE = 1 << 23  # elements
+
+
+def _pieces(layout: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching parts of two tensors, cut along the first one's outermost axes."""
+    if layout.numel() <= PIECE:
+        yield layout, other
+        return
+    axis = max(range(layout.dim()), key=lambda axis: (layout.shape[axis] > 1, layout.stride(axis)))
+    step = max(1, PIECE * layout.shape[axis] // layout.numel())
+    for parts in zip(layout.split(step, axis), other.split(step, axis), strict=True):
+        yield from _pieces(*parts)
+
+
+def _staged(piece: Tensor, like: Tensor, device: torch.device) -> Tensor:
+    """`piece` in pinned memory, laid out as `like` is. Torch keeps that buffer for the next piece."""
+    pinned = device.type == "cuda" and not comfy.cli_args.args.disable_pinned_memory
+    return torch.empty_like(like, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
+
+
+def download(destination: Tensor, pixels: Tensor) -> None:
+    if destination.device.type != "cpu":
+        destination.copy_(pixels)
+        return
+    destination.zero_()  # takes the page faults while the GPU is still at work
+    for place, piece in _pieces(destination, pixels):
+        place.copy_(_staged(piece, place, pixels.device))
+
+
+def _upload(vae: Any, pixels: Tensor) -> Tensor:
+    # A model that takes its input in chunks keeps a long clip out of VRAM that way.
+    chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+    too_large = chunked and 8 * pixels.numel() * vae.vae_dtype.itemsize > vae.patcher.get_free_memory(vae.device)
+    if too_large or pixels.device.type != "cpu":
+        processed: Tensor = vae.process_input(pixels)
+        return processed
+    result = torch.empty_like(pixels, dtype=vae.vae_dtype, device=vae.device)
+    for piece, place in _pieces(pixels, result):
+        place.copy_(vae.process_input(_staged(piece, piece, vae.device).to(vae.device)))
+    return result
+
+
+def encode(host_encode: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
+    view = copy.copy(vae)
+    if getattr(vae.process_input, "__module__", None) == "comfy.sd":  # elementwise, which another pack's may not be
+        view.process_input = functools.partial(_upload, vae)
+    return host_encode(view, *args, **kwargs)
+
+
+class _Misfit(Exception):
+    """Another pack has changed the size of the decoder's output."""
+
+
+def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
+    channels = getattr(vae, "conv_out_channels", vae.output_channels)
+    frames = [vae.upscale_ratio[0](latent[2])] if len(latent) == 5 else []
+    return (latent[0], channels, *frames, *(size * vae.spacial_compression_decode() for size in latent[-2:]))
+
+
+def _decode_into(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Tensor:
+    pixels: Tensor = model.decode(z, **options)
+    if output_buffer is None:  # the tiled retry
+        return pixels
+    if pixels.shape != output_buffer.shape:
+        raise _Misfit
+    download(output_buffer, pixels)
+    return output_buffer
+
+
+def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Presents the model as one that fills the host's output buffer itself, if the output's size is known ahead."""
+    model, frames = vae.first_stage_model, samples_in.shape[2]
+    regular = vae.latent_dim == 2 or vae.downscale_ratio[0](vae.upscale_ratio[0](frames)) == frames
+    if regular and not getattr(model, "comfy_has_chunked_io", False):
+        view = copy.copy(vae)
+        view.first_stage_model = StandIn(
+            model,
+            comfy_has_chunked_io=True,
+            decode_output_shape=functools.partial(_output_shape, vae),
+            decode=functools.partial(_decode_into, model),
+        )
+        try:
+            return host_decode(view, samples_in, *args, **kwargs)
+        except _Misfit:
+            pass
+    return host_decode(vae, samples_in, *args, **kwargs)
