@@ -20,7 +20,9 @@ def _row(job: measure.Job, work: str, shapes: weights.Shapes, checked: Sampler, 
     stock = dense_model(shapes, lambda name: weights.random_dense(name, shapes[name], job.device), dtype, job.device)
     DISPATCHER.forget()
     ours = dit.fuse(stock)
-    errors = measure.checked_errors(work, *(checked.sample(model) for model in (ours, stock, in_float32(stock))))
+    errors = measure.checked_errors(
+        work, checked.sample(ours), checked.sample(stock), checked.sample(in_float32(stock))
+    )
     measure.require_fused(work, job.device)
     first_peak, peak, stock_peak = (
         measure.with_peak(functools.partial(timed.sample, model))[1] for model in (ours, ours, stock)

@@ -136,7 +136,11 @@ def weights(family: Family, miniature: bool, device: torch.device = CPU) -> dict
     ):
         hints = {name: torch.empty(shape) for name, shape in family.hints.items()}
         template = comfy.sd.VAE(sd=hints, metadata=family.metadata).first_stage_model.state_dict()
-    values = {name: random_dense(name, tuple(tensor.shape), device) for name, tensor in template.items()}
+    values = {
+        name: random_dense(name, tuple(tensor.shape), device)
+        for name, tensor in template.items()
+        if tensor.is_floating_point()
+    }
     if "latents_mean" in values:
         values.update(latents_mean=torch.tensor(h3.LATENTS_MEAN), latents_std=torch.tensor(h3.LATENTS_STD))
     return {name: value.bfloat16().half().to(device) for name, value in values.items()}

@@ -7,8 +7,20 @@ import triton.language as tl
 
 from .activate import Activate
 from .launch_triton import Launch, await_inputs
+from .words_triton import PTX
 
 BLOCK = 2048
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Good to about 3e-7. Triton's own takes three times the instructions, to handle values under 1e-38."""
+    if PTX:
+        CODE: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 0f3F800000; rcp.approx.ftz.f32 $0, $0;"
+        y = tl.inline_asm_elementwise(CODE, "=f,f", [x * -1.4426950408889634], tl.float32, True, 1)
+    else:
+        y = 1.0 / (1.0 + tl.exp(tl.minimum(-x, 88.0)))
+    return y
 
 
 @triton.jit
@@ -29,7 +41,7 @@ def activate_kernel(
     await_inputs(CHAINED)
     y = tl.load(x + row * x_stride + c, mask=c < columns, other=0).to(tl.float32)
     # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi).
-    y /= 1.0 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y) if GELU else -y)
+    y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y) if GELU else y)
     if factor is not None:
         y *= tl.load(factor + row * factor_stride + c, mask=c < columns, other=0).to(tl.float32)
     tl.store(out + row * out_stride + c, y, mask=c < columns)

@@ -21,7 +21,6 @@ from .conv3d import Conv
 from .launch_triton import Launch, Tiles, await_inputs
 from .layout import channels_last, dense_frames
 from .tiles import Plan, Tiling
-from .words_triton import PTX
 
 
 @triton.jit
@@ -132,7 +131,6 @@ def conv_kernel(
     TMA: tl.constexpr,
     WHOLE_K: tl.constexpr,
     SUM: tl.constexpr,
-    PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """`*_rows` are the voxels from one clip of a batch to the next, and `front` is the frames before x's first."""
@@ -144,13 +142,7 @@ def conv_kernel(
     if not TMA:
         p = tl.minimum(position, out_h * out_w - 1)  # rows past the end repeat the last one
         corners = (p // out_w * step_h * W + p % out_w * step_w)[:, None] * C + k
-    done = ((batch * out_t + t) * out_h * out_w).to(tl.int64) * N
     await_inputs(CHAINED)
-    if PREFETCH and has_residual:
-        pixel = tl.minimum(position // W * out_w + position % W if TMA else position, out_h * out_w - 1)
-        for part in tl.static_range(0, N0 + N1 + N2, 64):
-            line = residual + done + (pixel * N + tl.minimum(first_n + part, N - 1))
-            tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [line], tl.int32, False, 1)
 
     total0 = tl.zeros((ROWS, N0), SUM)
     if N1:
@@ -190,6 +182,7 @@ def conv_kernel(
         pixel, keep = h * out_w + w, (h < out_h) & (w < out_w)
     else:
         pixel, keep = position, position < out_h * out_w
+    done = (batch * out_t + t).to(tl.int64) * (out_h * out_w) * N
     residual, out = residual + done, out + done
     _finish(total0, bias, residual, has_residual, out, pixel, keep, first_n, N)
     if N1:
@@ -222,11 +215,12 @@ def _reorder(block_taps: int) -> Launch:
 
 
 def _taps_first(weight: Tensor) -> Tensor:
-    """The weight channels-last. Keeping such a copy would double the model's memory, and torch's is slow."""
+    """The weight channels-last and aligned. Keeping this would double the model's memory, and torch is slow."""
     n, c, kt, kh, kw = weight.shape
     taps, (stride_n, stride_c, *strides) = kt * kh * kw, weight.stride()
     if not 1 < taps <= 32 or stride_n != c * stride_c or strides != [kh * kw, kw, 1]:
-        return channels_last(weight)
+        out = channels_last(weight)
+        return out.clone() if out.data_ptr() % 16 else out
     out = weight.new_empty((n, taps, c))
     _reorder(16 if taps <= 16 else 32)((n, -(-c // 128)), weight, out, c, stride_c, taps)
     return out
@@ -237,7 +231,7 @@ def _launch(tiling: Tiling, whole_k: bool) -> Launch:
     n0, n1, n2 = (*tiling.widths, 0, 0)[:3]
     return Launch(
         conv_kernel, ROWS=tiling.rows, N0=n0, N1=n1, N2=n2, DEPTH=tiling.depth, TMA=tiling.tma, WHOLE_K=whole_k,
-        SUM=tl.float16 if tiling.fp16_sum else tl.float32, PREFETCH=PTX.value, num_warps=tiling.warps,
+        SUM=tl.float16 if tiling.fp16_sum else tl.float32, num_warps=tiling.warps,
         num_stages=tiling.stages,
     )  # fmt: skip
 
@@ -261,7 +255,7 @@ def conv3d(plan: Plan, call: Conv) -> Tensor:
     tiles = -(-positions // tiling.rows)
     residual = out if call.residual is None else channels_last(call.residual)
     _launch(tiling, kw * c % tiling.depth == 0)(
-        (b * out_t * tiles * tiling.count, 1), *[*operands, None, None][:6], call.bias, residual, out,
+        (b * out_t * tiles * tiling.across, 1), *[*operands, None, None][:6], call.bias, residual, out,
         int(call.residual is not None), *batch_rows, call.zeros, call.zeros + len(carried), tiles,
         n, c, t, h, w, out_t, out_h, out_w, kt, kh, kw, *call.stride,
     )  # fmt: skip

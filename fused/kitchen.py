@@ -29,7 +29,13 @@ def norm_pad(call: NormPad) -> Tensor:
 
 
 def conv3d(call: Conv) -> Tensor:
-    arguments = (call.joined(last=True), call.weight, call.bias, call.residual, list(call.stride))
+    arguments = (
+        call.joined(last=True),
+        call.weight.clone() if call.weight.data_ptr() % 16 else call.weight,
+        call.bias,
+        call.residual,
+        list(call.stride),
+    )
     return channels_last(_cuda("fp16_conv3d")(*arguments))
 
 

@@ -38,7 +38,7 @@ class NormPad(NamedTuple):
         return t * in_time - dropped, h * in_space + top + bottom, w * in_space + left + right
 
     def empty_output(self) -> Tensor:
-        return empty_clip(self.x, *self.x.shape[:2], *self.output_size)
+        return empty_clip(self.x, self.x.shape[0], self.x.shape[1], *self.output_size)
 
 
 def _activated(call: NormPad) -> Tensor:

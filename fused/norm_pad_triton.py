@@ -16,12 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .activate_triton import sigmoid
 from .launch_triton import Launch, await_inputs, multiprocessors
 from .layout import channels_last
 from .norm_pad import BORDERS, GROUP_NORMS, NormPad
 
-TILE, WARPS, TILES_PER_PROGRAM = 4096, 4, 4  # a tile is the elements that a program holds at once
-MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_PER_SM = 4096, 4, 16
+# The elements that a program holds at once, and how many such tiles it takes in turn. An RMS norm waits for each
+# tile's sums, and so does better with more and smaller programs.
+RMS_TILE, RMS_TURNS, TILE, TURNS = 1024, 8, 4096, 4
+MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_LOADS, MOMENTS_PER_SM = 2048, 8, 4, 4
 GROUP_BLOCK = 128
 
 
@@ -35,6 +38,7 @@ def moments_kernel(
     chunks: tl.tensor,
     BLOCK_P: tl.constexpr,
     BLOCK_C: tl.constexpr,
+    LOADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     # Backwards: x's end was written last and is still in L2, and its start is then there for the next pass.
@@ -48,12 +52,13 @@ def moments_kernel(
     pivot = tl.load(x, mask=valid, other=0).to(tl.float32)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     squares = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
-    for start in range(0, count, BLOCK_P):
-        i = start + tl.arange(0, BLOCK_P)[:, None]
-        # Rows past the end read the pivot, and so add nothing.
-        offset = tl.load(x + tl.where(i < count, i, 0) * C, mask=valid, other=0).to(tl.float32) - pivot
-        total += offset
-        squares += offset * offset
+    for start in range(0, count, LOADS * BLOCK_P):
+        for load in tl.static_range(LOADS):  # all in flight at once
+            i = start + load * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+            # Rows past the end read the pivot, and so add nothing.
+            offset = tl.load(x + tl.where(i < count, i, 0) * C, mask=valid, other=0).to(tl.float32) - pivot
+            total += offset
+            squares += offset * offset
 
     shift = tl.sum(total, 0, keep_dims=True) / count
     moments += slot.to(tl.int64) * 2 * C + c
@@ -185,21 +190,23 @@ def apply_kernel(
         if shift is not None:
             z += offset
         if SILU:
-            z /= 1.0 + tl.exp(-z)
+            z *= sigmoid(z)
         tl.store(out + p * C, tl.where(real & real_row, z, 0.0).to(y.dtype), mask=(p < end) & valid)
 
 
-_STATISTICS = Launch(statistics_kernel, BLOCK=2048, num_warps=8)
+_FEW_MOMENTS, _MANY_MOMENTS = Launch(statistics_kernel, BLOCK=256), Launch(statistics_kernel, BLOCK=2048, num_warps=8)
 
 
 @functools.cache
-def _moments(block_p: int, block_c: int, warps: int) -> Launch:
-    return Launch(moments_kernel, BLOCK_P=block_p, BLOCK_C=block_c, num_warps=warps)
+def _moments(block_p: int, block_c: int, warps: int, loads: int) -> Launch:
+    return Launch(moments_kernel, BLOCK_P=block_p, BLOCK_C=block_c, LOADS=loads, num_warps=warps)
 
 
 @functools.cache
-def _apply(block_p: int, block_c: int, rms: bool, silu: bool, warps: int) -> Launch:
-    return Launch(apply_kernel, BLOCK_P=block_p, BLOCK_C=block_c, RMS=rms, SILU=silu, num_warps=warps)
+def _apply(block_p: int, block_c: int, rms: bool, silu: bool) -> Launch:
+    return Launch(
+        apply_kernel, BLOCK_P=block_p, BLOCK_C=block_c, RMS=rms, SILU=silu, num_warps=min(max(block_c // 1024, 4), 16)
+    )
 
 
 def _group_statistics(x: Tensor, domains: int, groups: int, eps: float, block_c: int) -> Tensor:
@@ -207,12 +214,16 @@ def _group_statistics(x: Tensor, domains: int, groups: int, eps: float, block_c:
     c, block_p = x.shape[1], min(MOMENTS_TILE // block_c, 256)
     pixels, c_tiles = x.numel() // (domains * c), -(-c // block_c)
     wanted = max(1, MOMENTS_PER_SM * multiprocessors(x.device) // (domains * c_tiles))
-    chunk = block_p * min(max(4, -(-pixels // (wanted * block_p))), 256)
+    step = block_p * MOMENTS_LOADS
+    chunk = step * min(-(-pixels // (wanted * step)), 128)  # longer float32 sums would lose digits
     chunks = -(-pixels // chunk)
     moments = x.new_empty((domains, chunks, 2, c), dtype=torch.float32)
     statistics = x.new_empty((domains, 2, c), dtype=torch.float32)
-    _moments(block_p, block_c, MOMENTS_WARPS)((domains * chunks * c_tiles, 1), x, moments, c, pixels, chunk, chunks)
-    _STATISTICS((domains * groups, 1), moments, statistics, c, groups, pixels, chunk, chunks, eps)
+    _moments(block_p, block_c, MOMENTS_WARPS, MOMENTS_LOADS)(
+        (domains * chunks * c_tiles, 1), x, moments, c, pixels, chunk, chunks
+    )
+    merge = _FEW_MOMENTS if chunks * c <= 512 * groups else _MANY_MOMENTS
+    merge((domains * groups, 1), moments, statistics, c, groups, pixels, chunk, chunks, eps)
     return statistics
 
 
@@ -222,18 +233,19 @@ def norm_pad(call: NormPad) -> Tensor:
     (left, _, top, _), (in_time, in_space, dropped) = call.pad, call.upsample
     block_c = 1 << (c - 1).bit_length()
     block_c = block_c if rms else min(block_c, GROUP_BLOCK)
-    block_p, statistics, per_frame = min(max(TILE // block_c, 1), 256), None, int(call.norm == "frame")
+    tile, turns = (RMS_TILE, RMS_TURNS) if rms else (TILE, TURNS)
+    block_p, statistics, per_frame = min(max(tile // block_c, 1), 256), None, int(call.norm == "frame")
     if call.norm in GROUP_NORMS:
         x = channels_last(x)
         statistics = _group_statistics(x, b * t if per_frame else b, call.groups, call.eps, block_c)
     out = call.empty_output()
     out_t, out_h, out_w = out.shape[2:]
-    spans = max(1, round(out_w / (block_p * TILES_PER_PROGRAM)))
+    spans = max(1, round(out_w / (block_p * turns)))
     span = -(-out_w // (spans * block_p)) * block_p
     per_clip = int(any(vector is not None and vector.dim() == 2 for vector in (call.scale, call.shift)))
-    _apply(block_p, block_c, rms, call.silu, WARPS)(
+    _apply(block_p, block_c, rms, call.silu)(
         (b * out_t * out_h * -(-out_w // span) * -(-c // block_c), 1), x, statistics, call.scale, call.shift, out,
         call.eps, c, t, h, w, left, top, BORDERS.index(call.border), in_time, in_space - 1, dropped, out_t, out_h,
-        out_w, span, per_frame, per_clip, *x.stride(), 
+        out_w, span, per_frame, per_clip, *x.stride(),
     )  # fmt: skip
     return out

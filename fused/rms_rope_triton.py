@@ -13,7 +13,7 @@ import triton.language as tl
 from .launch_triton import Launch, await_inputs
 from .rms_rope import RmsRope
 
-TILE, PER_THREAD = 4096, 32  # elements of q that a program takes if the norm allows, and that a thread holds
+TILE = 4096  # the most elements that a program takes, unless the norm spans more
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def _launch(heads: int, d: int, pairs: int, across: bool, interleaved: bool, per
     block = max(_ceiling(d), 2) if interleaved else _ceiling(max(pairs, d - 2 * pairs))
     # The largest power of two that divides the heads leaves no lane idle.
     block_h = _ceiling(heads) if across else min(max(heads & -heads, 8), max(1, TILE // _ceiling(d)))
-    warps = min(max(block_h * _ceiling(d) // (32 * PER_THREAD), 1), 16)
+    warps = min(max(block_h * _ceiling(d) // (2048 if across else 1024), 1), 16)
     launch = Launch(
         rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=across, INTERLEAVED=interleaved,
         TABLE_PER_HEAD=per_head, num_warps=warps,

@@ -29,7 +29,7 @@ def tile_widths(channels: int, widest: int) -> tuple[int, tuple[int, ...]]:
 
 class Tiling(NamedTuple):
     rows: int  # output voxels, all of one frame
-    count: int
+    across: int  # tiles over the output channels
     widths: tuple[int, ...]
     depth: int  # input channels a step
     stages: int

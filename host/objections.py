@@ -112,7 +112,8 @@ def to_running(block: Module, replacement: Replacement) -> str | None:
             return reason
         seen: set[type] = set()
         for path, module in _inside(block, replacement):
-            cls, own = type(module), vars(module)
+            cls: type = type(module)
+            own = vars(module)
             if cls not in seen and (reason := _class_objection(cls, path, replacement.known)):
                 return reason
             seen.add(cls)

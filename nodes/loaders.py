@@ -102,7 +102,7 @@ class SearLoadVAE(io.ComfyNode):
                     options=list(loading.DTYPES),
                     default="default",
                     optional=True,
-                    tooltip="default is ComfyUI's choice. fp16 accumulation needs float16, in which some VAEs overflow.",
+                    tooltip="default is ComfyUI's choice. fp16 accumulation needs float16, where some VAEs overflow.",
                 ),
                 *kernel_inputs(),
             ],

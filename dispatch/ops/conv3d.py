@@ -33,11 +33,16 @@ UNIT_STRIDE = "stride 1 in space"
 PLANS = {
     "triton.tma_128x256": Plan(128, 256, 64, warps=8, shared_kb=200, tma=True),
     "triton.tma_256x192": Plan(256, 192, 64, warps=8, shared_kb=227, tma=True),
+    "triton.tma_256x96": Plan(256, 96, 64, warps=4, shared_kb=113, tma=True),
     "triton.tma_128x192": Plan(128, 192, 64, warps=4, shared_kb=99, tma=True),
-    "triton.gather_narrow": Plan(128, 192, 16, warps=4, shared_kb=48, most_stages=2),
+    "triton.gather_narrow": Plan(128, 192, 16, warps=4, shared_kb=48, most_stages=3),
     "triton.gather_k64": Plan(128, 128, 64, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_k32": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_fp16_sum": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4, fp16_sum=True),
+}
+WORTHWHILE = {
+    "triton.tma_256x96": {"output channels": (1, 96)},
+    "triton.gather_narrow": {"input channels": (1, 16)},
 }
 
 
@@ -51,7 +56,7 @@ def _triton(name: str, plan: Plan) -> Candidate:
         dtypes=(torch.float16,) if plan.fp16_sum else HALVES,
         multiples=multiples,
         at_most={"input voxels": INT32_MAX // 2, "elements of a frame": INT32_MAX // 2, "weights": INT32_MAX},
-        worthwhile={"input channels": (1, plan.depth)} if plan.depth < 32 else {},
+        worthwhile=WORTHWHILE.get(name, {}),
         layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED) if plan.tma else (DENSE_VECTORS,),
         epilogues=EPILOGUES,
         lossy=plan.fp16_sum,
@@ -88,7 +93,7 @@ def _describe(call: Conv) -> Traits:
             {
                 "channels-last input": x.stride(1) == 1,
                 UNIT_STRIDE: max(stride[1:]) == 1,
-                ALIGNED: aligned(x, weight, bias, residual, *call.carried),
+                ALIGNED: aligned(x, bias, residual, *call.carried),
                 DENSE_VECTORS: contiguous(bias),
             }
         ),

@@ -40,7 +40,7 @@ def _read_gguf(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def _split_merged_axes(weights: dict[str, Tensor]) -> None:
-    """ggml has four axes, so converters merge a 3D convolution's first two. The host detects a VAE from these shapes."""
+    """ggml has four axes, so converters merge a 3D convolution's first two. The host's detection reads them."""
     for key, weight in weights.items():
         bias = weights.get(key.removesuffix("weight") + "bias")
         if key.endswith(".weight") and bias is not None and weight.dim() == 4:

@@ -87,7 +87,7 @@ class Network:
     """One run of an encoder or decoder. Clips are [B, C, T, H, W], and a chunk may have no frames."""
 
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
-        """`front` is what precedes a clip: zeros, or its `edge` frame. `border` is for layers that the host pads for."""
+        """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
         self._norm, self._conv = fusion.settings_if(fusion.norm), fusion.settings_if(fusion.conv)
         self._front, self._border, self._causal = front, border, causal
         self._past: dict[Any, tuple[int, list[Tensor]]] = {}
@@ -125,7 +125,7 @@ class Network:
         taps, stride = (1, *conv.kernel_size)[-3], (1, *conv.stride)[-3:]
         if not x.shape[2]:
             return empty_clip(x, len(x), conv.out_channels, 0, *x.shape[3:])
-        zeros, carried = self._past.pop(conv, None) or self._before_clip(x, taps, lead)
+        zeros, carried = self._past.pop(conv) if conv in self._past else self._before_clip(x, taps, lead)
         repeats = 0 if self._causal or self.more else taps // 2
         count = max((zeros + len(carried) + x.shape[2] + repeats - taps) // stride[0] + 1, 0)
         if self.more and taps > 1:

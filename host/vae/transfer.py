@@ -6,14 +6,15 @@ VAE runs. The values here are the same, bit for bit, and the host's own encode a
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import comfy.cli_args
 import torch
 from torch import Tensor
 
-from ..blocks import StandIn
+from ..blocks import StandIn, run_state
+from .shuffles import join
 
 PIECE = 1 << 23  # elements
 
@@ -35,7 +36,7 @@ def _staged(piece: Tensor, like: Tensor, device: torch.device) -> Tensor:
     return torch.empty_like(like, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
 
 
-def download(destination: Tensor, pixels: Tensor) -> None:
+def _download(destination: Tensor, pixels: Tensor) -> None:
     if destination.device.type != "cpu":
         destination.copy_(pixels)
         return
@@ -68,6 +69,31 @@ class _Misfit(Exception):
     """Another pack has changed the size of the decoder's output."""
 
 
+def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
+    """Downloads consecutive runs of frames."""
+    done = 0
+    for chunk in chunks:
+        place = destination[:, :, done : done + chunk.shape[2]]
+        if place.shape != chunk.shape:
+            raise _Misfit
+        _download(place, chunk)
+        done += chunk.shape[2]
+        del chunk
+    if done != destination.shape[2]:
+        raise _Misfit
+    return destination
+
+
+def output_waits() -> bool:
+    return run_state().get(__name__) is not None
+
+
+def collect(chunks: Iterable[Tensor]) -> Tensor:
+    """What a model's `decode` returns for these frames. They skip VRAM if the host's output is there to take them."""
+    output = run_state().pop(__name__, None)
+    return join(*chunks) if output is None else fill(output, chunks)
+
+
 def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
     channels = getattr(vae, "conv_out_channels", vae.output_channels)
     frames = [vae.upscale_ratio[0](latent[2])] if len(latent) == 5 else []
@@ -75,13 +101,10 @@ def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
 
 
 def _decode_into(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Tensor:
+    run_state()[__name__] = output_buffer  # None in the tiled retry
     pixels: Tensor = model.decode(z, **options)
-    if output_buffer is None:  # the tiled retry
-        return pixels
-    if pixels.shape != output_buffer.shape:
-        raise _Misfit
-    download(output_buffer, pixels)
-    return output_buffer
+    run_state()[__name__] = None
+    return pixels if output_buffer is None or pixels is output_buffer else fill(output_buffer, [pixels])
 
 
 def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:

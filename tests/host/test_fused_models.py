@@ -5,6 +5,7 @@ import comfy.ldm.flux.layers
 import comfy.ldm.flux.model
 import comfy.ldm.hunyuan_video.model
 import comfy.ldm.lightricks.model
+import comfy.ldm.modules.attention
 import comfy.ldm.qwen_image.model
 import comfy.ldm.wan.model
 import comfy.model_management
@@ -26,6 +27,7 @@ FLUX = {
     "num_heads": 2, "depth": 2, "depth_single_blocks": 2, "axes_dim": [16, 24, 24], "theta": 10000, "patch_size": 2,
     "qkv_bias": True, "guidance_embed": False, "txt_ids_dims": [],
 }  # fmt: skip
+FLUX_2 = {**FLUX, "global_modulation": True, "mlp_silu_act": True, "ops_bias": False, "vec_in_dim": None}
 CHROMA = {key: value for key, value in FLUX.items() if key != "guidance_embed"}
 CHROMA.update(in_channels=64, out_channels=64, in_dim=64, out_dim=128, hidden_dim=64, n_layers=1)
 HUNYUAN = {key: value for key, value in FLUX.items() if key != "txt_ids_dims"}
@@ -35,6 +37,7 @@ QWEN = {"num_layers": 2, "attention_head_dim": 64, "num_attention_heads": 2, "jo
 QWEN.update(axes_dims_rope=(16, 24, 24))
 WAN = {"dim": 192, "ffn_dim": 128, "num_heads": 3, "num_layers": 2, "text_dim": 48}
 LTX = {"in_channels": 16, "cross_attention_dim": 128, "num_attention_heads": 2, "caption_channels": 48, "num_layers": 2}
+AT_ZERO = {"ref_latents_method": "index_timestep_zero"}  # reference images then have a modulation of their own
 IMAGE, CLIP = (2, 16, 4, 6), (2, 16, 2, 4, 6)
 Flux, Wan, Ltx = comfy.ldm.flux.model.Flux, comfy.ldm.wan.model.WanModel, comfy.ldm.lightricks.model.LTXVModel
 Hunyuan, Qwen = comfy.ldm.hunyuan_video.model.HunyuanVideo, comfy.ldm.qwen_image.model.QwenImageTransformer2DModel
@@ -42,14 +45,14 @@ Hunyuan, Qwen = comfy.ldm.hunyuan_video.model.HunyuanVideo, comfy.ldm.qwen_image
 # The class, its arguments, the latent's shape, and further inputs. A tuple stands for noise of that shape.
 MODELS = {
     "Flux": (Flux, FLUX, IMAGE, {"y": (2, 32)}),
-    "Flux 2": (Flux, {**FLUX, "global_modulation": True, "mlp_silu_act": True, "ops_bias": False}, IMAGE, {}),
+    "Flux 2": (Flux, FLUX_2, IMAGE, {}),
     "Ovis": (Flux, {**FLUX, "yak_mlp": True}, IMAGE, {}),
-    "Kontext": (Flux, FLUX, IMAGE, {"ref_latents": [IMAGE], "ref_latents_method": "index_timestep_zero"}),
+    "Flux 2 with a reference": (Flux, FLUX_2, (1, 16, 4, 6), {"ref_latents": [(1, 16, 4, 4)], **AT_ZERO}),
     "Chroma": (comfy.ldm.chroma.model.Chroma, CHROMA, IMAGE, {"guidance": (2,)}),
     "Hunyuan Video": (Hunyuan, HUNYUAN, CLIP, {"y": (2, 32)}),
     "Hunyuan Video from an image": (Hunyuan, HUNYUAN, CLIP, {"y": (2, 32), "guiding_frame_index": (1,)}),
     "Qwen-Image": (Qwen, QWEN, (2, 16, 1, 4, 6), {"attention_mask": (2, 5)}),
-    "Qwen-Image-Edit": (Qwen, QWEN, (2, 16, 1, 4, 6), {"ref_latents": [(2, 16, 1, 4, 4)], "ref_latents_method": "index_timestep_zero"}),
+    "Qwen-Image-Edit": (Qwen, QWEN, (2, 16, 1, 4, 6), {"ref_latents": [(2, 16, 1, 4, 4)], **AT_ZERO}),
     "Wan": (Wan, WAN, CLIP, {}),
     "Wan with a timestep for each frame": (Wan, WAN, CLIP, {"timestep": (2, 2)}),
     "LTX": (Ltx, LTX, CLIP, {"attention_mask": None}),
@@ -68,9 +71,14 @@ def build(name, dtype=torch.float32):
     return comfy.model_patcher.ModelPatcher(holder, DEVICE, DEVICE)
 
 
+def torch_attention(_, *args, **kwargs):
+    """The host's choice for a CPU cannot be compiled."""
+    return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
+
+
 def step(patcher, name, patches=None, **more):
     model, (_, _, latent, inputs) = patcher.model.diffusion_model, MODELS[name]
-    dtype = next(model.parameters()).dtype
+    dtype = model.dtype
 
     def made(value):
         if isinstance(value, list):
@@ -78,14 +86,16 @@ def step(patcher, name, patches=None, **more):
         return noise(*value, seed=sum(value)).bfloat16().to(dtype) if isinstance(value, tuple) else value
 
     inputs = {
-        "timestep": torch.tensor([0.5, 0.25], device=DEVICE),
+        "timestep": torch.tensor([0.5, 0.25], device=DEVICE)[: latent[0]],
         **{key: made(value) for key, value in inputs.items()},
     }
     # As the sampler does it.
     comfy.model_management.load_models_gpu([patcher])
     patcher.pre_run()
-    options = {"patches": patches or {}}
-    return model(made(latent), inputs.pop("timestep"), made((2, 5, 48)), transformer_options=options, **inputs, **more)
+    options = {"patches": patches or {}, "optimized_attention_override": torch_attention}
+    return model(
+        made(latent), inputs.pop("timestep"), made((latent[0], 5, 48)), transformer_options=options, **inputs, **more
+    )
 
 
 def test_every_adapter_has_a_model_here():

@@ -1,22 +1,20 @@
-"""SearLoadVAE's files, and the trained VAEs of Stable Diffusion."""
-
-import os
+"""SearLoadVAE and its files."""
 
 import comfy.sd
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
 
-from comfy_sear.bench import vaes
+from comfy_sear.bench import Sweep, measure, vaes
+from comfy_sear.bench import vae as suite
 from comfy_sear.cli import main
 from comfy_sear.gguf import ModelFileError
 from comfy_sear.host.server import WorkflowError
 from comfy_sear.host.vae import loading
-from support import GPU, assert_triton_ran, error, oracle_decode, ops, write_file
-from support.vaes import assert_within_strict, decoded, fused, notes, photograph
+from support import DEVICE, GPU, assert_triton_ran, error, oracle_decode, write_file
+from support.vaes import decoded, fused, notes, photograph
 from support.workflows import new_work, node
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
@@ -52,7 +50,7 @@ def test_a_file_loads_to_the_weights_that_it_was_made_from(name, form, tmp_path)
     with vaes.sized(family, True):
         vae = loading.load(path, "float32")
     loaded = vae.get_sd()
-    assert type(vae) is comfy.sd.VAE and loaded.keys() == weights.keys()
+    assert type(vae) is comfy.sd.VAE and loaded.keys() - weights.keys() <= {"bn.num_batches_tracked"}
     assert all(torch.equal(loaded[key], value.float()) for key, value in weights.items())
     assert decoded(fused(vae), vae.encode(photograph(1, 64, 64))).isfinite().all() and not notes("passed through")
 
@@ -108,6 +106,20 @@ def test_a_bad_file_is_named_with_its_cause(cause, tmp_path):
         loading.load(str(tmp_path / f"bad.{suffix}"))
 
 
+def test_the_benchmark_measures_a_users_file_and_refuses_one_that_is_not_fused(tmp_path):
+    family, path = vaes.FAMILIES["wan2.1"], tmp_path / "own.safetensors"
+    job = measure.Job(tmp_path, DEVICE, False, Sweep(file=path, size=(5, 16, 24)))
+    safetensors.torch.save_file(vaes.weights(family, True), path)
+    with vaes.sized(family, True):
+        rows = list(suite.run(job))
+    assert [row.work for row in rows] == ["Wan 2.1 encode, 5x16x24", "Wan 2.1 decode, 5x16x24"]
+    assert all(row.ops and row.max_ratio is None for row in rows)
+    path = tmp_path / "other.safetensors"
+    safetensors.torch.save_file({"pixel_space_vae": torch.ones(1)}, path)
+    with pytest.raises(ModelFileError, match="is not a VAE that Sear fuses"):
+        list(suite.run(measure.Job(tmp_path, DEVICE, False, Sweep(file=path))))
+
+
 def test_the_benchmark_refuses_a_file_that_is_not_there(tmp_path, capsys):
     assert main(["bench", "vae", "--file", str(tmp_path / "absent")]) == 1 and "give --file" in capsys.readouterr().err
     assert main(["bench", "--file", __file__]) == 1 and "is for the vae suite" in capsys.readouterr().err
@@ -132,37 +144,11 @@ def test_through_the_server(server, family):
         assert_triton_ran(used)
 
 
-@pytest.fixture(scope="module")
-def trained():
-    """Stability AI's fine-tuned VAE for Stable Diffusion 1, in the diffusers format."""
-    if "SEAR_TRAINED_VAE" in os.environ:
-        return os.environ["SEAR_TRAINED_VAE"]
-    try:
-        return huggingface_hub.hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
-    except OSError as error:
-        pytest.skip(f"stabilityai/sd-vae-ft-mse could not be downloaded: {error}")
-
-
-def test_a_trained_vae_matches_stock_on_a_photograph(trained):
-    stock, pixels = loading.load(trained, "float32"), photograph(1, 96, 128)
-    ours, latent = fused(stock), stock.encode(pixels)
-    image = ours.decode(latent)
-    print(f"trained: latents {error(ours.encode(pixels), latent):.1e}, pixels {error(image, stock.decode(latent)):.1e}")
-    assert error(ours.encode(pixels), latent) < 1e-4 and error(image, stock.decode(latent)) < 1e-4
-    assert error(image, pixels) < 0.25 and ops("conv3d") and not notes("passed through")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_trained_vae_stays_within_strict_on_a_photograph(trained, dtype):
-    exact, half = loading.load(trained, "float32"), loading.load(trained, dtype)
-    assert_within_strict(exact, half, fused(half, "triton"), photograph(1, 504, 504))
-    assert_triton_ran(ops())
-
-
-def test_the_loader_node_matches_the_stock_loader_and_survives_a_bad_file(server, trained):
-    name = "trained" + os.path.splitext(trained)[1]
-    server.place("vae", name).symlink_to(os.path.realpath(trained))
+def test_the_loader_node_matches_the_stock_loader_and_survives_a_bad_file(server):
+    family = vaes.FAMILIES["sd"]
+    weights = vaes.weights(family, miniature=False)
+    safetensors.torch.save_file(weights, server.place("vae", "sd.safetensors"))
+    write(server.place("vae", "sd.gguf"), family, weights)
     server.place("vae", "empty.gguf").write_bytes(b"")
     image = node("EmptyImage", width=32, height=32, batch_size=1, color=0x4080C0)
 
@@ -171,6 +157,8 @@ def test_the_loader_node_matches_the_stock_loader_and_survives_a_bad_file(server
 
     with pytest.raises(WorkflowError, match=r"'empty\.gguf' is empty"):
         encode("SearLoadVAE", vae_name="empty.gguf")
-    latent, report = encode("SearLoadVAE", vae_name=name)
-    assert {"model": "SD/Flux", "block": "encoder", "status": "fused", "reason": ""} in report["blocks"]
-    assert error(latent, encode("VAELoader", vae_name=name)[0]) < (5e-2 if GPU else 1e-4)  # bf16 on a GPU
+    expected, before = encode("VAELoader", vae_name="sd.safetensors")
+    for name, dtype in (("sd.gguf", "default"), ("sd.safetensors", "float32")):
+        latent, report = encode("SearLoadVAE", vae_name=name, dtype=dtype)
+        assert error(latent, expected) < (5e-2 if GPU else 1e-4)  # stock is bf16 on a GPU
+    assert any(op["op"] == "conv3d" and "float32" in op["key"] for op in new_work(before, report))

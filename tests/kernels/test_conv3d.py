@@ -116,7 +116,7 @@ def test_any_width_is_covered_with_room_for_a_pipeline(name):
     for channels in range(1, 4200):
         tiling = plan.tiling(64, channels)
         width = sum(tiling.widths)
-        assert (tiling.count - 1) * width < channels <= tiling.count * width and width <= plan.widest
+        assert (tiling.across - 1) * width < channels <= tiling.across * width and width <= plan.widest
         assert tiling.stages >= 2 and len(tiling.widths) <= 3
 
 

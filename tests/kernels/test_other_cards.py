@@ -6,6 +6,7 @@ import pytest
 
 from comfy_sear.dispatch.ops import linear
 from comfy_sear.dispatch.ops.conv3d import PLANS
+from comfy_sear.fused.tiles import tile_widths
 from comfy_sear.gguf import BLOCK_TYPES
 from support import ROOT, run_python
 
@@ -17,16 +18,8 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["case"] for kernel in kernels} == {
-        *BLOCK_TYPES,
-        "linear",
-        "norm",
-        "pad",
-        "fp16",
-        "bf16",
-        "narrow",
-        "rope",
-    }
+    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "seam", "mlp"}
+    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, *others}
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
@@ -36,16 +29,36 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         assert kernel["shared"] <= (kernel["declared"] or 48 << 10) <= SHARED_KB[sm] << 10, kernel
         assert not kernel["atomics"], kernel
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
-        if kernel["op"] == "conv3d":
+        if kernel["kernel"] == "conv_kernel":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
         if kernel["kernel"] in ("gemm_kernel", "merge_kernel", "rotate_kernel", "int8_gemm_kernel", "redo_kernel"):
             assert kernel["tensor_cores"], kernel
         assert kernel["handed_over"] == kernel["overlapped"], kernel  # see gemm_triton.add_product
-        assert kernel["chained"] == kernel["waits"] == (sm >= 90 and kernel["op"] in ("decode", "linear")), kernel
+        assert kernel["chained"] == kernel["waits"] == (sm >= 90), kernel
         if kernel["case"] in ("F32", "F16", "BF16"):
             assert kernel["wide_loads"], kernel
         if kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel
+
+
+WIDTHS = """
+import json, re, runpy, sys, torch
+tools = runpy.run_path(sys.argv[1])
+compiled, shapes = tools["compile_instead_of_launching"](90), {}
+run = next(candidate.run for candidate in tools["conv3d"].OP.challengers if candidate.name == sys.argv[2])
+for n in (96, 112, 160, 176, 192, 320, 384, 3, 24, 40):
+    run(*tools["Conv"](torch.empty(1, 64, 1, 4, 4).bfloat16(), torch.empty(n, 64, 1, 1, 1).bfloat16()))
+    shapes[n] = sorted({int(width) for width in re.findall(r"mma_async\\S*\\.m64n(\\d+)k16", compiled[-1].asm["ptx"])})
+print(json.dumps(shapes))
+"""
+
+
+@pytest.mark.parametrize("name", ["triton.tma_256x192", "triton.gather_k32"])
+def test_each_accumulator_is_one_instruction_wide_on_hopper(name, tmp_path):
+    done = run_python(tmp_path, "-c", WIDTHS, ROOT / "tests/support/compile_for.py", name)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for channels, widths in json.loads(done.stdout).items():
+        assert widths == sorted(tile_widths(int(channels), PLANS[name].widest)[1]), channels
 
 
 WITHOUT_TENSOR_CORES = """

@@ -16,9 +16,14 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import conv3d, decode, linear, norm_pad, rms_rope
+from comfy_sear.dispatch.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
 from comfy_sear.fused import launch_triton
-from comfy_sear.fused.conv3d import channels_last
+from comfy_sear.fused.activate import Activate
+from comfy_sear.fused.add_norm import AddNorm
+from comfy_sear.fused.conv3d import Conv
+from comfy_sear.fused.layout import channels_last
+from comfy_sear.fused.norm_pad import NormPad
+from comfy_sear.fused.rms_rope import RmsRope
 from comfy_sear.gguf import BLOCK_TYPES
 
 
@@ -34,13 +39,20 @@ def calls(size):
         for m in (size // 20 + 3, size + 30, size + 2000, size + 70, size + 260) if name == "Q4_K" else (size + 70,):
             yield "linear", linear.OP, (empty(m, k), raw, name, empty(256), empty(32, k), empty(256, 32))
     x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
-    yield "norm", norm_pad.OP, (x, vector, vector, 32, 1e-6, (1, 1, 1, 1, 2))
-    yield "pad", norm_pad.OP, (x, None, None, 1, 0.0, (0, 1, 0, 1, 2))
+    ring, frame = (1, 1, 1, 1), x[:, :, :1]
+    yield "norm", norm_pad.OP, NormPad(x, vector, vector, "frame", 32, 1e-6, True, ring, "reflect")
+    yield "rms", norm_pad.OP, NormPad(x[:, :96], vector[:96], None, "rms", 1, 1e-6, True, ring)
+    yield "pad", norm_pad.OP, NormPad(x, pad=(0, 1, 0, 1), upsample=(2, 2, 1))
     weight, bias = empty(256, 128, 3, 3, 3), empty(256)
-    yield "fp16", conv3d.OP, (x, weight, bias, None, (1, 1, 1))
-    yield "bf16", conv3d.OP, (x.bfloat16(), weight.bfloat16(), bias.bfloat16(), None, (1, 1, 1))
-    yield "narrow", conv3d.OP, (x[:, :16], weight[:, :16], bias, None, (1, 2, 2))
-    yield "rope", rms_rope.OP, (*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2), 1e-5)
+    yield "fp16", conv3d.OP, Conv(x, weight, bias, older=frame, newer=frame)
+    yield "bf16", conv3d.OP, Conv(x[:, :96].bfloat16(), weight[:96, :96].bfloat16(), bias[:96].bfloat16(), zeros=2)
+    yield "narrow", conv3d.OP, Conv(x[:, :16], weight[:192, :16], bias[:192], None, (1, 2, 2))
+    yield "rope", rms_rope.OP, RmsRope(*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2))
+    (q, k), scale, table = empty(2, 1, size, 40, 128), empty(5120), empty(1, size, 1, 64, 2, 2, dtype=torch.float32)
+    yield "rope", rms_rope.OP, RmsRope(q, k, table, scale, scale, 1e-6, True, True)
+    stream, row = q.flatten(2), scale.view(1, 1, -1)
+    yield "seam", add_norm.OP, AddNorm(stream, stream, row, row, row, plus_one=True)
+    yield "mlp", activate.OP, Activate(stream[0], None, stream[0], "silu")
 
 
 def compile_instead_of_launching(sm):

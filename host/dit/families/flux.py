@@ -73,7 +73,7 @@ class _Blocks:
         if len(streams) == 2:
             extra["img_slice"] = [streams[0][1], start]
 
-        given = {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2)}
+        given: dict[str, Any] = {"q": q.transpose(1, 2), "k": k.transpose(1, 2), "v": v.transpose(1, 2)}
         given.update(pe=None if rotate else pe, attn_mask=mask)
         for patch in patches.get("attn1_patch", ()):
             q, k, v, pe, mask = given.values()

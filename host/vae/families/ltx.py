@@ -106,11 +106,9 @@ class _Run(Network):
         if pixels is None:
             device = comfy.model_management.intermediate_device()
             pixels = torch.empty(decoder.decode_output_shape(z.shape), dtype=z.dtype, device=device)
-        done, patch = 0, (1, decoder.patch_size, decoder.patch_size)
-        for chunk in self.stream(z, stages, stock.get_max_chunk_size(z.device)):
-            transfer.download(pixels[:, :, done : done + chunk.shape[2]], unfold(chunk, patch, PATCH_ORDER))
-            done += chunk.shape[2]
-        return pixels
+        chunks = self.stream(z, stages, stock.get_max_chunk_size(z.device))
+        patch = (1, decoder.patch_size, decoder.patch_size)
+        return transfer.fill(pixels, (unfold(chunk, patch, PATCH_ORDER) for chunk in chunks))
 
     def _stages(self, blocks: Iterable[Any], timestep: Tensor | None, x: Tensor) -> Iterator[Stage]:
         for block in blocks:
@@ -131,7 +129,7 @@ class _Run(Network):
         return Stage(partial(self._resnet, block, norms, []), widening(block.conv1))
 
     def _resnet(self, block: Any, norms: list[Norm], noise: list[Tensor], x: Tensor) -> Tensor:
-        """`noise` keeps a block's two planes of it. The host draws new ones for each chunk; the model was made for one."""
+        """`noise` keeps the block's two planes of it for the whole clip, whereas the host draws them for each chunk."""
         if block.inject_noise and not noise:
             noise += [torch.randn(x.shape[-2:], device=x.device, dtype=x.dtype) for _ in range(2)]
         first, second = block.conv1.conv, block.conv2.conv

@@ -14,8 +14,9 @@ from ....dispatch import DISPATCHER
 from ....dispatch.ops import activate, add_norm, rms_rope
 from ....fused.add_norm import AddNorm
 from ....fused.rms_rope import RmsRope
-from ...blocks import StandIn, norm_vectors, run_state
+from ...blocks import StandIn, run_state
 from ...objections import CALLED, LAYER, Known, Replacement
+from .. import transfer
 from ..network import LAYERS, Fusion, Network, group_norm, unsupported_convolution
 
 KNOWN: Known = {
@@ -26,6 +27,7 @@ KNOWN: Known = {
     **dict.fromkeys((stock.TemporalIsolatedGroupNorm, stock.FeedForward), ("x",)),
     **dict.fromkeys((stock.TransformerBlock, stock.Attention), ("x, rotary_pos_emb",)),
 }
+FINISHED_FRAMES = 4
 PAIR_BYTES = 1 << 30  # free memory under which tiles stay single; a pair of the host's needs about a fifth of it
 
 
@@ -45,6 +47,7 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         yield Replacement("encoder", stock.EncoderFCN3D, encode, children, "forward", KNOWN, unsupported_convolution)
         yield whole(_encode_kept_frames, ("encoder",), "encode_temporal", KNOWN)
     if fusion.norm or fusion.rope:
+        yield whole(_decode, method="decode")
         yield whole(_plan_pairs, method="tiled_decode")
         yield whole(_decode_pair, method="_decode_pixels")
         yield Replacement("decoder", stock.ViT3DDecoder, _Decoder(fusion).forward, ("transformer_blocks",), known=KNOWN)
@@ -70,7 +73,7 @@ class _Encoder:
 
 
 def _encode_kept_frames(model: Any, x: Tensor) -> Any:
-    """The host fills the last clip up, and drops its last tokens. The encoder is causal, so their frames can go first."""
+    """The host fills the last clip up and drops its last tokens. The encoder is causal, so their frames can go."""
     tokens = model.tokens_chunk_size - model.token_drop
     if tokens < 1:
         return stock.MiniMaxH3VideoVAE.encode_temporal(model, x)
@@ -96,19 +99,26 @@ class _Decoder:
 
     def _blocks(self, blocks: Any, x: Tensor, table: Tensor) -> Tensor:
         """Each branch is added to the stream by the norm that follows it."""
-        branch = gate = None
+        branch: Any = None
+        gate = None
         for block in blocks:
-            attention, mlp = partial(self._attention, block.attn, table), partial(self._mlp, block.ff)
-            for norm, run, next_gate in ((block.norm1, attention, block.scale1), (block.norm2, mlp, block.scale2)):
-                scale = norm_vectors(norm, x)[0]
-                assert scale is not None
-                call = AddNorm(x, branch, gate, scale.view(1, 1, -1), None, norm.eps, centred=False)
-                outputs = add_norm.run(self._norm, *call)
-                x = x if branch is None else outputs.pop()
-                del call, branch
-                branch = run(outputs.pop())
-                gate = comfy.model_management.cast_to(next_gate, x.dtype, x.device).view(1, 1, -1)
-        return x if branch is None or gate is None else x.addcmul_(branch, gate)
+            x, branch = self._seam(block.norm1, x, branch, gate)
+            branch = self._attention(block.attn, table, branch)
+            x, branch = self._seam(block.norm2, x, branch, block.scale1)
+            branch, value = block.ff.w1(branch).flatten(0, 1).chunk(2, dim=1)
+            activate.run(self._norm, branch, None, value, "silu")
+            branch, gate = block.ff.w2(branch).view(x.shape), block.scale2
+            del value
+        return x.addcmul_(branch, comfy.model_management.cast_to(gate, x.dtype, x.device))
+
+    def _seam(self, norm: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The stream with the branch added, and its norm."""
+        gate, scale = (
+            None if vector is None else comfy.model_management.cast_to(vector, x.dtype, x.device).view(1, 1, -1)
+            for vector in (gate, norm.weight)
+        )
+        outputs = add_norm.run(self._norm, *AddNorm(x, branch, gate, scale, None, norm.eps, centred=False))
+        return x if branch is None else outputs[1], outputs[0]
 
     def _attention(self, attn: Any, table: Tensor, x: Tensor) -> Any:
         q, k, v = attn.to_qkv(x).view(*x.shape[:2], attn.heads, 3, attn.dim_head).unbind(3)
@@ -116,10 +126,22 @@ class _Decoder:
         heads_first = (part.transpose(1, 2) for part in (q, k, v))
         return attn.to_out(stock.optimized_attention(*heads_first, attn.heads, skip_reshape=True).nan_to_num_(0.0))
 
-    def _mlp(self, mlp: Any, x: Tensor) -> Any:
-        gate, value = mlp.w1(x).flatten(0, 1).chunk(2, dim=1)
-        activate.run(self._norm, gate, None, value, "silu")
-        return mlp.w2(gate).view(x.shape)
+
+def _decode(model: Any, z: Tensor) -> Any:
+    """The host's own, but with its float32 pixels made a few frames at a time. All at once, they are its peak."""
+    decode, clips = stock.MiniMaxH3VideoVAE.decode, []
+    if z.shape[2] == 1 or not transfer.output_waits():
+        return decode(model, z)
+
+    def keep_and_return_nothing(latent: Tensor) -> Tensor:
+        clips.append(model.decode_temporal(latent))
+        return clips[0][:, :, :0]
+
+    def finished(frames: Tensor) -> Any:
+        return decode(StandIn(model, decode_temporal=lambda _: frames), z)
+
+    decode(StandIn(model, decode_temporal=keep_and_return_nothing), z)
+    return transfer.collect(map(finished, clips[0].split(FINISHED_FRAMES, 2)))
 
 
 def _place(tile: Tensor) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...objections import LAYER, Known, Replacement
+from .. import transfer
 from ..network import LAYERS, Fusion, Network, Stage, unit_norm, unsupported_convolution, widening
 from ..shuffles import averaged, fold, join, unfold
 
@@ -77,7 +78,7 @@ class _Run(Network):
 
         first = Stage(partial(self.layer, decoder.conv1), widening(decoder.conv1))
         stages = [first, *self._stages((*decoder.middle, *decoder.upsamples)), Stage(leave)]
-        return join(*self.stream(vae.conv2(z), stages))
+        return transfer.collect(self.stream(vae.conv2(z), stages))
 
     def _stages(self, blocks: Iterable[Any]) -> Iterator[Stage]:
         for block in blocks:
