@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..gguf import BLOCK_TYPES
 from .decode_triton import reading, table_for
-from .launch_triton import Launch, Tiles, await_inputs, multiprocessors
+from .launch_triton import Launch, Tiles, await_inputs, multiprocessors, shared_memory
 from .linear import GemmPlan, staging_pitch
 from .parts_triton import add_parts, corner, parts_in, store, store_part
 from .staging_triton import SPAN, await_copy, start_copy
@@ -167,17 +167,18 @@ def gemm_kernel(
             store_part(own + BLOCK_M * BLOCK_N, more, M - first_m - BLOCK_M)
 
 
-# Programs that start early are spread unevenly, at a cost of 20% on an H100, unless only one fits a multiprocessor.
-# That is so for the plans that overlap, which gain 3%.
+# Programs that start early gain 3%, but are spread unevenly, at a cost of 20% on an H100, unless only one fits a
+# multiprocessor. That is so for the plans that overlap, and a single wave of the others is padded to make it so.
 _reorder = {early: Launch(reorder_kernel, TILE=2048, EARLY=early) for early in (False, True)}
 
 
 @functools.cache
-def _gemm(plan: GemmPlan, type_name: str, aligned: bool) -> Launch:
+def _gemm(plan: GemmPlan, type_name: str, aligned: bool, least_shared: int) -> Launch:
     kind = BLOCK_TYPES[type_name]
     pitch = staging_pitch(kind, aligned)
+    own_shared = max(2 * plan.block_n * pitch, least_shared - 2 * plan.stages * plan.tokens * plan.block_k)
     return Launch(
-        gemm_kernel, 2 * plan.block_n * pitch, **reading(type_name),
+        gemm_kernel, own_shared, **reading(type_name),
         SPAN_BYTES=kind.nbytes(SPAN.value), ALIGNED=aligned, PITCH=pitch,
         BLOCK_M=plan.block_m, MORE_M=plan.more_m, BLOCK_N=plan.block_n, BLOCK_K=plan.block_k, OVERLAP=plan.overlap,
         num_warps=plan.block_n // 16, num_stages=plan.stages,
@@ -189,12 +190,17 @@ class _Division(NamedTuple):
     whole: int  # tiles with a program of their own
     shared: int  # tiles with `splits` programs each
     splits: int
+    early: bool
 
 
 @functools.lru_cache(1024)
 def _divide(plan: GemmPlan, type_name: str, m: int, n: int, k: int, device: torch.device) -> _Division:
-    kind, spans, wave = BLOCK_TYPES[type_name], -(-k // SPAN.value), plan.per_sm * multiprocessors(device)
-    tiles = -(-m // plan.tokens) * -(-n // plan.block_n)
+    kind, spans, sms = BLOCK_TYPES[type_name], -(-k // SPAN.value), multiprocessors(device)
+    tiles, room = -(-m // plan.tokens) * -(-n // plan.block_n), shared_memory(device)
+    narrow = plan.tma and not plan.overlap
+    # Two programs hide each other's waits, which pays where few tiles are split anyway and their parts stay long.
+    paired = narrow and 2 * tiles <= sms and tiles * spans >= 8 * sms and 2 * plan.shared_memory <= room
+    wave = sms * (2 if paired else plan.per_sm)
 
     def cost(splits: int) -> float:
         """In spans: starting and ending a program takes about one and a half, and adding the parts two."""
@@ -203,15 +209,17 @@ def _divide(plan: GemmPlan, type_name: str, m: int, n: int, k: int, device: torc
     splits = min(range(1, spans + 1), key=cost)
     shared = tiles % wave if splits > 1 else 0
     aligned = kind.nbytes(SPAN.value) % 16 == kind.nbytes(k) % 16 == 0
-    return _Division(_gemm(plan, type_name, aligned), tiles - shared, shared, splits)
+    alone = narrow and tiles + shared * (splits - 1) <= sms
+    launch = _gemm(plan, type_name, aligned, (room // 2048 + 2) * 1024 if alone else 0)
+    return _Division(launch, tiles - shared, shared, splits, alone or plan.overlap)
 
 
 def gemm(plan: GemmPlan, out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
     """x is contiguous [M, K], in a 16-bit dtype."""
     (m, k), n, device, stride = x.shape, raw.shape[0], x.device, out.stride(0)
-    launch, whole, shared, splits = _divide(plan, type_name, m, n, k, device)
+    launch, whole, shared, splits, early = _divide(plan, type_name, m, n, k, device)
     scratch = torch.empty(m * k + 2 * shared * splits * plan.tokens * plan.block_n, dtype=x.dtype, device=device)
-    _reorder[plan.overlap]((-(-m * k // 2048), 1), scratch, x, m * k // 64)
+    _reorder[early]((-(-m * k // 2048), 1), scratch, x, m * k // 64)
     x_tiles = Tiles(scratch, [m, k], [k, 1], [plan.block_m, plan.block_k]) if plan.tma else None
     more_tiles = Tiles(scratch, [m, k], [k, 1], [plan.more_m, plan.block_k]) if plan.tma and plan.more_m else None
     launch(

@@ -7,6 +7,7 @@ and the report would then name a kernel that never ran.
 from collections.abc import Callable
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from .conv3d import Conv
@@ -46,3 +47,11 @@ def rms_rope_(call: RmsRope) -> None:
         _cuda("rms_rope_")(*call[:3], *scales, epsilon=call.eps)
     else:
         _cuda("rms_rope_split_half_")(*call[:3], *scales, epsilon=call.eps, rot_dim=2 * call.table.shape[3])
+
+
+def norm_then_rope_(call: RmsRope) -> None:
+    """As stock ComfyUI does it. Without Triton, this keeps a norm across heads from being slower than stock."""
+    rotate = _cuda("apply_rope1" if call.interleaved else "apply_rope_split_half1")
+    for x, scale in call.parts():
+        rows = x.flatten(2) if call.across_heads else x
+        x.copy_(rotate(F.rms_norm(rows, rows.shape[-1:], scale, call.eps).view(x.shape), call.table))

@@ -39,6 +39,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
+def shared_memory(device: torch.device) -> int:
+    """The most that one program can have, or 0 if that is not known."""
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(card, "shared_memory_per_block_optin", 0)
+
+
 class Tiles(TensorDescriptor):
     """For the copy engine of sm_90 and later. The caller ensures that the base and the rows are 16-byte aligned."""
 

@@ -23,9 +23,9 @@ from .norm_pad import BORDERS, GROUP_NORMS, NormPad
 
 # The elements that a program holds at once, and how many such tiles it takes in turn. An RMS norm waits for each
 # tile's sums, and so does better with more and smaller programs.
-RMS_TILE, RMS_TURNS, TILE, TURNS = 1024, 8, 4096, 4
+RMS_TILE, RMS_TURNS, TILE, TURNS = 1024, 8, 4096, 2
 MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_LOADS, MOMENTS_PER_SM = 2048, 8, 4, 4
-GROUP_BLOCK = 128
+MOMENTS_BLOCK, GROUP_BLOCK = 128, 128
 
 
 @triton.jit(do_not_specialize=["pixels", "chunk", "chunks"])
@@ -209,9 +209,11 @@ def _apply(block_p: int, block_c: int, rms: bool, silu: bool) -> Launch:
     )
 
 
-def _group_statistics(x: Tensor, domains: int, groups: int, eps: float, block_c: int) -> Tensor:
+def _group_statistics(x: Tensor, domains: int, groups: int, eps: float) -> Tensor:
     """float32 [domains, 2, C]: for each channel, its group's mean and reciprocal deviation."""
-    c, block_p = x.shape[1], min(MOMENTS_TILE // block_c, 256)
+    c = x.shape[1]
+    block_c = min(1 << (c - 1).bit_length(), MOMENTS_BLOCK)
+    block_p = min(MOMENTS_TILE // block_c, 256)
     pixels, c_tiles = x.numel() // (domains * c), -(-c // block_c)
     wanted = max(1, MOMENTS_PER_SM * multiprocessors(x.device) // (domains * c_tiles))
     step = block_p * MOMENTS_LOADS
@@ -237,7 +239,7 @@ def norm_pad(call: NormPad) -> Tensor:
     block_p, statistics, per_frame = min(max(tile // block_c, 1), 256), None, int(call.norm == "frame")
     if call.norm in GROUP_NORMS:
         x = channels_last(x)
-        statistics = _group_statistics(x, b * t if per_frame else b, call.groups, call.eps, block_c)
+        statistics = _group_statistics(x, b * t if per_frame else b, call.groups, call.eps)
     out = call.empty_output()
     out_t, out_h, out_w = out.shape[2:]
     spans = max(1, round(out_w / (block_p * turns)))

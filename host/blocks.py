@@ -7,6 +7,7 @@ a VAE's modules without loading it, so its replacements are *scoped*: they act o
 import contextlib
 import copy
 import importlib
+import logging
 import pkgutil
 import weakref
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,7 @@ from . import objections
 from .objections import Ours, Replacement
 
 _run_state: ContextVar[dict[Any, Any] | None] = ContextVar("sear_run_state", default=None)
+log = logging.getLogger("sear")
 
 
 class _Patch(Ours):
@@ -39,25 +41,29 @@ class _Patch(Ours):
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
         return self.moved_to(copy.deepcopy(self._block(), memo))
 
-    def review(self) -> bool:
-        block = self._block()
+    def review(self, *call: Any) -> bool:
+        """`call` is the positional and the keyword arguments of the one that waits, if one does."""
+        block, replacement = self._block(), self.replacement
         assert block is not None
-        reason = objections.to_running(block, self.replacement)
-        _note(self._family, self.replacement, reason)
+        reason = objections.to_running(block, replacement)
+        if reason is None and call and replacement.trial is not None:
+            theirs = getattr(type(block), replacement.method)
+            reason = replacement.trial(block, (theirs, replacement.function), *call)
+        _note(self._family, replacement, reason)
         self._active = reason is None
         return self._active
 
-    def _applies(self) -> bool:
+    def _applies(self, *call: Any) -> bool:
         if not self._scoped:
             return self._active and not torch.is_grad_enabled()
         state = _run_state.get()
         if state is not None and self not in state:
-            state[self] = self.review()
+            state[self] = self.review(*call)
         return state is not None and state[self]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block()
-        if not self._applies():
+        if not self._applies(args, kwargs):
             return getattr(type(block), self.replacement.method)(block, *args, **kwargs)
         return self.replacement.function(block, *args, **kwargs)
 
@@ -66,7 +72,9 @@ class StandIn:
     """A block with some attributes swapped, on which the host's own method can run."""
 
     def __init__(self, block: Any, **swapped: Any) -> None:
-        self.__dict__.update(swapped, _block=block)
+        self._block = block
+        for name, value in swapped.items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
@@ -111,9 +119,25 @@ def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()
 
 
-def adapters(package: ModuleType) -> list[ModuleType]:
-    names = [module.name for module in pkgutil.iter_modules(package.__path__)]
-    return [importlib.import_module(f".{name}", package.__name__) for name in names]
+def adapters(package: ModuleType) -> Iterator[ModuleType]:
+    """Those that fit this ComfyUI. Each names the host's classes as it is imported."""
+    for module in pkgutil.iter_modules(package.__path__):
+        try:
+            yield importlib.import_module(f".{module.name}", package.__name__)
+        except (ImportError, AttributeError) as error:
+            DISPATCHER.note(
+                BlockNote(module.name, "", "passed through", f"is built differently in this ComfyUI ({error})")
+            )
+
+
+def pass_through(model: str, reason: str) -> None:
+    DISPATCHER.note(BlockNote(model, "", "passed through", reason))
+    log.info("Sear: %s %s, so it runs unchanged.", model, reason)
+
+
+def unserved(device: torch.device) -> str | None:
+    """Elsewhere there is no kernel to gain from, and channels-last clips are not known to work."""
+    return None if device.type in ("cuda", "cpu") else f"is on {device.type}, where Sear has no kernels"
 
 
 def _note(family: str, replacement: Replacement, objection: str | None) -> None:

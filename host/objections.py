@@ -29,6 +29,8 @@ class Replacement:
     known: Known | None = None  # if given, all that those may be
     unsupported: Callable[[Any], str | None] = field(default=lambda module: None)  # asked of the block and of those
     helpers: tuple[tuple[ModuleType, str], ...] = ()  # host functions whose work it takes over
+    # Takes the block, the host's method and ours, and a call's arguments. Asked before a scoped replacement runs.
+    trial: Callable[..., str | None] | None = None
 
     @property
     def key(self) -> str:

@@ -24,6 +24,7 @@ from .common import (
 
 TWINS = "q and k alike in strides and in having a scale, with contiguous heads"
 PER_HEAD = "a norm for each head, of both q and k"
+WHOLE_HEADS = "a table that covers the head"
 SHARED_TABLE = "one table for all heads, which covers the head if it is interleaved"
 
 
@@ -67,6 +68,7 @@ def _describe(call: RmsRope) -> Traits:
                 TWINS: twins and q.stride(3) == 1,
                 PER_HEAD: k is not None and not call.across_heads,
                 SHARED_TABLE: not per_head and rotated >= (d if call.interleaved else 2),
+                WHOLE_HEADS: rotated == d,
                 ALIGNED: aligned(q, k, table),
                 DENSE_VECTORS: contiguous(q_scale, k_scale),
             }
@@ -120,6 +122,12 @@ OP = Op(
                 kitchen_op="rms_rope_split_half_",
             ),
             workspace=0,
+        ),
+        Candidate(
+            "kitchen.unfused",
+            spread(RmsRope, kitchen.norm_then_rope_),
+            Needs(dtypes=HALVES, layout=(WHOLE_HEADS,), epilogues=("scale",), kitchen_op="apply_rope1"),
+            workspace=2,
         ),
     ),
     spread(RmsRope, _describe),

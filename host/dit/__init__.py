@@ -1,16 +1,13 @@
 """Fuses the blocks of a diffusion model, dense or GGUF. `families/` has the adapters, which build on `steps.py`."""
 
-import logging
 from typing import Any
 
-from ...dispatch import DISPATCHER, Settings
-from ...dispatch.records import BlockNote
+from ...dispatch import Settings
 from .. import blocks
 from . import families
 from .steps import Steps
 
 INHERIT = "inherit"
-log = logging.getLogger("sear")
 
 
 def _loaded_precision(model: Any) -> str:
@@ -25,7 +22,7 @@ def fuse(
     """A clone of `patcher` whose blocks run Sear's ops. `patcher` itself behaves as before."""
     settings = Settings(_loaded_precision(patcher.model) if precision == INHERIT else precision, backend)
     settings.check()
-    steps, adapters = Steps(settings, rope, elementwise), blocks.adapters(families)
+    steps, adapters = Steps(settings, rope, elementwise), list(blocks.adapters(families))
     modules = list(patcher.model.named_modules())
     name = type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__
     found = [
@@ -34,10 +31,8 @@ def fuse(
         for adapter in adapters
         if isinstance(module, adapter.BLOCKS)
     ]
-    if not found:
-        note = BlockNote(name, "", "passed through", "has no block that Sear fuses")
-        DISPATCHER.note(note)
-        log.info("Sear: %s %s, so it runs unchanged.", note.model, note.reason)
+    if reason := blocks.unserved(patcher.load_device) if found else "has no block that Sear fuses":
+        blocks.pass_through(name, reason)
         return patcher
     fused = patcher.clone()
     replacements = (adapter.replacement(path, module, steps) for path, module, adapter in found)

@@ -60,6 +60,7 @@ class Steps:
         gate: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """norm(x + branch * gate) * (1 + scale) + shift, and that sum. A LayerNorm with weights takes no scale."""
+        x = x if x.stride(2) == 1 else x.contiguous()  # video models hand their first block a transposed view
         weight, bias = norm_vectors(norm, x)
         if weight is not None:
             scale, shift = weight.view(1, 1, -1), None if bias is None else bias.view(1, 1, -1)

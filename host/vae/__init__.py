@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from . import families, transfer
 from .network import Fusion
 
 __all__ = ["Fusion", "family_of", "fuse"]
-log = logging.getLogger("sear")
 
 
 def _in_fused_run(method: Callable[..., Any], around: Callable[..., Any] | None = None) -> Callable[..., Any]:
@@ -56,10 +54,8 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
     adapter = _adapter(model)
-    if adapter is None:
-        note = BlockNote(type(model).__name__, "", "passed through", "is not a family that Sear fuses")
-        DISPATCHER.note(note)
-        log.info("Sear: %s %s, so it runs unchanged.", note.model, note.reason)
+    if reason := "is not a family that Sear fuses" if adapter is None else blocks.unserved(vae.device):
+        blocks.pass_through(type(model).__name__, reason)
         return vae
     family = adapter.family(model)
     if adapter.native(model):

@@ -27,8 +27,9 @@ def _own_names(names: Any) -> dict[str, str]:
 def _read_gguf(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     file, weights = loading.open_model(path), {}
     names = _own_names(file.tensors)
-    # Decoding a diffusion model that was picked by mistake would take tens of GB.
-    if not any(key.partition(".")[0].endswith(("decoder", "encoder")) for key in names.values()):
+    # Decoding a diffusion model or text encoder that was picked by mistake would take tens of GB.
+    parts = {key.partition(".")[0] for name, key in names.items() if len(file.tensors[name].shape) > 2}
+    if not any(part.endswith(("decoder", "encoder")) for part in parts):
         return {}, {}
     for name, key in names.items():
         info = file.tensors[name]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -15,7 +16,8 @@ from ...fused.conv3d import Conv
 from ...fused.layout import empty_clip
 from ...fused.norm_pad import BORDERS
 from ..blocks import norm_vectors, parameters
-from ..objections import LAYER, Known
+from ..objections import LAYER, Known, Replacement
+from . import trial
 from .shuffles import join
 
 _OPS = comfy.ops.disable_weight_init
@@ -83,12 +85,24 @@ def widening(conv: Any) -> float:
     return float(max(1, conv.out_channels / conv.in_channels))
 
 
+def halves(
+    model: Any, host: Any, functions: Sequence[Callable[..., Any]], trials: Sequence[trial.Trial], **rest: Any
+) -> Iterator[Replacement]:
+    """For a model whose `encoder` and `decoder` are the `Encoder` and `Decoder` of the host's module."""
+    for path, function, check in zip(("encoder", "decoder"), functions, trials, strict=True):
+        children = tuple(name for name, _ in getattr(model, path).named_children())
+        yield Replacement(path, getattr(host, path.title()), function, children, trial=check, **rest)
+
+
 class Network:
     """One run of an encoder or decoder. Clips are [B, C, T, H, W], and a chunk may have no frames."""
 
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
         """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
-        self._norm, self._conv = fusion.settings_if(fusion.norm), fusion.settings_if(fusion.conv)
+        self._norm_pad, self._conv3d = (
+            op.OP.established.run if trial.under_way() else partial(op.run, fusion.settings_if(switch))
+            for op, switch in ((norm_pad, fusion.norm), (conv3d, fusion.conv))
+        )
         self._front, self._border, self._causal = front, border, causal
         self._past: dict[Any, tuple[int, list[Tensor]]] = {}
         self._held: dict[Any, Tensor] = {}
@@ -115,7 +129,7 @@ class Network:
         if not x.shape[2] or (norm is None and not any(pad) and upsample == (1, 1, 0)):
             return x
         border = self._border or conv.padding_mode
-        prepared: Tensor = norm_pad.run(self._norm, x, *(norm or Norm()), pad, border, upsample)
+        prepared: Tensor = self._norm_pad(x, *(norm or Norm()), pad, border, upsample)
         return prepared
 
     def convolve(
@@ -137,7 +151,7 @@ class Network:
             if zeros and count == 1:  # like the host, leave out the taps that meet only zeros
                 weight, zeros = weight[:, :, zeros:], 0
             older, newer = [None, None, *carried][-2:]
-            y: Tensor = conv3d.run(self._conv, *Conv(x, weight, bias, residual, stride, older, newer, zeros, repeats))
+            y: Tensor = self._conv3d(*Conv(x, weight, bias, residual, stride, older, newer, zeros, repeats))
         return y
 
     def _before_clip(self, x: Tensor, taps: int, lead: int | None) -> tuple[int, list[Tensor]]:

@@ -151,7 +151,7 @@ def test_every_admitted_kernel_passes_and_is_timed_on_the_gpu(name, precision):
 def test_kitchen_runs_where_it_has_the_op(name):
     module, args = example(name)
     module.run(Settings("fast", "kitchen"), *args)
-    (verdict,) = (v for v in ops()[0]["candidates"] if v["name"].startswith("kitchen"))
+    verdict = next(v for v in ops()[0]["candidates"] if v["name"].startswith("kitchen"))
     if verdict["status"] == "refused" and "comfy-kitchen" in verdict["reason"]:
         pytest.skip(verdict["reason"])
     assert verdict["status"] == "chosen"

@@ -118,7 +118,7 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", MODELS if GPU else ["Flux", "Qwen-Image", "Wan", "LTX, split-half"])
+@pytest.mark.parametrize("name", MODELS if GPU else ["Flux", "Hunyuan Video", "Qwen-Image", "Wan", "LTX, split-half"])
 def test_the_triton_kernels_stay_within_strict(name, dtype, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     reference, stock = step(build(name), name), build(name, dtype)

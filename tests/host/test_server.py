@@ -185,15 +185,17 @@ def test_saving_a_gguf_model_is_refused(server):
         server.run(flatten(node("ModelSave", model=load("unsaved.gguf"), filename_prefix="out"))[0])
 
 
-def test_a_compiled_model_with_a_lora_matches_eager(server):
+@pytest.mark.parametrize("fuse", [False, True], ids=["plain", "fused"])
+def test_a_compiled_model_with_a_lora_matches_eager(server, fuse):
     shapes, width, latent = FAMILIES["flux"]
-    path = weights.write_gguf(server.place("diffusion_models", "compiled.gguf"), shapes(), "Q4_0")
+    path = weights.write_gguf(server.place("diffusion_models", f"compiled-{fuse}.gguf"), shapes(), "Q4_0")
     model = with_lora(load(path.name), weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name)
-    compiled = node("TorchCompileModel", model=model, backend="inductor" if GPU else "cudagraphs")  # quick on a CPU
-    assert (
-        error(server.compute(sampler(compiled, width, latent))[0], server.compute(sampler(model, width, latent))[0])
-        < 1e-3
-    )
+    source = node("SearFuseModel", model=model) if fuse else model
+    compiled = node("TorchCompileModel", model=source, backend="inductor" if GPU else "cudagraphs")  # quick on a CPU
+    expected, before = server.compute(sampler(model, width, latent))
+    result, report = server.compute(sampler(compiled, width, latent))
+    assert error(result, expected) < 1e-3
+    assert any(op["op"] == "rms_rope" for op in new_work(before, report)) == fuse
 
 
 @pytest.mark.gpu

@@ -109,7 +109,7 @@ def test_the_tiled_entry_points(family):
     assert calls() > encoding > 0
 
 
-@pytest.mark.parametrize("family, size", [("h3", (1, 32, 32)), ("wan2.1", (5, 8, 8))])
+@pytest.mark.parametrize("family, size", [("h3", (1, 32, 32)), ("wan2.1", (5, 8, 16))])
 def test_the_triton_kernels_stay_within_strict(family, size, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     half = miniature(family, torch.float16)

@@ -1,6 +1,7 @@
 """A fused VAE beside the stock one, other packs, other versions of ComfyUI, and too little memory."""
 
 import copy
+import sys
 
 import comfy.ldm.minimax.vae as host_h3
 import comfy.ldm.modules.diffusionmodules.model as host_ldm
@@ -12,7 +13,7 @@ import torch
 
 from comfy_sear.bench import vaes
 from comfy_sear.dispatch.ops import conv3d
-from comfy_sear.host.vae import transfer
+from comfy_sear.host.vae import transfer, trial
 from support import DEVICE, error, ops
 from support.vaes import calls, decoded, fused, miniature, notes, photograph
 
@@ -168,6 +169,50 @@ def test_a_changed_signature_passes_through_unless_its_maths_is_known(stock, mon
     monkeypatch.setattr(host_ldm.ResnetBlock, "forward", unknown)
     assert torch.equal(fused(stock).encode(PIXELS), stock.encode(PIXELS))
     assert "conv_carry_out, gain) in this ComfyUI" in notes("passed through")["encoder"]
+
+
+@pytest.mark.parametrize("family", ["hunyuan", "wan2.1"])
+def test_maths_that_changed_under_the_same_signatures_passes_through(family, monkeypatch):
+    stock, pixels, carry = miniature(family), photograph(9, 32, 32), host_ldm.conv_carry_causal_3d
+
+    @as_the_hosts
+    def forgetful(xl, op, conv_carry_in=None, conv_carry_out=None):
+        return carry(xl, op)
+
+    monkeypatch.setattr(host_ldm, "conv_carry_causal_3d", forgetful)
+    monkeypatch.setattr(host_wan, "CACHE_T", 1)
+    ours, latent, state = fused(stock), stock.encode(pixels), torch.get_rng_state()
+    assert torch.equal(ours.encode(pixels), latent) and torch.equal(ours.decode(latent), stock.decode(latent))
+    assert list(notes("passed through").values()) == ["computes something else in this ComfyUI than Sear knows"] * 2
+    assert torch.equal(torch.get_rng_state(), state) and not ops()
+
+
+def test_a_failed_trial_leaves_nothing_in_the_caches_of_ltx(monkeypatch):
+    monkeypatch.setattr(trial, "TOLERANCE", -1)
+    stock, pixels = miniature("ltx"), photograph(17, 64, 64)
+    ours, latent = fused(stock), stock.encode(pixels)
+    assert torch.equal(ours.encode(pixels), latent) and torch.equal(decoded(ours, latent), decoded(stock, latent))
+    assert len(notes("passed through")) == 2
+
+
+def test_a_network_on_which_the_adapter_would_fail_passes_through():
+    stock = miniature("wan2.1")
+    stock.first_stage_model.encoder.head.insert(0, torch.nn.Identity())
+    assert torch.equal(fused(stock).encode(PIXELS), stock.encode(PIXELS))
+    assert "is built differently in this ComfyUI (AttributeError" in notes("passed through")["encode"]
+
+
+def test_an_adapter_whose_classes_the_host_lacks_leaves_the_others_working(monkeypatch):
+    stock = miniature("wan2.1")
+    monkeypatch.delitem(sys.modules, "comfy_sear.host.vae.families.autoencoder_kl", raising=False)
+    monkeypatch.delattr(host_ldm, "Upsample")
+    assert error(fused(stock).encode(PIXELS), stock.encode(PIXELS)) < 1e-5 and ops("conv3d")
+    assert "no attribute 'Upsample'" in notes("passed through")[""]
+
+
+def test_a_device_without_kernels_passes_through(stock):
+    stock.device = torch.device("mps")
+    assert fused(stock) is stock and "is on mps" in notes("passed through")[""]
 
 
 def test_a_replaced_helper_or_layer_passes_through(stock, monkeypatch):

@@ -54,9 +54,12 @@ def test_fused_rows_that_end_inside_a_span_or_start_unaligned(type_name, k):
 @pytest.mark.gpu
 @pytest.mark.parametrize("type_name", ["Q4_K", "Q6_K"])
 @pytest.mark.parametrize("name", FUSED)
-def test_fused_kernels_on_a_full_card_never_race(name, type_name):
+@pytest.mark.parametrize(
+    "n, k", [(9216 + 40, 2560), (2560, 9216), (4096, 2560)], ids=["over a wave", "long", "one wave"]
+)
+def test_fused_kernels_on_a_full_card_never_race(name, type_name, n, k):
     """Whole and shared tiles, and launches back to back. Registers or buffers that are reused early show only here."""
-    args = arguments(type_name, EXACT[name], HALF, n=9216 + 40, k=2560)
+    args = arguments(type_name, EXACT[name], HALF, n=n, k=k)
     results = [run(name, args) for _ in range(20)]
     assert_within_policy(results[0], args, lossy=False)
     assert all(torch.equal(y, results[0]) for y in results)

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 from comfy_kitchen.backends.eager.rope import apply_rope1, apply_rope_split_half1
 
 from comfy_sear.dispatch import policy
+from comfy_sear.dispatch.environment import kitchen_problem
 from comfy_sear.dispatch.ops.rms_rope import OP
-from comfy_sear.fused import rms_rope, rms_rope_triton
+from comfy_sear.fused import kitchen, rms_rope, rms_rope_triton
 from comfy_sear.fused.rms_rope import RmsRope
 from support import DEVICE, HALVES, error, noise
 
@@ -69,6 +70,17 @@ def test_the_sampled_reference_is_the_same_function(case):
     _, call = make(case, torch.float32)
     probe = OP.probe(*call)
     assert policy.measure(probe.sample(*(expected(call, *part) for part in call.parts())), probe.reference).l2 < 1e-12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["Wan", "LTX", "LTX 2"])
+def test_kitchens_rope_serves_norms_across_heads(case):
+    if problem := kitchen_problem("apply_rope1"):
+        pytest.skip(problem)
+    _, call = make(case, torch.bfloat16)
+    wanted = expected(call, call.q, call.q_scale)
+    kitchen.norm_then_rope_(call)
+    assert error(call.q, wanted) < torch.finfo(torch.bfloat16).eps / 2
 
 
 @pytest.mark.gpu

@@ -63,14 +63,13 @@ class _Blocks:
         def row(i: int) -> Any:
             return stock.repeat_e(table[:, :, i], x)
 
-        x = x.contiguous()
-        y = block.self_attn(modulated(block.norm1, x, row(1), row(0))[0], freqs, transformer_options=options)
+        y, x = modulated(block.norm1, x, row(1), row(0))
+        y = block.self_attn(y, freqs, transformer_options=options)
         y, x = modulated(block.norm3, x, branch=y, gate=row(2))
         y = block.cross_attn(y, context, context_img_len=context_img_len, transformer_options=options)
         patches = options.get("patches", {}).get("attn2_patch", ())
-        if patches:
-            x, y = x + y, None
+        x = x + y if patches else x
         for patch in patches:
             x = patch({"x": x, "transformer_options": options})
-        y, x = modulated(block.norm2, x, row(4), row(3), y)
+        y, x = modulated(block.norm2, x, row(4), row(3), None if patches else y)
         return torch.addcmul(x, block.ffn(y), row(5))

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ...objections import Known, Replacement
 from .. import resnets
-from ..network import Fusion, Network, group_norm, unsupported_convolution
+from ..network import Fusion, Network, group_norm, halves, unsupported_convolution
 from ..resnets import CARRIES, Resnets, inner
 from ..shuffles import join
+from ..trial import Trial
 
 KNOWN: Known = {
     **resnets.KNOWN,
@@ -46,9 +47,10 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         )
 
     if fusion.norm or fusion.conv:
-        for path, expected, function in (("encoder", stock.Encoder, encode), ("decoder", stock.Decoder, decode)):
-            children = tuple(name for name, _ in getattr(model, path).named_children())
-            yield Replacement(path, expected, function, children, "forward", KNOWN, _unsupported, HELPERS)
+        trials = (Trial(13, 32), Trial(4, 4))
+        yield from halves(
+            model, stock, (encode, decode), trials, known=KNOWN, unsupported=_unsupported, helpers=HELPERS
+        )
 
 
 def _factors(upsample: Any) -> tuple[int, ...]:

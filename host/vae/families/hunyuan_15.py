@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ...objections import CALLED, Known, Replacement
 from .. import resnets
-from ..network import Fusion, Network, Stage, unit_norm, unsupported_convolution, widening
+from ..network import Fusion, Network, Stage, halves, unit_norm, unsupported_convolution, widening
 from ..resnets import CARRIES, Resnets, inner
 from ..shuffles import add_repeated_, averaged, fold, join, unfold
+from ..trial import Trial
 
 KNOWN: Known = {
     **resnets.KNOWN,
@@ -42,9 +43,10 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         return _Run(fusion).decode(decoder, z)
 
     if fusion.norm or fusion.conv:
-        for path, expected, function in (("encoder", stock.Encoder, encode), ("decoder", stock.Decoder, decode)):
-            children = tuple(name for name, _ in getattr(model, path).named_children())
-            yield Replacement(path, expected, function, children, "forward", KNOWN, unsupported_convolution, HELPERS)
+        trials = (Trial(13, 32), Trial(4, 2))
+        yield from halves(
+            model, stock, (encode, decode), trials, known=KNOWN, unsupported=unsupported_convolution, helpers=HELPERS
+        )
 
 
 class _Run(Resnets):

@@ -3,6 +3,7 @@
 The host's caches make its chunks one pass over the clip, so Sear is free to cut them differently.
 """
 
+import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -14,8 +15,9 @@ from torch import Tensor
 
 from ...objections import CALLED, Known, Replacement
 from .. import transfer
-from ..network import LAYERS, Fusion, Network, Norm, Stage, unsupported_convolution, widening
+from ..network import LAYERS, Fusion, Network, Norm, Stage, halves, unsupported_convolution, widening
 from ..shuffles import averaged, fold, join, unfold
+from ..trial import Trial
 
 KNOWN: Known = {
     **LAYERS,
@@ -47,9 +49,15 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         return _Run(fusion, "edge", causal=decoder.causal).decode(decoder, sample, timestep, output_buffer)
 
     if fusion.norm or fusion.conv:
-        for path, expected, function in (("encoder", stock.Encoder, encode), ("decoder", stock.Decoder, decode)):
-            children = tuple(name for name, _ in getattr(model, path).named_children())
-            yield Replacement(path, expected, function, children, "forward_orig", KNOWN, _unsupported)
+        trials = (Trial(17, 64, _clear_caches), Trial(3, 2, _clear_caches))
+        yield from halves(
+            model, stock, (encode, decode), trials, method="forward_orig", known=KNOWN, unsupported=_unsupported
+        )
+
+
+def _clear_caches(half: Any) -> None:
+    for module in half.modules():
+        getattr(module, "temporal_cache_state", {}).pop(threading.get_ident(), None)
 
 
 def _unsupported(module: Any) -> str | None:

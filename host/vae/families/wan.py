@@ -16,6 +16,7 @@ from ...objections import LAYER, Known, Replacement
 from .. import transfer
 from ..network import LAYERS, Fusion, Network, Stage, unit_norm, unsupported_convolution, widening
 from ..shuffles import averaged, fold, join, unfold
+from ..trial import Trial
 
 CACHED = "x, feat_cache, feat_idx"
 KNOWN: Known = {
@@ -53,8 +54,9 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
 
     expected = wan22.WanVAE if isinstance(model, wan22.WanVAE) else wan21.WanVAE
     if fusion.norm or fusion.conv:
-        yield Replacement("", expected, encode, ("encoder",), "encode", KNOWN, unsupported_convolution)
-        yield Replacement("", expected, decode, ("decoder",), "decode", KNOWN, unsupported_convolution)
+        make = partial(Replacement, "", expected, known=KNOWN, unsupported=unsupported_convolution)
+        yield make(encode, ("encoder",), "encode", trial=Trial(13, 32))
+        yield make(decode, ("decoder",), "decode", trial=Trial(4, 2))
 
 
 class _Run(Network):
