@@ -24,8 +24,10 @@ from .norm_pad import BORDERS, GROUP_NORMS, NormPad
 # The elements that a program holds at once, and how many such tiles it takes in turn. An RMS norm waits for each
 # tile's sums, and so does better with more and smaller programs.
 RMS_TILE, RMS_TURNS, TILE, TURNS = 1024, 8, 4096, 2
-MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_LOADS, MOMENTS_PER_SM = 2048, 8, 4, 4
-MOMENTS_BLOCK, GROUP_BLOCK = 128, 128
+GROUP_BLOCK = 128  # channels
+# Ending a program costs more with each channel, so there are few, and they are narrow. On an H100, all of a norm on
+# 256 channels of 9x128x128 takes 89 us, and 97 with three programs of 128 channels for each multiprocessor.
+MOMENTS_BLOCK, MOMENTS_TILE, MOMENTS_WARPS, MOMENTS_LOADS, MOMENTS_PER_SM = 64, 4096, 16, 4, 2
 
 
 @triton.jit(do_not_specialize=["pixels", "chunk", "chunks"])
@@ -198,8 +200,8 @@ _FEW_MOMENTS, _MANY_MOMENTS = Launch(statistics_kernel, BLOCK=256), Launch(stati
 
 
 @functools.cache
-def _moments(block_p: int, block_c: int, warps: int, loads: int) -> Launch:
-    return Launch(moments_kernel, BLOCK_P=block_p, BLOCK_C=block_c, LOADS=loads, num_warps=warps)
+def _moments(block_p: int, block_c: int) -> Launch:
+    return Launch(moments_kernel, BLOCK_P=block_p, BLOCK_C=block_c, LOADS=MOMENTS_LOADS, num_warps=MOMENTS_WARPS)
 
 
 @functools.cache
@@ -221,9 +223,7 @@ def _group_statistics(x: Tensor, domains: int, groups: int, eps: float) -> Tenso
     chunks = -(-pixels // chunk)
     moments = x.new_empty((domains, chunks, 2, c), dtype=torch.float32)
     statistics = x.new_empty((domains, 2, c), dtype=torch.float32)
-    _moments(block_p, block_c, MOMENTS_WARPS, MOMENTS_LOADS)(
-        (domains * chunks * c_tiles, 1), x, moments, c, pixels, chunk, chunks
-    )
+    _moments(block_p, block_c)((domains * chunks * c_tiles, 1), x, moments, c, pixels, chunk, chunks)
     merge = _FEW_MOMENTS if chunks * c <= 512 * groups else _MANY_MOMENTS
     merge((domains * groups, 1), moments, statistics, c, groups, pixels, chunk, chunks, eps)
     return statistics
