@@ -1,4 +1,4 @@
-"""Moves pixels to and from the GPU through a small pinned buffer.
+"""Moves pixels to and from the GPU through small pinned buffers.
 
 ComfyUI scales, converts and copies a whole clip several times in pageable memory, which can take as long as a fused
 VAE runs. The values here are the same, bit for bit, and the host's own encode and decode stay in charge.
@@ -6,6 +6,7 @@ VAE runs. The values here are the same, bit for bit, and the host's own encode a
 
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from ..blocks import StandIn, run_state
 from .shuffles import join
 
-PIECE = 1 << 23  # elements
+PIECE, IN_FLIGHT = 1 << 23, 2  # elements, and pieces
 
 
 def _pieces(layout: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -30,19 +31,25 @@ def _pieces(layout: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         yield from _pieces(*parts)
 
 
-def _staged(piece: Tensor, like: Tensor, device: torch.device) -> Tensor:
-    """`piece` in pinned memory, laid out as `like` is. Torch keeps that buffer for the next piece."""
+def _staging(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Torch keeps pinned buffers for the next piece."""
     pinned = device.type == "cuda" and not comfy.cli_args.args.disable_pinned_memory
-    return torch.empty_like(like, dtype=piece.dtype, device="cpu", pin_memory=pinned).copy_(piece)
+    return torch.empty_like(like, dtype=dtype, device="cpu", pin_memory=pinned)
 
 
-def _download(destination: Tensor, pixels: Tensor) -> None:
-    if destination.device.type != "cpu":
-        destination.copy_(pixels)
-        return
-    destination.zero_()  # takes the page faults while the GPU is still at work
-    for place, piece in _pieces(destination, pixels):
-        place.copy_(_staged(piece, place, pixels.device))
+class _Download:
+    """A piece on its way. The CPU's part of the copy comes later, while the GPU works on the next frames."""
+
+    def __init__(self, place: Tensor, piece: Tensor) -> None:
+        piece = piece.contiguous()
+        self._place, self._staged = place, _staging(piece, piece.dtype, piece.device)
+        self._staged.copy_(piece, non_blocking=piece.is_cuda)
+        self._arrived = torch.cuda.current_stream(piece.device).record_event() if piece.is_cuda else None
+
+    def finish(self) -> None:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        self._place.copy_(self._staged)
 
 
 def _upload(vae: Any, pixels: Tensor) -> Tensor:
@@ -54,7 +61,7 @@ def _upload(vae: Any, pixels: Tensor) -> Tensor:
         return processed
     result = torch.empty_like(pixels, dtype=vae.vae_dtype, device=vae.device)
     for piece, place in _pieces(pixels, result):
-        place.copy_(vae.process_input(_staged(piece, piece, vae.device).to(vae.device)))
+        place.copy_(vae.process_input(_staging(piece, piece.dtype, vae.device).copy_(piece).to(vae.device)))
     return result
 
 
@@ -71,14 +78,23 @@ class _Misfit(Exception):
 
 def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
     """Downloads consecutive runs of frames."""
-    done = 0
+    done, pending = 0, deque[_Download]()
     for chunk in chunks:
-        place = destination[:, :, done : done + chunk.shape[2]]
-        if place.shape != chunk.shape:
+        frames = destination[:, :, done : done + chunk.shape[2]]
+        if frames.shape != chunk.shape:
             raise _Misfit
-        _download(place, chunk)
         done += chunk.shape[2]
-        del chunk
+        if frames.device.type != "cpu":
+            frames.copy_(chunk)
+            continue
+        frames.zero_()  # takes the page faults while the GPU is still at work
+        for place, piece in _pieces(frames, chunk):
+            pending.append(_Download(place, piece))
+            if len(pending) > IN_FLIGHT:
+                pending.popleft().finish()
+        del chunk, piece
+    for download in pending:
+        download.finish()
     if done != destination.shape[2]:
         raise _Misfit
     return destination
