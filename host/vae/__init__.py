@@ -28,13 +28,31 @@ def _in_fused_run(method: Callable[..., Any], around: Callable[..., Any] | None 
     return scoped
 
 
+def _explaining(decode: Callable[..., Any]) -> Callable[..., Any]:
+    """Another model's latent fails in the first layer, with a message about that layer's weight."""
+
+    @functools.wraps(decode)
+    def explained(vae: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return decode(vae, *args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            if not args or args[0].shape[1] == vae.latent_channels:
+                raise
+            raise ValueError(
+                f"The latent has {args[0].shape[1]} channels, and this VAE takes {vae.latent_channels}: "
+                "use the VAE of the model that made it."
+            ) from error
+
+    return explained
+
+
 @functools.cache
 def _fused_class(host_class: Any) -> type:
     methods = {
         "encode": _in_fused_run(host_class.encode, transfer.encode),
-        "decode": _in_fused_run(host_class.decode, transfer.decode),
+        "decode": _explaining(_in_fused_run(host_class.decode, transfer.decode)),
         "encode_tiled": _in_fused_run(host_class.encode_tiled),
-        "decode_tiled": _in_fused_run(host_class.decode_tiled),
+        "decode_tiled": _explaining(_in_fused_run(host_class.decode_tiled)),
     }
     return type(f"Fused{host_class.__name__}", (host_class,), {**methods, "sear_fused": True})
 

@@ -42,6 +42,8 @@ class Trial:
             options = {name: value for name, value in kwargs.items() if name != "output_buffer"}
             expected, result = (_attempt(partial(method, block), noise, rest, options) for method in methods)
             self._tidy(block)
+            if isinstance(expected, Exception):  # as on another model's latent, so the next call has its own trial
+                return None
             self._verdicts[clip] = _objection(result, expected)
         return self._verdicts[clip]
 
@@ -59,8 +61,8 @@ def _attempt(run: Callable[..., Any], x: Tensor, rest: Sequence[Any], options: M
     return result
 
 
-def _objection(result: Tensor | Exception, expected: Tensor | Exception) -> str | None:
-    if isinstance(expected, Exception) or not expected.isfinite().all():
+def _objection(result: Tensor | Exception, expected: Tensor) -> str | None:
+    if not expected.isfinite().all():
         return None  # which decides nothing
     if isinstance(result, Exception):
         return f"is built differently in this ComfyUI ({type(result).__name__}: {str(result)[:200]})"

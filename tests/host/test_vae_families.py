@@ -42,6 +42,36 @@ def test_an_image_of_an_odd_size_and_a_batch(family):
         assert error(decoded(ours, batch), decoded(stock, batch)) < 1e-4
 
 
+SD_15 = {"decoder.conv_in.weight": (512, 4, 3, 3), "post_quant_conv.weight": (4, 4)}
+# A family, and the shapes from which the host's loader builds another member of it.
+RELATIVES = {
+    "SD 1.5 and SDXL": ("sd", {**vaes.FAMILIES["sd"].hints, **SD_15}),
+    "the x4 upscaler": ("sd", SD_15),
+    "Wan with alpha": (
+        "wan2.1",
+        {**vaes.FAMILIES["wan2.1"].hints, "encoder.conv1.weight": (96, 4), "decoder.head.2.weight": (4,)},
+    ),
+    "Wan with an upscaling head": ("wan2.1", {**vaes.FAMILIES["wan2.1"].hints, "decoder.head.2.weight": (12,)}),
+}
+
+
+def relative(family, hints):
+    return vaes.build(dataclasses.replace(vaes.FAMILIES[family], hints=hints), True, torch.float32)
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_other_members_of_a_family(name):
+    stock = relative(*RELATIVES[name])
+    assert_matches(stock, fused(stock), photograph(5, 32, 48))
+
+
+def test_svd_has_its_encoder_fused_and_keeps_its_own_decoder():
+    stock, pixels = relative("sd", {"decoder.mid.block_1.mix_factor": (1,)}), photograph(3, 32, 32)
+    ours, latent = fused(stock), stock.encode(pixels)
+    assert error(ours.encode(pixels), latent) < 1e-4 and calls()
+    assert torch.equal(ours.decode(latent), stock.decode(latent)) and list(notes("passed through")) == ["decoder"]
+
+
 @pytest.mark.parametrize("chunk_bytes", [1, 150_000, 1 << 30], ids=["frame by frame", "uneven chunks", "whole"])
 @pytest.mark.parametrize("family", VIDEO)
 def test_a_clip_across_chunk_boundaries(family, chunk_bytes, monkeypatch):

@@ -187,6 +187,23 @@ def test_maths_that_changed_under_the_same_signatures_passes_through(family, mon
     assert torch.equal(torch.get_rng_state(), state) and not ops()
 
 
+@pytest.mark.parametrize("method", ["decode", "decode_tiled"])
+@pytest.mark.parametrize("family, size", [("sd", (4, 4)), ("wan2.1", (2, 4, 4))])
+def test_another_models_latent_is_named_as_the_cause(family, size, method):
+    ours = fused(miniature(family))
+    with pytest.raises(ValueError, match=r"latent has 4 channels, and this VAE takes 16: use the VAE"):
+        getattr(ours, method)(torch.ones(1, 4, *size), **({"overlap": 1} if method == "decode_tiled" else {}))
+
+
+def test_a_call_that_the_host_refuses_does_not_count_as_the_trial(stock, monkeypatch):
+    monkeypatch.setattr(trial, "TOLERANCE", -1)
+    ours, latent = fused(stock), stock.encode(PIXELS)
+    with pytest.raises(ValueError, match="4 channels"):
+        ours.decode(latent[:, :4])
+    assert torch.equal(ours.decode(latent), stock.decode(latent))
+    assert "computes something else" in notes("passed through")["decoder"]
+
+
 def test_a_failed_trial_leaves_nothing_in_the_caches_of_ltx(monkeypatch):
     monkeypatch.setattr(trial, "TOLERANCE", -1)
     stock, pixels = miniature("ltx"), photograph(17, 64, 64)
