@@ -3,8 +3,11 @@
 import comfy.ldm.chroma.model
 import comfy.ldm.flux.layers
 import comfy.ldm.flux.model
+import comfy.ldm.hunyuan3d.model
 import comfy.ldm.hunyuan_video.model
+import comfy.ldm.lightricks.av_model
 import comfy.ldm.lightricks.model
+import comfy.ldm.mage_flow.model
 import comfy.ldm.modules.attention
 import comfy.ldm.qwen_image.model
 import comfy.ldm.wan.model
@@ -37,6 +40,9 @@ QWEN = {"num_layers": 2, "attention_head_dim": 64, "num_attention_heads": 2, "jo
 QWEN.update(axes_dims_rope=(16, 24, 24))
 WAN = {"dim": 192, "ffn_dim": 128, "num_heads": 3, "num_layers": 2, "text_dim": 48}
 LTX = {"in_channels": 16, "cross_attention_dim": 128, "num_attention_heads": 2, "caption_channels": 48, "num_layers": 2}
+LTX_2 = {**LTX, "caption_channels": 24, "attention_head_dim": 64, "audio_num_attention_heads": 2, "rope_type": "split"}
+LTX_2.update(audio_cross_attention_dim=64, audio_attention_head_dim=32, apply_gated_attention=True)
+LTX_2.update(connector_attention_head_dim=12, connector_num_attention_heads=2, connector_num_layers=0)
 AT_ZERO = {"ref_latents_method": "index_timestep_zero"}  # reference images then have a modulation of their own
 IMAGE, CLIP = (2, 16, 4, 6), (2, 16, 2, 4, 6)
 Flux, Wan, Ltx = comfy.ldm.flux.model.Flux, comfy.ldm.wan.model.WanModel, comfy.ldm.lightricks.model.LTXVModel
@@ -55,13 +61,24 @@ MODELS = {
     "Qwen-Image-Edit": (Qwen, QWEN, (2, 16, 1, 4, 6), {"ref_latents": [(2, 16, 1, 4, 4)], **AT_ZERO}),
     "Wan": (Wan, WAN, CLIP, {}),
     "Wan with a timestep for each frame": (Wan, WAN, CLIP, {"timestep": (2, 2)}),
+    "Wan from an image": (Wan, {**WAN, "model_type": "i2v"}, CLIP, {"clip_fea": (2, 3, 1280)}),
+    "Mage-Flow": (comfy.ldm.mage_flow.model.MageFlowTransformer2DModel, {**QWEN, "in_channels": 16}, IMAGE, {}),
+    "LTX 2, with sound": (comfy.ldm.lightricks.av_model.LTXAVModel, LTX_2, [CLIP, (2, 8, 3, 16)], {}),
     "LTX": (Ltx, LTX, CLIP, {"attention_mask": None}),
     "LTX, split-half": (Ltx, LTX, CLIP, {"attention_mask": None}),
 }  # fmt: skip
 
+# Flux's blocks without RoPE, and a subclass of Wan's block.
+SHAPES = {"in_channels": 16, "context_in_dim": 48, "hidden_size": 128, "num_heads": 2, "depth": 1}
+VACE = {"vace_context": (2, 1, 8, 2, 4, 6), "vace_strength": [0.5]}
+PARTLY_FUSED = {
+    "Hunyuan3D": (comfy.ldm.hunyuan3d.model.Hunyuan3Dv2, {**SHAPES, "depth_single_blocks": 1}, (2, 16, 7), {}),
+    "VACE": (comfy.ldm.wan.model.VaceWanModel, {**WAN, "vace_layers": 1, "vace_in_dim": 8}, CLIP, VACE),
+}
+
 
 def build(name, dtype=torch.float32):
-    cls, arguments, _, _ = MODELS[name]
+    cls, arguments, _, _ = (MODELS | PARTLY_FUSED)[name]
     holder = torch.nn.Module()
     model = holder.diffusion_model = cls(**arguments, dtype=dtype, operations=comfy.ops.disable_weight_init)
     for key, weight in model.named_parameters():
@@ -77,7 +94,7 @@ def torch_attention(_, *args, **kwargs):
 
 
 def step(patcher, name, patches=None, **more):
-    model, (_, _, latent, inputs) = patcher.model.diffusion_model, MODELS[name]
+    model, (_, _, latent, inputs) = patcher.model.diffusion_model, (MODELS | PARTLY_FUSED)[name]
     dtype = model.dtype
 
     def made(value):
@@ -85,17 +102,19 @@ def step(patcher, name, patches=None, **more):
             return [made(item) for item in value]
         return noise(*value, seed=sum(value)).bfloat16().to(dtype) if isinstance(value, tuple) else value
 
+    batch = (latent[0] if isinstance(latent, list) else latent)[0]
     inputs = {
-        "timestep": torch.tensor([0.5, 0.25], device=DEVICE)[: latent[0]],
+        "timestep": torch.tensor([0.5, 0.25], device=DEVICE)[:batch],
         **{key: made(value) for key, value in inputs.items()},
     }
     # As the sampler does it.
     comfy.model_management.load_models_gpu([patcher])
     patcher.pre_run()
     options = {"patches": patches or {}, "optimized_attention_override": torch_attention}
-    return model(
-        made(latent), inputs.pop("timestep"), made((latent[0], 5, 48)), transformer_options=options, **inputs, **more
+    result = model(
+        made(latent), inputs.pop("timestep"), made((batch, 5, 48)), transformer_options=options, **inputs, **more
     )
+    return torch.cat([part.flatten() for part in result]) if isinstance(result, list) else result
 
 
 def test_every_adapter_has_a_model_here():
@@ -115,6 +134,13 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
         assert torch.equal(step(stock, name), expected) and calls() == count
     assert not [op for op in ops("rms_rope") if ", 0 rotated" in op["key"]]
     assert ops("rms_rope") and notes("fused") and not notes("passed through") and not stock.object_patches
+
+
+@pytest.mark.parametrize("name, left", [("Hunyuan3D", []), ("VACE", ["diffusion_model.vace_blocks.0"])])
+def test_a_model_that_uses_known_blocks_in_its_own_way(name, left):
+    stock = build(name)
+    assert error(step(dit.fuse(stock), name), step(stock, name)) < 1e-5
+    assert ops("rms_rope") and ops("add_norm") and list(notes("passed through")) == left
 
 
 @pytest.mark.parametrize("dtype", HALVES)
