@@ -1,8 +1,8 @@
 """RMSNorm + RoPE in one read and one write of q and k. See rms_rope.py for the contract.
 
-A program takes some heads of one token, or all if the norm spans them. Split-half heads are loaded as three pieces
-(the two rotated halves and the rest), which keeps loads contiguous for any rotary width.
-Arithmetic is float32, rounded once on the store.
+A program takes some heads of one token. If the norm spans all, it takes those in turn, and reads them twice, the second
+time from the cache. Split-half heads are loaded as three pieces (the two rotated halves and the rest), which keeps
+loads contiguous for any rotary width. Arithmetic is float32, rounded once on the store.
 """
 
 import functools
@@ -13,7 +13,7 @@ import triton.language as tl
 from .launch_triton import Launch, await_inputs
 from .rms_rope import RmsRope
 
-TILE = 4096  # the most elements that a program takes, unless the norm spans more
+TILE = 4096  # the most elements that a program holds
 
 
 @triton.jit
@@ -62,13 +62,15 @@ def rms_rope_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK: tl.constexpr,
     ACROSS: tl.constexpr,
+    WHOLE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TABLE_PER_HEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    """ACROSS is the number of tiles of heads that the norm spans, or 0 for one a head. WHOLE is at least D."""
     # A token's programs are neighbours, so its row of the table is fetched from memory once.
     PARTS: tl.constexpr = 1 if k is None else 2
-    h_tiles, tile = tl.cdiv(heads, BLOCK_H), tl.program_id(0) // PARTS
+    h_tiles, tile = 1 if ACROSS else tl.cdiv(heads, BLOCK_H), tl.program_id(0) // PARTS
     token, h = tile // h_tiles, tile % h_tiles * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     x, scale = q, q_scale
     if k is not None:  # noqa: SIM102 (the first is decided at compile time)
@@ -77,36 +79,46 @@ def rms_rope_kernel(
             if k_scale is not None:
                 scale = k_scale
     x += (token // S).to(tl.int64) * stride_b + (token % S).to(tl.int64) * stride_s + h.to(tl.int64) * stride_h
-    i, present, scale_at = tl.arange(0, BLOCK)[None, :], h < heads, h * D if ACROSS else 0
+    i, row = tl.arange(0, BLOCK)[None, :], (token % table_tokens).to(tl.int64) + tl.zeros((1, 1), tl.int64)
+    step = tl.cast(stride_h, tl.int64) * BLOCK_H
     await_inputs(CHAINED)
 
-    if INTERLEAVED:
-        whole, squares = _piece(x, scale, i, present & (i < D), scale_at)
-        first, second = tl.split(tl.reshape(whole, (BLOCK_H, BLOCK // 2, 2)))
-    else:
-        first, squares = _piece(x, scale, i, present & (i < PAIRS), scale_at)
-        second, more = _piece(x, scale, PAIRS + i, present & (i < PAIRS), scale_at)
-        squares += more
-        if D > 2 * PAIRS:
-            rest, more = _piece(x, scale, 2 * PAIRS + i, present & (i < D - 2 * PAIRS), scale_at)
-            squares += more
-    factor = tl.rsqrt((tl.sum(squares) / (heads * D) if ACROSS else squares / D) + eps)
+    if ACROSS:
+        j, sums = tl.arange(0, WHOLE)[None, :], tl.zeros((BLOCK_H, WHOLE), tl.float32)
+        for turn in tl.static_range(ACROSS):
+            values = tl.load(x + turn * step + j, mask=(h + turn * BLOCK_H < heads) & (j < D), other=0).to(tl.float32)
+            sums += values * values
+        mean_square = tl.sum(sums) / (heads * D)
 
-    if table is not None:
-        row = (token % table_tokens).to(tl.int64) + tl.zeros((1, 1), tl.int64)
-        if TABLE_PER_HEAD:
-            first, second = _rotated(first, second, table + (row * heads + h) * (4 * PAIRS), present, PAIRS)
+    for _ in range(ACROSS if ACROSS else 1):
+        present, scale_at = h < heads, h * D if ACROSS else 0
+        if INTERLEAVED:
+            whole, squares = _piece(x, scale, i, present & (i < D), scale_at)
+            first, second = tl.split(tl.reshape(whole, (BLOCK_H, BLOCK // 2, 2)))
         else:
-            first, second = _rotated(first, second, table + row * (4 * PAIRS), row >= 0, PAIRS)
-    # Small tiles are replicated across warps; all must have read before any overwrites.
-    tl.debug_barrier()
-    if INTERLEAVED:
-        tl.store(x + i, tl.reshape(tl.join(first, second), (BLOCK_H, BLOCK)) * factor, mask=present & (i < D))
-    else:
-        tl.store(x + i, first * factor, mask=present & (i < PAIRS))
-        tl.store(x + PAIRS + i, second * factor, mask=present & (i < PAIRS))
-        if D > 2 * PAIRS:
-            tl.store(x + 2 * PAIRS + i, rest * factor, mask=present & (i < D - 2 * PAIRS))
+            first, squares = _piece(x, scale, i, present & (i < PAIRS), scale_at)
+            second, more = _piece(x, scale, PAIRS + i, present & (i < PAIRS), scale_at)
+            squares += more
+            if D > 2 * PAIRS:
+                rest, more = _piece(x, scale, 2 * PAIRS + i, present & (i < D - 2 * PAIRS), scale_at)
+                squares += more
+        factor = tl.rsqrt((mean_square if ACROSS else squares / D) + eps)
+
+        if table is not None:
+            if TABLE_PER_HEAD:
+                first, second = _rotated(first, second, table + (row * heads + h) * (4 * PAIRS), present, PAIRS)
+            else:
+                first, second = _rotated(first, second, table + row * (4 * PAIRS), row >= 0, PAIRS)
+        # Small tiles are replicated across warps; all must have read before any overwrites.
+        tl.debug_barrier()
+        if INTERLEAVED:
+            tl.store(x + i, tl.reshape(tl.join(first, second), (BLOCK_H, BLOCK)) * factor, mask=present & (i < D))
+        else:
+            tl.store(x + i, first * factor, mask=present & (i < PAIRS))
+            tl.store(x + PAIRS + i, second * factor, mask=present & (i < PAIRS))
+            if D > 2 * PAIRS:
+                tl.store(x + 2 * PAIRS + i, rest * factor, mask=present & (i < D - 2 * PAIRS))
+        x, h = x + step, h + BLOCK_H
 
 
 def _ceiling(size: int) -> int:
@@ -118,13 +130,13 @@ def _launch(heads: int, d: int, pairs: int, across: bool, interleaved: bool, per
     """Also gives the number of programs for one token of q."""
     block = max(_ceiling(d), 2) if interleaved else _ceiling(max(pairs, d - 2 * pairs))
     # The largest power of two that divides the heads leaves no lane idle.
-    block_h = _ceiling(heads) if across else min(max(heads & -heads, 8), max(1, TILE // _ceiling(d)))
-    warps = min(max(block_h * _ceiling(d) // (2048 if across else 1024), 1), 16)
+    block_h = min(max(heads & -heads, 8), max(1, TILE // _ceiling(d)))
+    tiles, warps = -(-heads // block_h), max(block_h * _ceiling(d) // (512 if across else 1024), 1)
     launch = Launch(
-        rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=across, INTERLEAVED=interleaved,
-        TABLE_PER_HEAD=per_head, num_warps=warps,
+        rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=tiles if across else 0,
+        WHOLE=_ceiling(d), INTERLEAVED=interleaved, TABLE_PER_HEAD=per_head, num_warps=warps,
     )  # fmt: skip
-    return launch, -(-heads // block_h)
+    return launch, 1 if across else tiles
 
 
 def rms_rope_(call: RmsRope) -> None:
