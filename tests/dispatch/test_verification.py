@@ -126,7 +126,8 @@ def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
 def test_arguments_that_do_not_fit_never_reach_a_kernel(name, position):
     module, args = example(name)
     args = [arg[..., :-1] if i == position else arg for i, arg in enumerate(args)]
-    with pytest.raises(ValueError, match=r"got|does not fit"):
+    broadcast = (name, position) in (("rms_rope", 2), ("add_norm", 3))  # which have no one right shape to name
+    with pytest.raises(ValueError, match="does not fit" if broadcast else "got"):
         module.run(Settings(backend="triton"), *args)
 
 
