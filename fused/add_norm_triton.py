@@ -72,7 +72,7 @@ def add_norm_kernel(
 
 @functools.cache
 def _launch(width: int, centred: bool, plus_one: bool) -> Launch:
-    block = 1 << (width - 1).bit_length()
+    block = triton.next_power_of_2(width)
     warps = min(max(block // (32 * PER_THREAD), 1), 16)
     return Launch(add_norm_kernel, BLOCK=block, CENTRED=centred, PLUS_ONE=plus_one, num_warps=warps)
 

@@ -32,6 +32,11 @@ class NormPad(NamedTuple):
     upsample: Sequence[int] = (1, 1, 0)  # the factors in time and in space, and the frames then dropped from the front
 
     @property
+    def per_clip(self) -> bool:
+        """Whether each clip of the batch has a scale or shift of its own."""
+        return any(vector is not None and vector.dim() == 2 for vector in (self.scale, self.shift))
+
+    @property
     def output_size(self) -> tuple[int, int, int]:
         (left, right, top, bottom), (in_time, in_space, dropped) = self.pad, self.upsample
         _, _, t, h, w = self.x.shape
@@ -44,7 +49,7 @@ class NormPad(NamedTuple):
 def _activated(call: NormPad) -> Tensor:
     x, scale, shift = call[:3]
     # Torch's norms apply one vector themselves, before they round.
-    shared = all(vector is None or vector.dim() == 1 for vector in (scale, shift))
+    shared = not call.per_clip
     if call.norm == "rms":
         x = F.rms_norm(channels_last(x).movedim(1, -1), x.shape[1:2], scale if shared else None, call.eps)
         x, scale = x.movedim(-1, 1), None if shared else scale

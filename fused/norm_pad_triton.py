@@ -244,10 +244,9 @@ def norm_pad(call: NormPad) -> Tensor:
     out_t, out_h, out_w = out.shape[2:]
     spans = max(1, round(out_w / (block_p * turns)))
     span = -(-out_w // (spans * block_p)) * block_p
-    per_clip = int(any(vector is not None and vector.dim() == 2 for vector in (call.scale, call.shift)))
     _apply(block_p, block_c, rms, call.silu)(
         (b * out_t * out_h * -(-out_w // span) * -(-c // block_c), 1), x, statistics, call.scale, call.shift, out,
         call.eps, c, t, h, w, left, top, BORDERS.index(call.border), in_time, in_space - 1, dropped, out_t, out_h,
-        out_w, span, per_frame, per_clip, *x.stride(),
+        out_w, span, per_frame, int(call.per_clip), *x.stride(),
     )  # fmt: skip
     return out

@@ -121,20 +121,17 @@ def rms_rope_kernel(
         x, h = x + step, h + BLOCK_H
 
 
-def _ceiling(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @functools.cache
 def _launch(heads: int, d: int, pairs: int, across: bool, interleaved: bool, per_head: bool) -> tuple[Launch, int]:
     """Also gives the number of programs for one token of q."""
-    block = max(_ceiling(d), 2) if interleaved else _ceiling(max(pairs, d - 2 * pairs))
+    whole = triton.next_power_of_2(d)
+    block = max(whole, 2) if interleaved else triton.next_power_of_2(max(pairs, d - 2 * pairs))
     # The largest power of two that divides the heads leaves no lane idle.
-    block_h = min(max(heads & -heads, 8), max(1, TILE // _ceiling(d)))
-    tiles, warps = -(-heads // block_h), max(block_h * _ceiling(d) // (512 if across else 1024), 1)
+    block_h = min(max(heads & -heads, 8), max(1, TILE // whole))
+    tiles, warps = -(-heads // block_h), max(block_h * whole // (512 if across else 1024), 1)
     launch = Launch(
         rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=tiles if across else 0,
-        WHOLE=_ceiling(d), INTERLEAVED=interleaved, TABLE_PER_HEAD=per_head, num_warps=warps,
+        WHOLE=whole, INTERLEAVED=interleaved, TABLE_PER_HEAD=per_head, num_warps=warps,
     )  # fmt: skip
     return launch, 1 if across else tiles
 

@@ -43,9 +43,9 @@ def _check(call: NormPad) -> None:
         raise ValueError(f"cannot reflect a border of {tuple(call.pad)} around a {h}x{w} frame; use a larger image")
     if call.norm in GROUP_NORMS and (call.groups < 1 or c % call.groups):
         raise ValueError(f"a group norm needs groups ({call.groups}) that divide its {c} channels")
-    per_clip = any(vector is not None and vector.dim() == 2 for vector in (call.scale, call.shift))
-    expect("scale", call.scale, (b, c) if per_clip else (c,), call.x.dtype)
-    expect("shift", call.shift, (b, c) if per_clip else (c,), call.x.dtype)
+    shape = (b, c) if call.per_clip else (c,)
+    expect("scale", call.scale, shape, call.x.dtype)
+    expect("shift", call.shift, shape, call.x.dtype)
 
 
 def _describe(call: NormPad) -> Traits:
