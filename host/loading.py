@@ -22,12 +22,12 @@ from .patcher import PackedModel, adopt
 SMALL_BYTES = 16 << 10
 
 
-def open_model(path: str) -> GGUFFile:
-    """Open a file, refusing those that would load and then compute the wrong thing."""
+def open_model(path: str, rotated: bool = False) -> GGUFFile:
+    """Open a file, refusing those that would compute the wrong thing. `rotated`: the caller applies any rotation."""
     file = GGUFFile(path)
     if file.metadata.get("split.count", 1) not in (0, 1):
         raise ModelFileError(path, "is one shard of a split model", "join the shards with `llama-gguf-split --merge`")
-    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+    if not rotated and any(key.startswith("prism.hadamard.") for key in file.metadata):
         raise ModelFileError(path, "holds rotated weights, which Sear cannot run", "use an unrotated file")
     return file
 
