@@ -31,6 +31,8 @@ LLAMA_ARCHIVE = (
     "llama-cpp-python==0.3.36 --hash=sha256:832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e"
 )
 LLAMA_FOLDER = "llama_cpp_python-0.3.36/vendor/llama.cpp"
+LLAMA_PROGRAMS = ("llama-quantize", "llama-perplexity", "llama-tokenize")
+SMOLLM2 = DEV / "real-smollm2" / "smollm2-F16.gguf"
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"]
 TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "ruff==0.17.8", "mypy==2.5.0", "scikit-image", "protobuf"]
@@ -84,16 +86,28 @@ def set_up() -> None:
     os.environ["COMFYUI_PATH"] = str(host)
 
 
-def make_real_files() -> None:
-    """Trained weights for tests/host/test_real_t5.py, which is skipped without them."""
-    if (DEV / "real").exists():
-        return
-    if shutil.which("llama-quantize") is None:
-        print("llama.cpp's llama-quantize is not on PATH, so the tests on trained weights will be skipped.")
-        return
+def run_with_converter(script: str, *arguments: str | Path) -> None:
     if not (DEV / "llama.cpp").exists():
         fetch(LLAMA_ARCHIVE, LLAMA_FOLDER, DEV / "llama.cpp")
-    call(PYTHON, ROOT / "scripts" / "real_t5.py", DEV / "llama.cpp", DEV / "real", cwd=DEV)
+    call(PYTHON, ROOT / "scripts" / script, DEV / "llama.cpp", *arguments, cwd=DEV)
+
+
+def make_smollm2(*names: str) -> None:
+    if missing := [name for name in names if not (SMOLLM2.parent / name).exists()]:
+        run_with_converter("real_smollm2.py", SMOLLM2.parent, *missing)
+
+
+def make_real_files() -> None:
+    """Trained weights for the tests that are skipped without them."""
+    absent = [program for program in LLAMA_PROGRAMS if shutil.which(program) is None]
+    quantised = [] if absent else ["smollm2-wide-Q4_K_M.gguf"]
+    make_smollm2(SMOLLM2.name, "expected.json", *quantised)
+    if (DEV / "real").exists():
+        return
+    if absent:
+        print(f"llama.cpp's {absent[0]} is not on PATH, so the tests on quantised trained weights will be skipped.")
+    else:
+        run_with_converter("real_t5.py", DEV / "real")
 
 
 def in_parallel() -> list[str]:

@@ -4,24 +4,18 @@ real_t5.py LLAMA_CPP_SOURCE OUTPUT_FOLDER
 """
 
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import huggingface_hub
 import transformers
+from real_files import convert, run
 
 MODEL = "google/flan-t5-small"
 TOKENIZER_FILES = ["spiece.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 # Each is a mix of several types.
 RECIPES = ("Q4_K_M", "Q5_K_M", "Q2_K", "IQ4_XS")
-
-
-def run(*command: str | Path) -> None:
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-3000:]}")
 
 
 def main() -> None:
@@ -37,7 +31,7 @@ def main() -> None:
         encoder.save_pretrained(source)  # without the decoder, which makes the architecture t5encoder
         for file in files:
             shutil.copy(file, source)
-        run(sys.executable, llama_cpp / "convert_hf_to_gguf.py", source, "--outfile", f16, "--outtype", "f16")
+        convert(llama_cpp, source, f16)
         made.mkdir()
         for recipe in RECIPES:
             run("llama-quantize", f16, made / f"flan-t5-small-{recipe}.gguf", recipe)
