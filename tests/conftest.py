@@ -22,9 +22,11 @@ spec.loader.exec_module(sys.modules["comfy_sear"])
 
 from comfy_sear.dispatch import DISPATCHER  # noqa: E402
 from comfy_sear.host.locate import import_comfyui  # noqa: E402
+from support import fast_interpreter  # noqa: E402
 
 BASE = tempfile.TemporaryDirectory(prefix="sear-tests-", ignore_cleanup_errors=True)
 import_comfyui(Path(BASE.name))
+fast_interpreter.install()
 
 
 def pytest_runtest_setup(item):

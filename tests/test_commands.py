@@ -47,7 +47,8 @@ def test_the_benchmark(tmp_path):
 @pytest.mark.cpu
 def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
     flags = ["--types", "Q5_K", "--shapes", "8x256", "--tokens", "5", "70", "--samples", "1", "--json", "out.json"]
-    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", "prefill", "--miniature", *flags, TRITON_INTERPRET="1")
+    command = ROOT / "tests/support/fast_interpreter.py", "comfy_sear.cli", "bench", "prefill", "--miniature"
+    done = run_python(tmp_path, *command, *flags, TRITON_INTERPRET="1")
     assert done.returncode == 0, done.stderr[-3000:]
     cases = [case for row in json.loads((tmp_path / "out.json").read_text())["rows"] for case in row["cases"]]
     checked = {name: kernel for case in cases for name, kernel in case["kernels"].items() if name != "dense"}
