@@ -27,7 +27,7 @@ from real_files import convert, run
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 F16, EXPECTED, WIDE = "smollm2-F16.gguf", "expected.json", "smollm2-wide-Q4_K_M.gguf"
 
-# With whether the chat template applies. No continuation ends early, and each token leads the next best by 0.04 or more.
+# With whether the chat template applies. No continuation ends early, and each token wins by 0.04 or more.
 PROMPTS = {
     "The capital of France is": False,
     "Describe a copper pan on a blue flame, photographed at dusk.": True,
