@@ -1,0 +1,172 @@
+"""The tokenizer that a file describes, rebuilt with the `tokenizers` library."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from ..gguf import GGUFFile, ModelFileError
+from ..gguf.language import EMBEDDING
+from ..gguf.metadata import CONVERT_AGAIN, Keys
+from .vocabulary import NORMAL, UNUSED, USER_DEFINED, Vocabulary
+
+_UNSUPPORTED = "update Sear, or use another model"
+_SPACE = "▁"  # SentencePiece's
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    """What a name in tokenizer.ggml.pre stands for. The patterns cut the text into words, one after the other."""
+
+    patterns: tuple[str, ...]
+    nfc: bool = False
+    ignore_merges: bool = False  # a word that is a token is taken whole
+    bos: bool = False  # unless the file says otherwise
+
+
+_SUFFIXES = r"'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT2 = _SUFFIXES + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+def _words(letters: str, number: str) -> tuple[str]:
+    return (rf"(?i:{_SUFFIXES})|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}",)
+
+
+_QWEN2 = _Splitting(_words(r"\p{L}", r"\p{N}"), nfc=True)
+_LLAMA3 = _Splitting(_words(r"\p{L}", r"\p{N}{1,3}"), ignore_merges=True, bos=True)
+_SPLITTINGS = {
+    "gpt-2": _Splitting((_GPT2,)),
+    "qwen35": _Splitting(_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
+    "tekken": _Splitting((_TEKKEN,), ignore_merges=True, bos=True),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
+    **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
+    **dict.fromkeys(["smaug-bpe", "dbrx"], _Splitting(_LLAMA3.patterns)),
+    **dict.fromkeys(["smollm", "starcoder", "refact"], _Splitting((r"\p{N}", _GPT2))),
+}
+
+
+class Tokenizer:
+    def __init__(self, file: GGUFFile) -> None:
+        model = Keys(file, "tokenizer.ggml.").text("model")
+        if model not in ("gpt2", "llama"):
+            raise ModelFileError(file.path, f"has a '{model}' tokenizer, which Sear does not support", _UNSUPPORTED)
+        vocabulary = Vocabulary(file)
+        keys = vocabulary.keys
+        self.stop_tokens = vocabulary.endings()
+        self._size = len(vocabulary.tokens)
+        self._space_prefix = model == "llama" and keys.flag("add_space_prefix", True)
+        if model == "llama":
+            self._inner, bos = _sentencepiece(vocabulary, self._space_prefix), True
+        else:
+            splitting = _splitting(keys)
+            self._inner, bos = _byte_level(vocabulary, splitting), splitting.bos
+
+        self._bos = None
+        if keys.flag("add_bos_token", bos):
+            self._bos = vocabulary.id_of("bos")
+            if self._bos is None:
+                raise keys.wrong("bos_token_id", "a token")
+        self._inner.add_tokens([AddedToken(token, normalized=False) for token in vocabulary.added])
+        self._special = {
+            index
+            for index in vocabulary.added.values()
+            if vocabulary.types[index] != USER_DEFINED or index in self.stop_tokens
+        }
+
+    def encode(self, text: str) -> list[int]:
+        """Control tokens in the text count as such. Starts with one BOS if the file asks for it."""
+        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # JSON can carry half an emoji
+        if self._space_prefix and text.startswith(" "):
+            text = " " + text  # SentencePiece adds its space even then, and Metaspace does not
+        ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Ids without a token, such as those that pad the embedding, give nothing."""
+        skipped = self._special if skip_special_tokens else ()
+        kept = [index for index in ids if 0 <= index < self._size and index not in skipped]
+        return self._inner.decode(kept, skip_special_tokens=False)
+
+
+def _faulty(keys: Keys, detail: str) -> ModelFileError:
+    return ModelFileError(keys.file.path, f"has a faulty tokenizer ({detail})", CONVERT_AGAIN)
+
+
+def _splitting(keys: Keys) -> _Splitting:
+    name = keys.text("pre", "default")
+    if name == "default":
+        cause = "does not say how its tokenizer splits text (tokenizer.ggml.pre)"
+        raise ModelFileError(keys.file.path, cause, "get a newer conversion of the model")
+    if name not in _SPLITTINGS:
+        raise ModelFileError(keys.file.path, f"has the pre-tokenizer '{name}', which Sear does not know", _UNSUPPORTED)
+    return _SPLITTINGS[name]
+
+
+def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+    keys, types = vocabulary.keys, vocabulary.types
+    ids = {token: index for index, token in enumerate(vocabulary.tokens) if types[index] != UNUSED}
+    if not ids or len(ids) != len(types) - types.count(UNUSED):
+        raise _faulty(keys, "a token appears twice" if ids else "it has no tokens")
+    try:
+        "".join(ids).encode()
+    except UnicodeEncodeError:
+        raise _faulty(keys, "a token is not UTF-8") from None
+    embedding = keys.file.tensors.get(EMBEDDING)
+    if embedding is not None and embedding.shape[:1] <= (max(ids.values()),):
+        raise _faulty(keys, "it has more tokens than the embedding has rows")
+    return ids
+
+
+def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
+    ids, merges = _ids(vocabulary), []
+    for merge in vocabulary.keys.array("merges", str):
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise _faulty(vocabulary.keys, f"the merge {merge[:80]!r} needs a token that it lacks")
+        merges.append((left, right))
+    built = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignore_merges))
+    if splitting.nfc:
+        built.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    built.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    built.decoder = decoders.ByteLevel()
+    return built
+
+
+def _sentencepiece(vocabulary: Vocabulary, space_prefix: bool) -> tokenizers.Tokenizer:
+    ids, unknown = _ids(vocabulary), vocabulary.text_of("unknown")
+    if unknown not in ids:
+        raise _faulty(vocabulary.keys, "its token for unknown text is marked as unused")
+    model = models.BPE(ids, _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    built = tokenizers.Tokenizer(model)
+    # Text after a control token gets a space unless it has one. That suits both Llama 2's "<s>[INST]" and Mistral's
+    # "[INST] Hello", and a file does not record which convention its original had.
+    built.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always" if space_prefix else "never", split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(space_prefix))])
+    return built
+
+
+def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring token, and the leftmost among equals.
+
+    Ranking the longer left part first does the same in runs of spaces, whose tokens all have one score.
+    """
+    scores = vocabulary.keys.array("scores", float, len(vocabulary.tokens))
+    entries = zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
+    pieces = {token: score for token, score, kind in entries if kind == NORMAL}
+    if max(map(len, pieces), default=0) > 512:  # SentencePiece's own limit; the search below is quadratic in it
+        raise _faulty(vocabulary.keys, "a token is longer than 512 characters")
+    ranked = sorted(
+        (-score, -cut, token[:cut], token[cut:])
+        for token, score in pieces.items()
+        for cut in range(1, len(token))
+        if token[:cut] in pieces and token[cut:] in pieces
+    )
+    return [(left, right) for _, _, left, right in ranked]
