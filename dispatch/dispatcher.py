@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import environment, gates, selection, timing
 from .environment import Device
+from .exact import ExactSelection
 from .gates import Admission
 from .hooks import HostHooks
 from .op import Op
@@ -83,6 +84,22 @@ class Dispatcher:
         route[1].calls += 1
         return route[0](*args)
 
+    def choose(self, op: Op, settings: Settings, *args: Any) -> Choice:
+        """What `call` would run, for a caller that runs it itself. The op's results are left as they are."""
+        admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
+        with self._lock:
+            choice: Choice = self._known(admission) or _on_device(args[0].device, self._select)(admission, args)
+        choice.calls += 1
+        return choice
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[Choice]]:
+        """Gives a list that, at the end, holds the choices that were used meanwhile."""
+        before = {slot: choice.calls for slot, choice in list(self._choices.items())}
+        used: list[Choice] = []
+        yield used
+        used += [choice for slot, choice in list(self._choices.items()) if choice.calls > before.get(slot, 0)]
+
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
         """On this thread, use known choices or the established path, and neither tune nor save."""
@@ -141,8 +158,8 @@ class Dispatcher:
             reason = "nothing is tuned during tracing or CUDA-graph capture"
             return self._record(admission, "undecided", selection.undecided(op, eligible, reason))
         with torch.no_grad():
-            trial = selection.Selection(op, args, admission.traits, self.hooks)
-            outcome = trial.run(eligible, admission.settings.backend, self._open_clock if _tuning() else None)
+            trial = (selection.Selection if op.probe else ExactSelection)(op, args, admission.traits, self.hooks)
+            outcome = trial.run(eligible, admission.settings.backend, self._open_clock, _tuning())
         choice = self._record(admission, *outcome)
         log.debug("Sear: %s (%s) runs on %s, %s", op.name, choice.key, choice.chosen, choice.source)
         if choice.source == "timed" and (store := self._store(admission.card)):

@@ -25,7 +25,7 @@ def expose(op: Op, parameters: str, returns: str, fake: Callable[..., Any]) -> C
     custom_op = torch.library.custom_op(
         f"{NAMESPACE}::{op.name}",
         body,
-        mutates_args=[parameters.split(",")[i].split()[-1] for i in op.overwrites],
+        mutates_args=[parameters.split(",")[i].split()[-1] for i in (*op.overwrites, *op.scratch)],
         schema=f"({parameters}, str precision, str backend) -> {returns}",
     )
     custom_op.register_fake(lambda *args: fake(*args[:-2]))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 
-def _free_memory(device: torch.device) -> float:
+def free_memory(device: torch.device) -> float:
     if device.type != "cuda":
         return float("inf")
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -16,7 +16,7 @@ def _free_memory(device: torch.device) -> float:
 
 @dataclass(frozen=True)
 class HostHooks:
-    scratch_budget: Callable[[torch.device], float] = _free_memory  # bytes
+    scratch_budget: Callable[[torch.device], float] = free_memory  # bytes
     check_cancel: Callable[[], None] = lambda: None  # raises to abandon a selection
     is_out_of_memory: Callable[[Exception], bool] = lambda error: isinstance(error, torch.OutOfMemoryError)
     cache_dir: Callable[[], Path | None] = lambda: None  # SEAR_CACHE_DIR overrides it; None saves nothing

@@ -31,7 +31,7 @@ class Needs:
     kitchen_op: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     name: str
     run: Callable[..., Any]
@@ -53,6 +53,7 @@ class Traits:
     layout: tuple[str, ...] = ()  # the properties that hold
     epilogues: tuple[str, ...] = ()
     scratch: int = 0  # bytes
+    imposed: str = ""  # why a challenger that passes need not be faster, if the user asked for it
 
 
 @dataclass(frozen=True)
@@ -71,5 +72,9 @@ class Op:
     established: Candidate  # the stock torch path: never gated, and the yardstick for error and time
     challengers: tuple[Candidate, ...]  # in the order that SEAR_TUNE=off prefers
     describe: Callable[..., Traits]  # raises ValueError for arguments that do not fit together
-    probe: Callable[..., Probe]
+    probe: Callable[..., Probe] | None  # None holds challengers to the established path's bits; see exact.py
     overwrites: tuple[int, ...] = ()  # positions of the arguments changed in place
+    scratch: tuple[int, ...] = ()  # and of those left with no meaning
+
+    def named(self, name: str) -> Candidate:
+        return next(candidate for candidate in (self.established, *self.challengers) if candidate.name == name)

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from . import policy
+from . import graphs, policy
 from .hooks import HostHooks
 from .op import Candidate, Op, Probe, Traits
 from .records import Source, Status, Verdict
-from .timing import OpenClock, Timer, compare, flush_bytes
+from .timing import SHORT_US, OpenClock, Timer, compare, flush_bytes
 
 MARGIN = 0.03
 T = TypeVar("T")
@@ -48,14 +48,14 @@ class Selection:
         self._budget -= sum(_span(args[i]) * args[i].element_size() for i in self._overwritten)
 
     def run(
-        self, challengers: Sequence[Candidate], backend: str, open_clock: OpenClock | None
+        self, challengers: Sequence[Candidate], backend: str, open_clock: OpenClock, timed: bool
     ) -> tuple[Source, list[Verdict]]:
-        """Exactly one verdict comes back as chosen. Without a clock, the first challenger that passes wins."""
+        """Exactly one verdict comes back as chosen. Unless `timed`, the first challenger that passes wins."""
         established = self._op.established
         named = [candidate for candidate in challengers if candidate.backend == backend]
         others = [candidate for candidate in challengers if candidate.backend != backend]
 
-        probe = self._attempt(established, lambda: self._op.probe(*self._args))
+        probe = self._attempt(established, lambda: self._op.probe and self._op.probe(*self._args))
         if probe is None:
             return self._undecided(challengers, "the reference could not be computed")
         if not policy.decidable(probe.reference):
@@ -72,10 +72,10 @@ class Selection:
         winner = None
         for group, imposed in ((named, True), (others, False)):
             if winner is None and group:
-                passed = self._verify(group, probe, stock, first_only=open_clock is None)
+                passed = self._verify(group, probe, stock, first_only=not timed)
                 if passed:
-                    winner = passed[0] if open_clock is None else self._race(passed, open_clock, imposed)
-        return self._conclude(winner or established, challengers, backend, timed=open_clock is not None)
+                    winner = self._race(passed, open_clock, imposed) if timed else passed[0]
+        return self._conclude(winner or established, challengers, backend, timed)
 
     def _verify(
         self, group: Sequence[Candidate], probe: Probe, stock: policy.Error, first_only: bool
@@ -124,26 +124,30 @@ class Selection:
             for candidate in passed:
                 self._record_failure(candidate, error)
             return None
-        for name, us in times.items():
-            self._verdicts[name].us = round(us, 2) if math.isfinite(us) else None
+        self._record_times(times)
         best = min(passed, key=lambda candidate: times[candidate.name])
         bar = math.inf if imposed else times.get(established.name, math.inf) * (1 - MARGIN)
         return best if times[best.name] < bar else None
 
     def _time(self, field: list[Candidate], open_clock: OpenClock) -> dict[str, float]:
         args = self._working_args()
-        with open_clock(args[0].device, self._hooks.may_capture()) as clock:
+        with open_clock(args[0].device, SHORT_US if graphs.may_allocate(self._hooks) else 0) as clock:
 
             def guarded_timer(candidate: Candidate) -> Timer:
-                timer = self._attempt(candidate, lambda: clock(lambda: candidate.run(*args)))
-
-                def once() -> float:
-                    us = None if timer is None else self._attempt(candidate, timer)
-                    return math.inf if us is None else us
-
-                return once
+                return self._guarded(candidate, self._attempt(candidate, lambda: clock(lambda: candidate.run(*args))))
 
             return compare({candidate.name: guarded_timer(candidate) for candidate in field})
+
+    def _guarded(self, candidate: Candidate, timer: Timer | None) -> Timer:
+        def once() -> float:
+            us = None if timer is None else self._attempt(candidate, timer)
+            return math.inf if us is None else us
+
+        return once
+
+    def _record_times(self, times: dict[str, float]) -> None:
+        for name, us in times.items():
+            self._verdicts[name].us = round(us, 2) if math.isfinite(us) else None
 
     def _working_args(self) -> list[Any]:
         return [_twin(arg) if i in self._overwritten else arg for i, arg in enumerate(self._args)]
@@ -187,8 +191,8 @@ class Selection:
         if winner is established:
             won = f"no other candidate is correct and {MARGIN:.0%} faster"
             lost = f"is not {MARGIN:.0%} faster than {winner.name}"
-        elif winner.backend == backend:
-            won = lost = f"backend is set to {backend}"
+        elif self._traits.imposed or winner.backend == backend:
+            won = lost = self._traits.imposed or f"backend is set to {backend}"
         elif timed:
             won, lost = "is the fastest correct candidate", f"is slower than {winner.name}"
         else:

@@ -10,19 +10,18 @@ from typing import Any
 import torch
 
 from .environment import describe_device
+from .graphs import capture
 
 Run = Callable[[], Any]
 Timer = Callable[[], float]  # runs once and returns microseconds
 Clock = Callable[[Run], Timer]
-OpenClock = Callable[[torch.device, bool], contextlib.AbstractContextManager[Clock]]
+OpenClock = Callable[[torch.device, float], contextlib.AbstractContextManager[Clock]]  # takes CudaClock's arguments
 
 ROUNDS = 7
 # Below this, the gaps between a candidate's launches are a visible part of its time.
 SHORT_US = 300
 # About half a millisecond of spinning, in which the CPU queues a candidate's launches.
 HEAD_START_CYCLES = 1_000_000
-
-_capture_streams: dict[torch.device, torch.cuda.Stream] = {}  # reused: cuBLAS keeps a workspace per stream
 
 
 def compare(timers: Mapping[str, Timer], rounds: int = ROUNDS) -> dict[str, float]:
@@ -56,7 +55,9 @@ class CudaClock:
 
     def __call__(self, run: Run) -> Timer:
         if self._short_us and self._elapsed(run) < self._short_us:
-            run = self._capture(run).replay
+            # Graphs replay one at a time, so they can share their memory.
+            self._graphs.append(capture(self._device, run, self._graphs[0].pool() if self._graphs else None))
+            run = self._graphs[-1].replay
         return lambda: self._elapsed(run)
 
     def _elapsed(self, run: Run) -> float:
@@ -69,23 +70,6 @@ class CudaClock:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    def _capture(self, run: Run) -> torch.cuda.CUDAGraph:
-        if self._device not in _capture_streams:
-            _capture_streams[self._device] = torch.cuda.Stream(self._device)
-        stream, graph = _capture_streams[self._device], torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            run()  # libraries set up their per-stream state outside the capture
-            stream.synchronize()
-            # Graphs replay one at a time, so they can share their memory.
-            graph.capture_begin(self._graphs[0].pool() if self._graphs else None, capture_error_mode="thread_local")
-            try:
-                run()
-            finally:
-                graph.capture_end()
-        self._graphs.append(graph)
-        return graph
-
     def close(self) -> None:
         for graph in self._graphs:
             graph.reset()
@@ -97,11 +81,9 @@ def flush_bytes(device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def open_clock(device: torch.device, may_capture: bool) -> Iterator[Clock]:
+def open_clock(device: torch.device, short_us: float) -> Iterator[Clock]:
     if device.type != "cuda":
         yield wall_clock
         return
-    # With cudaMallocAsync, a graph would hold allocation nodes, and its replay would time those.
-    graphs = may_capture and torch.cuda.get_allocator_backend() == "native"
-    with contextlib.closing(CudaClock(device, SHORT_US if graphs else 0)) as clock:
+    with contextlib.closing(CudaClock(device, short_us)) as clock:
         yield clock

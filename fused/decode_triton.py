@@ -72,6 +72,31 @@ def decode_kernel(
     )
 
 
+@triton.jit(do_not_specialize=["N"])
+def look_up_kernel(
+    out: tl.tensor,
+    ids: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    row_bytes: tl.tensor,
+    raw: tl.tensor,
+    table: tl.tensor,
+    DECODE: tl.constexpr,
+    PLAIN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    j = tl.minimum(tl.program_id(1) * TILE + one_per_thread(raw, TILE), K // 16 - 1)
+    raw += await_inputs(CHAINED)
+    row = tl.minimum(tl.maximum(tl.load(ids + tl.program_id(0)), 0), N - 1)
+    # Every 16th row starts as aligned as the first, and from there offsets are small.
+    raw += (row // 16).to(tl.int64) * row_bytes * 16
+    weights = unit_weights(raw, tl.zeros_like(j) + row % 16 * (K // BLOCK), j, table, DECODE, PLAIN, True)
+    k = tl.program_id(1) * (TILE * 16) + tl.arange(0, TILE * 16)
+    tl.store(out + tl.program_id(0).to(tl.int64) * K + k, tl.reshape(weights, (TILE * 16,)), mask=k < K)
+
+
 @triton.jit
 def merge_kernel(
     out: tl.tensor,
@@ -114,6 +139,11 @@ def _decode(type_name: str) -> Launch:
 
 
 @functools.cache
+def _look_up(type_name: str) -> Launch:
+    return Launch(look_up_kernel, **reading(type_name), TILE=TILE_UNITS)
+
+
+@functools.cache
 def _merge(type_name: str) -> Launch:
     return Launch(merge_kernel, **reading(type_name), **MERGE_TILE)
 
@@ -125,6 +155,11 @@ def decode(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
     out, units = torch.empty(n, k, dtype=dtype, device=raw.device), n * k // 16
     _decode(type_name)((-(-units // TILE_UNITS), 1), out, units, raw, table_for(raw, type_name))
     return out
+
+
+def look_up_(out: Tensor, ids: Tensor, raw: Tensor, type_name: str) -> None:
+    (m, k), (n, row_bytes) = out.shape, raw.shape
+    _look_up(type_name)((m, -(-k // (16 * TILE_UNITS))), out, ids, n, k, row_bytes, raw, table_for(raw, type_name))
 
 
 def decode_merged(raw: Tensor, type_name: str, down: Tensor, up: Tensor) -> Tensor:

@@ -14,9 +14,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gguf import BLOCK_TYPES
 from .decode_triton import reading, table_for
-from .launch_triton import Launch, await_inputs
-from .words_triton import PTX, code_values, one_per_thread, quad, sixteen, split4, word
+from .launch_triton import Launch, await_inputs, prefetch
+from .words_triton import PTX, code_values, one_per_thread, quad, sixteen, split4, widened, word
 
 
 @triton.jit
@@ -33,7 +34,7 @@ def _dot4(codes: tl.tensor, digits: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _dot16(codes: tl.tensor, digits: tl.tensor, total: tl.tensor) -> tl.tensor:
+def dot16(codes: tl.tensor, digits: tl.tensor, total: tl.tensor) -> tl.tensor:
     """[R * T, 4] with [M * T, 4], added to [M, R, T]."""
     a, b = split4(codes), split4(digits)
     M: tl.constexpr = total.shape[0]
@@ -75,26 +76,40 @@ def gemv_kernel(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
+    ADD: tl.constexpr,
+    PREFETCH_BYTES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """x is either values, or the bytes that `quantise_kernel` made of them. Each step takes UNITS of each row."""
+    """x is either values, or the bytes that `quantise_kernel` made of them. Each step takes UNITS of each row.
+
+    A PLAIN type counts as blocks of 16. Given a block's size as PREFETCH_BYTES, W is on its way before x is ready.
+    """
     first_n, first_m = tl.program_id(0) * ROWS, tl.program_id(1) * TOKENS
     t, s = one_per_thread(raw, ROWS * UNITS), one_per_thread(raw, TOKENS * UNITS)
     first = tl.minimum(first_n + t // UNITS, N - 1) * (K // BLOCK)
     x_row = tl.minimum(first_m + s // UNITS, M - 1) * (K // 16)
+    if PREFETCH_BYTES:
+        row_bytes = (K // BLOCK * PREFETCH_BYTES).to(tl.int64)
+        prefetch(raw, first_n * row_bytes, ROWS * row_bytes, N * row_bytes, CHAINED)
     ready = await_inputs(CHAINED)
     raw, x = raw + ready, x + ready
 
     acc = tl.zeros((TOKENS, ROWS, UNITS), tl.float32)
     for step in range(tl.cdiv(K, 16 * UNITS)):
         block, j, _ = _place(t, step, K, BLOCK, UNITS)
-        codes, zero, scale, minimum = DECODE(raw, first + block, j, table)
-        scale, minimum = tl.reshape(scale, (1, ROWS, UNITS)), tl.reshape(minimum, (1, ROWS, UNITS))
+        if PLAIN is None:
+            codes, zero, scale, minimum = DECODE(raw, first + block, j, table)
+            scale, minimum = tl.reshape(scale, (1, ROWS, UNITS)), tl.reshape(minimum, (1, ROWS, UNITS))
+        else:
+            weights = widened(sixteen(raw.to(tl.pointer_type(PLAIN)) + (first + block) * 16))
         block, j, within = _place(s, step, K, BLOCK, UNITS)
         unit = x_row + block * (BLOCK // 16) + j
-        if x.dtype.element_ty == tl.uint8:
-            total = _dot16(codes, quad(x, 16 * unit, 16), tl.zeros(acc.shape, tl.int32))
-            total = _dot16(codes, quad(x + M * K, 16 * unit, 16), total << 8)
+        if PLAIN is not None:
+            values = tl.reshape(sixteen(x + unit * 16).to(tl.float32), (TOKENS, 1, UNITS, 16))
+            products = tl.sum(tl.reshape(weights, (1, ROWS, UNITS, 16)) * values, 3)
+        elif x.dtype.element_ty == tl.uint8:
+            total = dot16(codes, quad(x, 16 * unit, 16), tl.zeros(acc.shape, tl.int32))
+            total = dot16(codes, quad(x + M * K, 16 * unit, 16), total << 8)
             x_scale = word(x + 2 * M * K, 8 * unit).to(tl.float32, bitcast=True)
             sums = tl.reshape(word(x + 2 * M * K, 8 * unit + 4).to(tl.float32, bitcast=True), (TOKENS, 1, UNITS))
             products, offset = total.to(tl.float32) * tl.reshape(x_scale, (TOKENS, 1, UNITS)), zero
@@ -106,24 +121,23 @@ def gemv_kernel(
             removed = offset if x.dtype.element_ty == tl.float32 else tl.where(zero == 128, offset, 0.0)
             products = tl.sum(tl.reshape(weights - removed, (1, ROWS, UNITS, 16)) * values, 3)
             sums, offset = tl.sum(values, 3), offset - removed
-        part = scale * products - (minimum + scale * offset) * sums
+        part = scale * products - (minimum + scale * offset) * sums if PLAIN is None else products
         acc += tl.where(tl.reshape(within, (TOKENS, 1, UNITS)), part, 0.0)
 
     y, m, n = tl.sum(acc, 2), first_m + tl.arange(0, TOKENS)[:, None], first_n + tl.arange(0, ROWS)[None, :]
     if bias is not None:
         y += tl.load(bias + n, mask=n < N).to(tl.float32)
+    if ADD:
+        y += tl.load(out + m * stride_out + n, mask=(m < M) & (n < N)).to(tl.float32)
     tl.store(out + m * stride_out + n, y, mask=(m < M) & (n < N))
 
 
-@triton.jit(do_not_specialize=["groups"])
-def quantise_kernel(
-    out: tl.tensor, x: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, CHAINED: tl.constexpr
-) -> None:
+@triton.jit
+def store_digits(out: tl.tensor, values: tl.tensor, first: tl.tensor, groups: tl.tensor) -> None:
     """Writes all the high digits, all the low digits, then for each 16 values a float32 scale and their sum."""
-    g = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    GROUPS: tl.constexpr = values.shape[0]
+    g = first + tl.arange(0, GROUPS)[:, None]
     at = g * 32 + tl.arange(0, 32)[None, :]
-    await_inputs(CHAINED)
-    values = tl.load(x + at, mask=g < groups, other=0).to(tl.float32)
     scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30), 127.0 * 256)
     # Adding 1.5 * 2 ** 23 rounds to the nearest integer, and leaves it in the low bits.
     rounded = (tl.div_rn(values, scale) + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
@@ -137,14 +151,29 @@ def quantise_kernel(
     tl.store(pairs + 1, sums, mask=g < groups)
 
 
+@triton.jit(do_not_specialize=["groups"])
+def quantise_kernel(
+    out: tl.tensor, x: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    g = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    await_inputs(CHAINED)
+    values = tl.load(x + g * 32 + tl.arange(0, 32)[None, :], mask=g < groups, other=0).to(tl.float32)
+    store_digits(out, values, tl.program_id(0) * GROUPS, groups)
+
+
+AHEAD = True
 _quantise = Launch(quantise_kernel, GROUPS=8, num_warps=1)
 
 
 @functools.cache
-def _gemv(type_name: str, tokens: int, rows: int) -> Launch:
+def _gemv(type_name: str, tokens: int, rows: int, add: bool = False, ahead: bool = False) -> Launch:
     # On an H100, 17408x5120 in Q4_K at one token takes 29.4 us with 32 units, and 27.3 with 64.
     units = 64 if tokens == 1 else 32
-    return Launch(gemv_kernel, **reading(type_name), TOKENS=tokens, ROWS=rows, UNITS=units, num_warps=1, num_stages=1)
+    block = max(BLOCK_TYPES[type_name].block_size, 16)
+    return Launch(
+        gemv_kernel, **reading(type_name) | {"BLOCK": block}, TOKENS=tokens, ROWS=rows, UNITS=units, ADD=add,
+        PREFETCH_BYTES=BLOCK_TYPES[type_name].nbytes(block) * ahead, num_warps=1, num_stages=1,
+    )  # fmt: skip
 
 
 def _multiply(out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
@@ -153,6 +182,14 @@ def _multiply(out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias:
     _gemv(type_name, tokens, rows)(
         (-(-n // rows), -(-m // tokens)), out, x, bias, m, n, k, out.stride(0), raw, table_for(raw, type_name)
     )
+
+
+def multiply_token(
+    out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias: Tensor | None, add: bool, rows: int
+) -> None:
+    """For a chain of short kernels. x is one row of k values, or what `store_digits` made of them."""
+    n = raw.shape[0]
+    _gemv(type_name, 1, rows, add, AHEAD)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
 
 
 def gemv(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:

@@ -34,6 +34,30 @@ def await_inputs(CHAINED: tl.constexpr, EARLY: tl.constexpr = True) -> tl.tensor
     return zero * 16  # which keeps a pointer's known alignment
 
 
+@triton.jit
+def release_next(CHAINED: tl.constexpr) -> None:
+    """Let the next kernel start even before this one's inputs are ready. A short kernel does, so that it can prefetch."""
+    if CHAINED:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(base: tl.tensor, start: tl.tensor, nbytes: tl.tensor, end: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Start bringing these bytes into L2, but none from `end` on. Unlike a load, that may come before `await_inputs`."""
+    if CHAINED:
+        first = base.to(tl.int64) + start
+        size = (base.to(tl.int64) + tl.minimum(start + nbytes, end) & ~15) - (first & ~15)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; setp.gt.and.s32 p, $2, 0, p; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
+            "=r,l,r",
+            [first & ~15, size.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4

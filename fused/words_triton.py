@@ -199,6 +199,14 @@ def code_values(codes: tl.tensor, zero: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def widened(values: tl.tensor) -> tl.tensor:
+    """Plain weights as float32. bf16 is read as uint16, which Triton's interpreter can widen too."""
+    if values.dtype == tl.uint16:
+        values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def unit_weights(
     raw: tl.tensor,
     first: tl.tensor,
@@ -216,8 +224,7 @@ def unit_weights(
     j &= 0x7FFFFFFF  # known not to be negative, its divisions become shifts
     if PLAIN is not None:
         weights = tl.load(raw.to(tl.pointer_type(PLAIN)) + (first + 16 * j)[:, None] + tl.arange(0, 16)[None, :])
-        if tl.uint16 == PLAIN:  # bf16
-            weights = (weights.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        weights = widened(weights)
     else:
         codes, zero, scale, minimum = DECODE(raw, first, j, table)
         values, offset = code_values(codes, zero)

@@ -4,6 +4,7 @@ from comfy_api.latest import ComfyExtension
 
 from ..host import bridge
 from .fuse import SearFuseModel, SearFuseVAE
+from .language import SearLoadLanguageModel
 from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE
 from .report import SearKernelReport
 
@@ -13,4 +14,12 @@ class SearExtension(ComfyExtension):
         bridge.connect()
 
     async def get_node_list(self) -> list[type]:
-        return [SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE, SearFuseVAE, SearFuseModel, SearKernelReport]
+        return [
+            SearLoadDiffusionModel,
+            SearLoadTextEncoder,
+            SearLoadLanguageModel,
+            SearLoadVAE,
+            SearFuseVAE,
+            SearFuseModel,
+            SearKernelReport,
+        ]

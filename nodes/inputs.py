@@ -9,14 +9,14 @@ from ..dispatch import BACKENDS, PRECISIONS
 CATEGORY = "sear"
 
 
-def kernel_inputs(inherit: str | None = None) -> list[Any]:
+def kernel_inputs(inherit: str | None = None, default: str = "strict") -> list[Any]:
     """`inherit` names a further precision, the default, which keeps that of the model's loader."""
     precisions = [inherit, *PRECISIONS] if inherit else list(PRECISIONS)
     return [
         io.Combo.Input(
             "precision",
             options=precisions,
-            default=precisions[0],
+            default=inherit or default,
             optional=True,
             tooltip="strict: only kernels about as exact as stock ComfyUI. fast: also lossy ones, up to 2% error.",
         ),

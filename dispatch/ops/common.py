@@ -37,6 +37,11 @@ def ceiling(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def phase(tokens: int) -> str:
+    """A language model's two buckets, for ops whose best kernel does not depend on a prompt's length."""
+    return "one token" if tokens == 1 else "a prompt"
+
+
 def holding(properties: Mapping[str, bool]) -> tuple[str, ...]:
     return tuple(text for text, holds in properties.items() if holds)
 

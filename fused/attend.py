@@ -1,0 +1,76 @@
+"""Attention over a static cache, in torch. Positions are int32 tensors on the device, so one graph serves them all."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SPLITS = 32  # programs that share one head's keys
+
+
+class Append(NamedTuple):
+    """Normalise and rotate M tokens' q and k, and put their k and v in the cache from `position` on."""
+
+    queries: Tensor  # the result: contiguous [M, heads, D], in the cache's dtype
+    keys: Tensor  # contiguous [KV heads, capacity, D]
+    values: Tensor
+    q: Tensor  # [M, heads, D]
+    k: Tensor  # [M, KV heads, D]
+    v: Tensor
+    position: Tensor
+    table: Tensor  # float32 [capacity, rotated pairs, 2] of cos and sin
+    q_scale: Tensor | None  # float32 [D]; None leaves out the RMS norms
+    k_scale: Tensor | None
+    eps: float
+    interleaved: bool  # whether a pair is neighbours, or half the rotated width apart
+
+
+class Attend(NamedTuple):
+    """One token, over the cache up to and including `position`."""
+
+    out: Tensor  # contiguous [1, heads, D]
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    position: Tensor
+    gate: Tensor | None  # [1, heads, D]: the result is multiplied by its sigmoid
+    partials: Tensor  # scratch: float32 [heads, SPLITS, D + 2]
+
+
+def places(call: Append) -> Tensor:
+    return call.position + torch.arange(len(call.q), device=call.q.device)
+
+
+def appended(call: Append, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as they are stored, computed in `dtype`."""
+    cos, sin = call.table[places(call), None].to(dtype).unbind(3)
+    rotated, axis = 2 * cos.shape[2], 3 if call.interleaved else 2
+
+    def turned(x: Tensor, scale: Tensor | None) -> Tensor:
+        x = x.to(dtype) if scale is None else F.rms_norm(x.to(dtype), scale.shape, scale.to(dtype), call.eps)
+        a, b = x[..., :rotated].unflatten(2, (-1, 2) if call.interleaved else (2, -1)).unbind(axis)
+        return torch.cat([torch.stack((a * cos - b * sin, b * cos + a * sin), axis).flatten(2), x[..., rotated:]], 2)
+
+    return turned(call.q, call.q_scale), turned(call.k, call.k_scale), call.v.to(dtype)
+
+
+def append_(call: Append) -> None:
+    q, k, v = appended(call, torch.float32)
+    call.queries.copy_(q)
+    for cache, new in ((call.keys, k), (call.values, v)):
+        cache.index_copy_(1, places(call), new.transpose(0, 1).to(cache.dtype))
+
+
+def attended(call: Attend, dtype: torch.dtype) -> Tensor:
+    """A graph cannot read the position, so on a GPU this masks the whole cache."""
+    stop = call.keys.shape[1] if call.keys.is_cuda else int(call.position) + 1
+    keys, values = (cache[None, :, :stop].to(dtype) for cache in (call.keys, call.values))
+    present = torch.arange(stop, device=keys.device)[None] <= call.position
+    queries = call.queries.view(1, keys.shape[1], -1, keys.shape[3]).to(dtype)
+    y = F.scaled_dot_product_attention(queries, keys, values, present).reshape(call.out.shape)
+    return y if call.gate is None else y * call.gate.to(torch.promote_types(dtype, torch.float32)).sigmoid()
+
+
+def attend_(call: Attend) -> None:
+    call.out.copy_(attended(call, call.keys.dtype))

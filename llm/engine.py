@@ -1,0 +1,103 @@
+"""A language model that generates within the memory that its host gives it."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from ..dispatch import Settings
+from ..dispatch.environment import describe_device
+from ..dispatch.hooks import free_memory
+from ..dispatch.ops.common import TENSOR_CORES, one_of
+from ..dispatch.ops.prism import DECODES
+from ..fused.sample import NOT_FINITE, Sampling
+from ..gguf import GGUFFile, ModelFileError
+from .cache import Cache, cache_bytes
+from .model import Model
+from .prompt import working_bytes
+from .session import Session
+
+CAPACITY_STEP = 1024  # so that similar requests share a cache and its graph
+PLENTIFUL = 2.5  # free memory, in sizes of the model, from which the repack is tried: twice the repack's own
+log = logging.getLogger("sear")
+
+
+class Engine:
+    """Keeps its last session, whose graph is worth keeping, until the host wants the memory."""
+
+    def __init__(self, file: GGUFFile, device: torch.device, settings: Settings, decode: str = "auto") -> None:
+        settings.check()
+        one_of("decode", decode, DECODES)
+        self.model, self.device, self._settings, self._decode = Model(file), device, settings, decode
+        self.may_repack = os.environ.get("SEAR_REPACK", "").lower() != "off"
+        narrow = settings.precision == "fast" and (describe_device(device).capability or (0, 0)) >= TENSOR_CORES
+        self.dtype = torch.bfloat16 if narrow else torch.float32  # of a prompt's activations, and of the cache
+        self._session: Session | None = None
+
+    @property
+    def spare_bytes(self) -> int:
+        """What it holds on the device beside its weights, and gives up first."""
+        return self.model.repacked_bytes + (0 if self._session is None else self._session.cache.nbytes)
+
+    def load(self, budget: float) -> None:
+        if not self.model.fully_loaded:
+            self._session = None
+            self.model.load(self.device, budget)
+
+    def unload(self, nbytes: float = math.inf) -> None:
+        if nbytes > 0:
+            nbytes -= self.spare_bytes
+            self._session = None
+            self.model.drop_repacks()
+            self.model.unload(nbytes)
+
+    def room(self, prompt: int, most: int) -> int:
+        """How many tokens can follow a prompt of this length, up to `most`."""
+        context = self.model.config.context
+        if prompt >= context:
+            cause = f"has a context of {context} tokens, and the prompt alone has {prompt}"
+            raise ModelFileError(self.model.file.path, cause, "shorten the prompt")
+        return min(most, context - prompt)
+
+    def bytes_needed(self, prompt: int, most: int) -> int:
+        """Beyond what it holds. A matrix that is not loaded passes through the prompt's scratch, or beside it."""
+        length, config = prompt + self.room(prompt, most), self.model.config
+        cache = 0 if self._fits(length) else cache_bytes(config, self._capacity(length), self.dtype)
+        return cache + working_bytes(config, prompt, self.dtype) + max(matrix.nbytes for matrix in self.model.matrices)
+
+    def session(self, length: int) -> Session:
+        if self._session is None or not self._fits(length):
+            self._session = None  # frees its cache first
+            self.model.load(self.device, 0)
+            cache = Cache(self.model.config, self._capacity(length), self.dtype, self.device)
+            plentiful = self.model.repacked_bytes > 0 or free_memory(self.device) > PLENTIFUL * self.model.nbytes
+            may_repack = self.may_repack and self.model.fully_loaded and plentiful
+            self._session = Session(self.model, cache, self._settings, self._decode, may_repack)
+        return self._session
+
+    def generate(
+        self, ids: Sequence[int], most: int, sampling: Sampling, seed: int, check_cancel: Callable[[], None]
+    ) -> Iterator[int]:
+        """Up to `most` tokens. The caller stops at a stop token."""
+        count, path = self.room(len(ids), most), self.model.file.path
+        if not ids or not 0 <= min(ids) <= max(ids) < self.model.config.vocabulary:
+            cause = "got a token that it does not have" if ids else "cannot continue an empty prompt"
+            raise ModelFileError(path, cause, "give it some text, or turn use_default_template on")
+        session = self.session(len(ids) + count)
+        session.start(ids, sampling, seed, check_cancel)
+        for token in session.tokens(count):
+            check_cancel()
+            if token == NOT_FINITE:
+                remedy = "download it again; if it is whole, set precision to strict"
+                raise ModelFileError(path, "gives logits that are not finite, so its weights may be damaged", remedy)
+            yield token
+        if count < most:
+            log.warning("Sear: the text ends early, as the context of %s is full.", os.path.basename(path))
+
+    def _fits(self, length: int) -> bool:
+        return self._session is not None and self._session.cache.capacity >= length
+
+    def _capacity(self, length: int) -> int:
+        return min(-(-length // CAPACITY_STEP) * CAPACITY_STEP, self.model.config.context)

@@ -1,0 +1,114 @@
+"""Generation over one cache: the prompt, then a step for each token, replayed as a CUDA graph where that is safe."""
+
+import collections
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..dispatch import DISPATCHER, Settings, graphs
+from ..dispatch.ops import sample
+from ..dispatch.records import BlockNote
+from ..fused.sample import Sample, Sampling, scratch_size
+from .cache import Cache
+from .model import Model
+from .prompt import PromptDecoder
+from .step import TokenDecoder
+
+
+class Session:
+    """Valid only while the model's weights stay where they are."""
+
+    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str, may_repack: bool) -> None:
+        self.cache, self.prompt = cache, PromptDecoder(model, cache, settings, cache.dtype)
+        self._model, self._settings, self._device = model, settings, cache.position.device
+        self._decoder = TokenDecoder(model, cache, settings, decode, may_repack)
+        buffer, size = self._decoder.buffer, model.config.vocabulary
+        self._sample = Sample(
+            buffer("token", 1, dtype=torch.int32), cache.position, buffer("seen", size, dtype=torch.uint8),
+            torch.empty(0), buffer("settings", len(Sampling())), buffer("uniforms", cache.capacity),
+            buffer("scores", scratch_size(size)),
+        )  # fmt: skip
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._obstacle: str | None = None  # why steps stay eager; None until one has run, and empty if they need not
+
+    @property
+    def token(self) -> Tensor:
+        """What the next step reads, and replaces by the token that follows it."""
+        return self._sample.token
+
+    @property
+    def logits(self) -> Tensor:
+        """The last step's."""
+        return self._sample.logits
+
+    def start(
+        self, ids: Sequence[int], sampling: Sampling, seed: int, check_cancel: Callable[[], None] = lambda: None
+    ) -> None:
+        """Read a prompt, all but its last token, which is the first step's."""
+        own = random.Random(seed)  # takes all 64 bits of a seed, and gives every device the same numbers
+        uniforms = [own.random() for _ in range(self.cache.capacity - len(ids) + 1)]
+        self._sample.uniforms[len(ids) - 1 :] = torch.tensor(uniforms)
+        self._sample.settings.copy_(torch.tensor(sampling, dtype=torch.float32))
+        self._sample.seen.zero_()
+        self.token.fill_(ids[-1])
+        self.prompt.read(ids[:-1], check_cancel)
+
+    def step(self) -> None:
+        if self._graph is not None:
+            self._graph.replay()
+        elif self._obstacle is None:
+            self._first_step()
+        elif self._obstacle:
+            self._run()
+        else:
+            self._graph = graphs.capture(self._device, self._run)
+            self._note("")
+
+    def tokens(self, count: int) -> Iterator[int]:
+        """The GPU works one step ahead of the caller, so it never waits for Python."""
+        if self._device.type != "cuda":
+            for _ in range(count):
+                self.step()
+                yield int(self.token)
+            return
+        slots = torch.empty((2, 1), dtype=torch.int32, pin_memory=True)
+        pending: collections.deque[tuple[Tensor, torch.cuda.Event]] = collections.deque()
+        for index in range(count):
+            self.step()
+            slots[index % 2].copy_(self.token, non_blocking=True)
+            pending.append((slots[index % 2], torch.cuda.current_stream().record_event()))
+            while len(pending) > (self._graph is not None and index + 1 < count):
+                slot, copied = pending.popleft()
+                copied.synchronize()
+                yield int(slot)
+
+    def _run(self) -> None:
+        logits = self._decoder.logits(self._decoder.forward(self.token))
+        self._sample = self._sample._replace(logits=logits[0])
+        sample.run(self._settings, *self._sample)
+
+    def _first_step(self) -> None:
+        """Every kernel is selected here, before any capture."""
+        with DISPATCHER.watching() as used:
+            self._run()
+        allocating = sorted({choice.op for choice in used if choice.chosen == "torch"})
+        if self._device.type != "cuda":
+            self._obstacle = f"a CUDA graph needs a CUDA GPU, got {self._device.type}"
+        elif not self._model.fully_loaded:
+            self._obstacle = "the model is only partly loaded"
+        elif allocating and not graphs.may_allocate(DISPATCHER.hooks):
+            self._obstacle = (
+                f"torch runs {', '.join(allocating)}, and allocates, which a CUDA graph cannot do well under dynamic "
+                "VRAM or cudaMallocAsync"
+            )
+        else:
+            self._obstacle = ""
+        if self._obstacle:
+            self._note(self._obstacle)
+
+    def _note(self, obstacle: str) -> None:
+        name = os.path.basename(self._model.file.path)
+        DISPATCHER.note(BlockNote(name, "token graph", "passed through" if obstacle else "fused", obstacle))

@@ -1,0 +1,66 @@
+"""The decoder on one token, in float32 and over fixed buffers, so that a CUDA graph can hold it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch import DISPATCHER, Settings
+from ..dispatch.ops import attend, prism, project
+from ..fused.attend import SPLITS
+from ..fused.project import Projection, repack
+from .cache import Cache
+from .decoder import Decoder
+from .model import Group, Matrix, Model
+
+
+class TokenDecoder(Decoder):
+    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str, may_repack: bool) -> None:
+        super().__init__(model, cache, settings, torch.float32)
+        self._decode, self._may_repack = decode, may_repack
+        self._buffers: dict[Any, Tensor] = {}
+        self._paths: dict[Any, tuple[prism.Path, bool]] = {}  # and whether the repack pays
+
+    def buffer(self, role: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        if (role, shape) not in self._buffers:
+            self._buffers[role, shape] = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
+        return self._buffers[role, shape]
+
+    def project(
+        self, group: Group, x: Tensor, norm: Tensor | None, gate: Tensor | None = None, onto: Tensor | None = None
+    ) -> list[Tensor]:
+        results: list[Tensor] = []
+        scratch = self.buffer("staged", *x.shape), self.buffer("digits", 4 * x.shape[1], dtype=torch.uint8)
+        for index, matrix in enumerate(group):
+            out = self.buffer(f"projected {index}", 1, sum(matrix.heights)) if onto is None else onto
+            call = Projection(
+                out, x, matrix.on(self.device), matrix.type_name, *scratch, self.model.bias(matrix), onto is not None,
+                norm, self.config.eps, gate, *self.model.rotating(matrix),
+            )  # fmt: skip
+            if call.signs is None:
+                project.run(self.settings, *call)
+            else:
+                prism.run(self.settings, *call, *self._path(matrix, call))
+            results += out.split(matrix.heights, 1)
+        return results
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+        _, heads, size = queries.shape
+        out, partials = self.buffer("attended", *queries.shape), self.buffer("partials", heads, SPLITS, size + 2)
+        attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials)
+        return out
+
+    def _path(self, matrix: Matrix, call: Projection) -> prism.Path:
+        """Settled by the first matrix of each shape, which the first, eager step meets."""
+        key = (call.type_name, call.raw.shape, call.bias is None, call.add)
+        if key not in self._paths:
+            path, pays = prism.established_path(self.settings, call, self._decode), False
+            if self._may_repack and prism.may_repack(call, path):
+                trial = path._replace(repacked=repack(call.raw) if matrix.repacked is None else matrix.repacked)
+                pays = prism.repack_pays(DISPATCHER.choose(prism.OP, self.settings, *call, *trial))
+                matrix.repacked = trial.repacked if pays else None
+            self._paths[key] = path, pays
+        path, pays = self._paths[key]
+        if pays and matrix.repacked is None:
+            matrix.repacked = repack(call.raw)
+        return path._replace(repacked=matrix.repacked)

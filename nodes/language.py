@@ -1,0 +1,47 @@
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..dispatch import Settings
+from ..dispatch.ops.prism import DECODES
+from ..host import folders
+from ..host.language import LanguageClip
+from .inputs import CATEGORY, kernel_inputs
+
+
+class SearLoadLanguageModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SearLoadLanguageModel",
+            display_name="Sear Load Language Model",
+            category=CATEGORY,
+            description="Loads a GGUF Llama, Qwen or Bonsai model for the Generate Text node.",
+            inputs=[
+                io.Combo.Input(
+                    "model_name",
+                    options=folders.names(folders.language_models()),
+                    tooltip="A GGUF file in models/text_encoders or models/LLM.",
+                ),
+                io.Combo.Input(
+                    "decode",
+                    options=list(DECODES),
+                    default="auto",
+                    optional=True,
+                    tooltip="The kernel for rotated (Bonsai 2) layers. It changes the speed, never the text.",
+                ),
+                *kernel_inputs(default="fast"),
+            ],
+            outputs=[io.Clip.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> Any:
+        return folders.stamp(folders.language_models(), model_name) if model_name else None
+
+    @classmethod
+    def execute(
+        cls, model_name: str, decode: str = "auto", precision: str = "fast", backend: str = "auto"
+    ) -> io.NodeOutput:
+        path = folders.path(folders.language_models(), model_name)
+        return io.NodeOutput(LanguageClip(path, decode, Settings(precision, backend)))
