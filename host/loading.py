@@ -27,9 +27,15 @@ def open_model(path: str, rotated: bool = False) -> GGUFFile:
     file = GGUFFile(path)
     if file.metadata.get("split.count", 1) not in (0, 1):
         raise ModelFileError(path, "is one shard of a split model", "join the shards with `llama-gguf-split --merge`")
-    if not rotated and any(key.startswith("prism.hadamard.") for key in file.metadata):
-        raise ModelFileError(path, "holds rotated weights, which Sear cannot run", "use an unrotated file")
+    if not rotated:
+        refuse_rotated(file)
     return file
+
+
+def refuse_rotated(file: GGUFFile) -> None:
+    if any(key.startswith("prism.hadamard.") for key in file.metadata):
+        cause = "holds rotated weights, which Sear runs only in language models"
+        raise ModelFileError(file.path, cause, "use an unrotated file")
 
 
 def read_weights(file: GGUFFile, names: Mapping[str, str], settings: Settings) -> dict[str, Tensor]:

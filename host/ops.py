@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from .lora import LayerPatches
-from .packed import expand, is_packed, multiply, pack
+from .packed import expand, is_packed, multiply, repack
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
@@ -69,7 +69,7 @@ class PackedLayer(torch.nn.Module):
         if not self._stays_packed():
             return expand(value, self.declared_dtype)
         self._mapped = value._qdata
-        return pack(value._qdata, value._params.type_name, self.declared_dtype, value._params.settings)
+        return repack(value, value._qdata, orig_dtype=self.declared_dtype)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         weight = self.weight
@@ -79,8 +79,7 @@ class PackedLayer(torch.nn.Module):
         if (target.device, target.dtype) != (weight.device, weight.dtype):
             # Going back to the CPU means going back to the file: no copy, and no RAM.
             rows = self._mapped if target.device.type == "cpu" else weight._qdata.to(target.device)
-            params = weight._params
-            weight = Parameter(pack(rows, params.type_name, target.dtype, params.settings), requires_grad=False)
+            weight = Parameter(repack(weight, rows, orig_dtype=target.dtype), requires_grad=False)
         self.weight = None
         try:
             return super()._apply(fn, recurse)
@@ -123,6 +122,24 @@ class PackedLayer(torch.nn.Module):
             dense = wrapper(dense)
         return dense
 
+    def project(self, input: Tensor) -> Tensor:
+        """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
+        weight, bias, lease = self._fetch(input.device, input.dtype)
+        try:
+            if not is_packed(weight):
+                return F.linear(input, self._dense(weight, input.dtype), bias)
+            return self._product(input, weight, bias)
+        finally:
+            comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+    def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        patches = self.sear_patches
+        if self.weight_function or (patches is not None and not patches.low_rank):
+            return F.linear(input, self._dense(weight, input.dtype), bias)
+        if patches is None:
+            return multiply(input, weight, bias)
+        return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
+
 
 class Operations(comfy.ops.manual_cast):
     class Linear(PackedLayer, comfy.ops.manual_cast.Linear):
@@ -144,21 +161,7 @@ class Operations(comfy.ops.manual_cast):
             ready = bias is None or (bias.dtype == input.dtype and bias.device == device and not self.bias_function)
             if ready and weight._qdata.device == device:
                 return self._product(input, weight, bias)
-            weight, bias, lease = self._fetch(device, input.dtype)
-            try:
-                if not is_packed(weight):
-                    return F.linear(input, self._dense(weight, input.dtype), bias)
-                return self._product(input, weight, bias)
-            finally:
-                comfy.ops.uncast_bias_weight(self, weight, bias, lease)
-
-        def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-            patches = self.sear_patches
-            if self.weight_function or (patches is not None and not patches.low_rank):
-                return F.linear(input, self._dense(weight, input.dtype), bias)
-            if patches is None:
-                return multiply(input, weight, bias)
-            return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
+            return self.project(input)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
         def __init__(

@@ -3,6 +3,8 @@
 That class has a weight's logical shape and dtype, so ComfyUI detects models from it, and the packed `nbytes`,
 so ComfyUI's memory manager counts and moves only the bytes. It must not be subclassed: its own methods rebuild
 the base class.
+
+A rotated matrix carries its `Basis` wherever it is copied. Every way to read it gives the plain matrix's result.
 """
 
 import dataclasses
@@ -17,6 +19,8 @@ from ..dispatch import Settings
 from ..dispatch.entry import NAMESPACE
 from ..dispatch.ops import decode, linear
 from ..gguf import BLOCK_TYPES
+from ..gguf.blocks import CHUNK_WEIGHTS
+from .basis import Basis
 
 LAYOUT = f"{NAMESPACE}_gguf"
 
@@ -28,13 +32,14 @@ class PackedParams(BaseLayoutParams):
     orig_shape: tuple[int, int]
     type_name: str
     settings: Settings
+    basis: Basis | None = None
 
     def _tensor_fields(self) -> list[str]:
         return []
 
 
 class PackedLayout(QuantizedLayout):
-    """`_qdata` is uint8 [rows, row bytes], exactly as in the file."""
+    """`_qdata` is uint8 [rows, row bytes], with each row as in the file."""
 
     Params = PackedParams
 
@@ -47,8 +52,7 @@ class PackedLayout(QuantizedLayout):
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: PackedParams) -> Tensor:
-        dense: Tensor = decode.run(params.settings, qdata, params.type_name, params.orig_dtype)
-        return dense
+        return _decode(qdata, params, params.orig_dtype)
 
     @classmethod
     def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor]:
@@ -67,15 +71,29 @@ def pack(rows: Tensor, type_name: str, dtype: torch.dtype, settings: Settings) -
     return QuantizedTensor(rows, LAYOUT, PackedParams(None, dtype, shape, type_name, settings))
 
 
+def repack(weight: Any, rows: Tensor, **changes: Any) -> Any:
+    """`weight` on these bytes, and with these changes to its `PackedParams`."""
+    return QuantizedTensor(rows, LAYOUT, dataclasses.replace(weight._params, **changes))
+
+
 def is_packed(tensor: Any) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
 def expand(weight: Any, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
     """A new dense tensor: the whole weight, or the rows at these indices."""
-    params = weight._params
-    raw = weight._qdata if rows is None else weight._qdata.index_select(0, rows)
-    dense: Tensor = decode.run(params.settings, raw, params.type_name, dtype)
+    return _decode(weight._qdata if rows is None else weight._qdata.index_select(0, rows), weight._params, dtype)
+
+
+def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
+    settings, width = params.settings, params.orig_shape[1]
+    if params.basis is None:
+        dense: Tensor = decode.run(settings, raw, params.type_name, dtype)
+        return dense
+    dense, step = raw.new_empty((len(raw), width), dtype=dtype), max(CHUNK_WEIGHTS // width, 1)
+    for start in range(0, len(raw), step):
+        stored = decode.run(settings, raw[start : start + step], params.type_name, torch.float32)
+        dense[start : start + step] = params.basis.leave(settings, stored)
     return dense
 
 
@@ -83,6 +101,10 @@ def multiply(
     x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
     params = weight._params
+    if params.basis is not None:
+        # The map is orthogonal, so a LoRA made for plain weights gives the same product when both sides enter it.
+        x = params.basis.enter(params.settings, x)
+        down = None if down is None else params.basis.enter(params.settings, down)
     y: Tensor = linear.run(params.settings, x, weight._qdata, params.type_name, bias, down, up)
     return y
 

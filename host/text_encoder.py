@@ -1,4 +1,4 @@
-"""Loads text encoders: a GGUF T5 of any size, alone or beside safetensors encoders."""
+"""Loads text encoders: a GGUF T5 of any size or a GGUF language model, alone or beside safetensors encoders."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,9 @@ import nodes
 import torch
 
 from ..dispatch import Settings
-from ..gguf import ModelFileError, t5
+from ..gguf import GGUFFile, ModelFileError, language, t5
 from . import folders, loading
+from .language_encoder import LanguageEncoder, is_language_model
 from .ops import Operations
 
 # The names under which the host's encoders look for a config override.
@@ -38,26 +39,39 @@ def load(
 ) -> Any:
     settings.check()
     if mmproj is not None:
-        raise ModelFileError(mmproj, "is set as mmproj, which no supported text encoder uses", "set mmproj to none")
+        raise ModelFileError(mmproj, "is set as mmproj, but Sear's text encoders read no images", "set mmproj to none")
     cpu = torch.device("cpu")
     options: dict[str, Any] = {"load_device": cpu, "offload_device": cpu} if on_cpu else {}
     gguf_paths = [path for path in paths if folders.is_gguf(path)]
     if not gguf_paths:
         return comfy.sd.load_clip(list(paths), *_host_arguments(type_name), options, disable_dynamic=disable_dynamic)
 
-    state_dicts = [
-        _read_t5(path, type_name, settings, options) if path in gguf_paths else _read_plain(path) for path in paths
-    ]
-    clip = build(gguf_paths[0], state_dicts, type_name, options, disable_dynamic)
-    if not any(isinstance(module, comfy.text_encoders.t5.T5) for module in clip.cond_stage_model.modules()):
+    state_dicts, t5_paths, languages = [], [], []
+    for path in paths:
+        if path not in gguf_paths:
+            state_dicts.append(_read_plain(path))
+        elif is_language_model(file := loading.open_model(path, rotated=True)):
+            languages.append(LanguageEncoder(file, type_name))
+            options |= languages[-1].options()
+            state_dicts.append(languages[-1].weights(settings))
+        else:
+            t5_paths.append(path)
+            state_dicts.append(_read_t5(file, type_name, settings, options))
+    clip = build(gguf_paths[0], state_dicts, type_name, options, disable_dynamic, languages)
+    if t5_paths and not any(isinstance(part, comfy.text_encoders.t5.T5) for part in clip.cond_stage_model.modules()):
         cause = f"is a T5 encoder, which type {type_name} does not use with this set of files"
-        raise ModelFileError(gguf_paths[0], cause, "choose the type that matches your diffusion model")
+        raise ModelFileError(t5_paths[0], cause, "choose the type that matches your diffusion model")
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip
 
 
 def build(
-    path: str, state_dicts: list[dict[str, Any]], type_name: str, options: dict[str, Any], disable_dynamic: bool = False
+    path: str,
+    state_dicts: list[dict[str, Any]],
+    type_name: str,
+    options: dict[str, Any],
+    disable_dynamic: bool = False,
+    languages: Sequence[LanguageEncoder] = (),
 ) -> Any:
     """A CLIP on our layers, from state dicts with the host's names."""
     # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
@@ -66,6 +80,8 @@ def build(
         clip = comfy.sd.load_text_encoder_state_dicts(
             state_dicts, *_host_arguments(type_name), options | ours, disable_dynamic=disable_dynamic
         )
+    for encoder in languages:
+        encoder.finish(clip.cond_stage_model)
     loading.settle(path, clip.patcher)
     return clip
 
@@ -89,14 +105,15 @@ def _read_plain(path: str) -> dict[str, torch.Tensor]:
     return dict(weights)
 
 
-def _read_t5(path: str, type_name: str, settings: Settings, options: dict[str, Any]) -> dict[str, torch.Tensor]:
+def _read_t5(file: GGUFFile, type_name: str, settings: Settings, options: dict[str, Any]) -> dict[str, torch.Tensor]:
     """The file's state dict. Its sizes go into `options`."""
-    file = loading.open_model(path)
-    names = t5.encoder_names(list(file.tensors))
+    path, names = file.path, t5.encoder_names(list(file.tensors))
     if not names:
-        cause = f"is not a T5 encoder (its architecture is {file.metadata.get('general.architecture', 'not stated')})"
+        known, stated = ", ".join(language.ARCHITECTURES), file.metadata.get("general.architecture", "not stated")
+        cause = f"is not a T5 encoder, or one of {known} with llama.cpp's tensor names (its architecture is {stated})"
         remedy = "use a safetensors file for other text encoders, and Sear Load Diffusion Model for diffusion models"
         raise ModelFileError(path, cause, remedy)
+    loading.refuse_rotated(file)
     config = t5.encoder_config(path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)
     if config["model_type"] == "umt5" or type_name in ("wan", "ace"):
         cause = "needs UMT5's tokenizer, which Sear cannot rebuild from a GGUF file"

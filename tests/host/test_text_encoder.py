@@ -95,12 +95,19 @@ def test_a_lora_on_the_encoder(t5_file):
 
 
 def test_what_cannot_be_loaded_is_refused_by_name(t5_file, clip_l, tmp_path):
-    llama = write_file(tmp_path / "llama.gguf", {"token_embd.weight": np.ones((2, 2), np.float32)}, "llama")
+    gemma = write_file(tmp_path / "gemma.gguf", {"token_embd.weight": np.ones((2, 2), np.float32)}, "gemma3")
+    rotated = write_file(
+        tmp_path / "rotated.gguf",
+        {"enc.blk.0.attn_k.weight": np.ones((2, 2), np.float32)},
+        "t5encoder",
+        lambda writer: writer.add_uint32("prism.hadamard.version", 1),
+    )
     holed = {name: shape for name, shape in models.miniature_t5().items() if "block.1.layer.1.layer_norm" not in name}
     scaled = tmp_path / "scaled.safetensors"
     safetensors.torch.save_file({"scaled_fp8": torch.ones(1)}, scaled)
     for message, attempt in {
-        r"'llama.gguf' is not a T5 encoder \(its architecture is llama": lambda: load(llama),
+        r"'gemma.gguf' is not a T5 encoder, or one of llama, .* \(its architecture is gemma3": lambda: load(gemma),
+        "'rotated.gguf' holds rotated weights": lambda: load(rotated),
         "'holed.gguf' lacks the T5 tensor 'encoder.block.1.layer.1.layer_norm.weight'": lambda: load(
             weights.write_gguf(tmp_path / "holed.gguf", holed, "Q4_0")
         ),

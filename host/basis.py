@@ -1,0 +1,48 @@
+"""The basis in which a stored matrix reads its input, where that is not the model's own."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..dispatch import Settings
+from ..dispatch.ops.feed import rotate
+
+
+@dataclass(eq=False)
+class Hadamard:
+    """The signed rotation of one width, shared by all matrices of that width."""
+
+    block: int
+    signs: Tensor
+    _copies: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def apply(self, settings: Settings, x: Tensor, inverse: bool) -> Tensor:
+        if x.device not in self._copies:
+            self._copies[x.device] = self.signs.to(x.device)
+        rotated: Tensor = rotate(settings, x, self._copies[x.device], self.block, inverse)
+        return rotated
+
+
+@dataclass(frozen=True)
+class Basis:
+    """An orthogonal map of the last axis: value heads go from grouped to tiled order, and then the rotation applies.
+
+    So a stored matrix computes `W @ enter(x)`, and the rows of the plain matrix are `leave(W)`.
+    """
+
+    tiled: tuple[int, int, int] | None  # key heads, value heads to each, head size
+    hadamard: Hadamard | None
+
+    def enter(self, settings: Settings, x: Tensor) -> Tensor:
+        if self.tiled is not None:
+            x = x.unflatten(-1, self.tiled).transpose(-3, -2).flatten(-3)
+        return x if self.hadamard is None else self.hadamard.apply(settings, x, False)
+
+    def leave(self, settings: Settings, x: Tensor) -> Tensor:
+        if self.hadamard is not None:
+            x = self.hadamard.apply(settings, x, True)
+        if self.tiled is not None:
+            key_heads, each, size = self.tiled
+            x = x.unflatten(-1, (each, key_heads, size)).transpose(-3, -2).flatten(-3)
+        return x
