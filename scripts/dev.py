@@ -136,7 +136,8 @@ def main() -> None:
         sys.exit(__doc__)
     set_up()
     if command == "demo":
-        call(PYTHON, ROOT / "scripts" / "demo.py", DEV / "demo", cwd=DEV)
+        make_smollm2(SMOLLM2.name)
+        call(PYTHON, ROOT / "scripts" / "demo.py", DEV / "demo", SMOLLM2, cwd=DEV)
     elif command == "test":
         make_real_files()
         call(PYTHON, "-m", "pytest", *(arguments or in_parallel()))
