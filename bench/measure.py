@@ -52,6 +52,9 @@ class Row:
     ops: list[dict[str, Any]] = field(default_factory=list)
     cases: list[dict[str, Any]] = field(default_factory=list)  # those that a mean is over
     incumbent_ms: float | None = None
+    tokens_per_s: float | None = None
+    gb_per_s: float | None = None
+    min_tokens_per_s: float | None = None  # a target in place of max_ratio
 
     @property
     def ratio(self) -> float:
@@ -59,10 +62,10 @@ class Row:
 
     @property
     def on_target(self) -> bool | None:
-        if self.max_ratio is None:
-            return None
         fits = self.max_peak_gib is None or (self.peak_gib is not None and self.peak_gib <= self.max_peak_gib)
-        return self.ratio <= self.max_ratio and fits
+        if self.min_tokens_per_s is not None:
+            return (self.tokens_per_s or 0) >= self.min_tokens_per_s and fits
+        return None if self.max_ratio is None else self.ratio <= self.max_ratio and fits
 
 
 def checked_errors(

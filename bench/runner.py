@@ -18,7 +18,7 @@ from . import Sweep, incumbent
 from .measure import Job, Row, release_models
 
 SCHEMA = 1
-_COLUMNS = "{:<46}{:>10}{:>10}{:>8}  {:<19}{:<15}{:<24}{}"
+_COLUMNS = "{:<50}{:>10}{:>10}{:>8}  {:<19}{:<15}{:<24}{}"
 
 
 def _pair(first: float | None, second: float | None, style: str) -> str:
@@ -30,14 +30,16 @@ def _line(row: Row) -> str:
     for op in row.ops:
         calls[op["chosen"].partition(".")[0]] += op["calls"]
     target = "-"
-    if row.max_ratio is not None:
+    if row.on_target is not None:
         limit = "" if row.max_peak_gib is None else f", {row.max_peak_gib:.2f} GiB"
-        target = f"{row.max_ratio:.3f}{limit}: {'met' if row.on_target else 'MISS'}"
+        wanted = f"{row.min_tokens_per_s}/s" if row.max_ratio is None else f"{row.max_ratio:.3f}"
+        target = f"{wanted}{limit}: {'met' if row.on_target else 'MISS'}"
     theirs = "" if row.incumbent_ms is None else f"; {incumbent.NAME} {row.incumbent_ms:.4g} ms"
+    rates = "" if row.tokens_per_s is None else f"; {row.tokens_per_s:.0f} tokens/s, {row.gb_per_s:.0f} GB/s"
     return _COLUMNS.format(
         row.work, f"{row.ours_ms:.4g}", f"{row.baseline_ms:.4g}", f"{row.ratio:.3f}",
         _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
-        ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common()) + theirs,
+        ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common()) + rates + theirs,
     )  # fmt: skip
 
 
@@ -74,7 +76,7 @@ def run(
             with torch.inference_mode():  # as ComfyUI runs nodes
                 for row in importlib.import_module(f".{suite}", __package__).run(job):
                     if miniature:
-                        row.max_ratio = row.max_peak_gib = None
+                        row.max_ratio = row.max_peak_gib = row.min_tokens_per_s = None
                     print(_line(row), flush=True)
                     rows.append(
                         {"suite": suite, "ratio": row.ratio, "on_target": row.on_target, **dataclasses.asdict(row)}

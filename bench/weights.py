@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import gguf
 import safetensors.torch
@@ -29,7 +30,7 @@ def random_dense(name: str, shape: tuple[int, ...], device: torch.device = CPU) 
         return noise / math.sqrt(math.prod(shape[1:]))
     if name.endswith((".weight", ".scale", ".gamma", "running_var", "std-of-means")):
         return 1 + 0.2 * noise
-    return 0.2 * noise
+    return -(noise - 2).exp() if name.endswith("ssm_a") else 0.2 * noise  # a delta net's rate of decay
 
 
 def _blocks(kind: BlockType, factors: Iterable[float], sizes: Tensor, generator: torch.Generator) -> Tensor:
@@ -73,12 +74,21 @@ def random_packed(name: str, shape: tuple[int, ...], type_name: str, device: tor
 
 
 def write_gguf(
-    path: Path, shapes: Shapes, type_name: str, architecture: str = "sear-random", device: torch.device = CPU
+    path: Path,
+    shapes: Shapes,
+    type_name: str,
+    architecture: str = "sear-random",
+    device: torch.device = CPU,
+    metadata: Mapping[str, Any] | None = None,
+    other_types: Mapping[str, str] | None = None,
 ) -> Path:
     """Matrices whose rows fit the type's blocks get `type_name`; as in real files, the rest are F32."""
     block = max(BLOCK_TYPES[type_name].block_size, 32)
     types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
+    types |= other_types or {}
     writer = gguf.GGUFWriter(path, architecture)
+    for key, value in (metadata or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, shape in shapes.items():
         kind = BLOCK_TYPES[types[name]]
         writer.add_tensor_info(name, shape, None, kind.nbytes(math.prod(shape)), kind.ggml_id)

@@ -36,14 +36,14 @@ def await_inputs(CHAINED: tl.constexpr, EARLY: tl.constexpr = True) -> tl.tensor
 
 @triton.jit
 def release_next(CHAINED: tl.constexpr) -> None:
-    """Let the next kernel start even before this one's inputs are ready. A short kernel does, so that it can prefetch."""
+    """Let the next kernel start, and prefetch, even before this one's inputs are ready. For short kernels."""
     if CHAINED:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def prefetch(base: tl.tensor, start: tl.tensor, nbytes: tl.tensor, end: tl.tensor, CHAINED: tl.constexpr) -> None:
-    """Start bringing these bytes into L2, but none from `end` on. Unlike a load, that may come before `await_inputs`."""
+    """Start bringing these bytes into L2, but none from `end` on. Unlike a load, it may precede `await_inputs`."""
     if CHAINED:
         first = base.to(tl.int64) + start
         size = (base.to(tl.int64) + tl.minimum(start + nbytes, end) & ~15) - (first & ~15)

@@ -14,10 +14,8 @@ from torch import Tensor
 
 from .decode_triton import reading, table_for
 from .launch_triton import Launch, await_inputs
-from .words_triton import PTX, join4, one_per_thread, sixteen, split4, unit_weights
+from .words_triton import PTX, Several, join4, one_per_thread, sixteen, split4, unit_weights
 
-# In strings and comments only: Triton refuses a kernel that names any other global than a constexpr.
-Several = tuple[tl.tensor, ...]
 Four = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from . import sample
 from .launch_triton import Launch, await_inputs, release_next
 from .sample import Sample
+from .words_triton import Several
 
 TILE, LARGEST, NOT_FINITE = tl.constexpr(sample.TILE), tl.constexpr(sample.LARGEST), tl.constexpr(sample.NOT_FINITE)
 LOWEST_RANK = tl.constexpr(-(1 << 31))
@@ -64,7 +65,7 @@ def _weights(scores: tl.tensor, floor: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _total(first: tl.tensor, rest: tuple[tl.tensor, ...], floor: tl.tensor, top: tl.tensor) -> tl.tensor:
+def _total(first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tensor) -> tl.tensor:
     """The first 64 tiles, which are all of them at the default top-k, stay in registers."""
     scores, listing, count = rest
     weights = _weights(first, floor, top)
@@ -75,7 +76,7 @@ def _total(first: tl.tensor, rest: tuple[tl.tensor, ...], floor: tl.tensor, top:
 
 @triton.jit
 def _crossing(
-    first: tl.tensor, rest: tuple[tl.tensor, ...], floor: tl.tensor, top: tl.tensor, limit: tl.tensor
+    first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tensor, limit: tl.tensor
 ) -> tl.tensor:
     """The highest rank from which the total passes `limit`."""
     found = tl.full((), LOWEST_RANK, tl.int32)

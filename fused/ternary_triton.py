@@ -14,10 +14,8 @@ from torch import Tensor
 from ..gguf import BLOCK_TYPES
 from .gemv_triton import dot16
 from .launch_triton import Launch, await_inputs, prefetch
-from .words_triton import as_half, constant, join4, one_per_thread, pick_bytes, quad, word
+from .words_triton import Several, as_half, constant, join4, one_per_thread, pick_bytes, quad, word
 
-# In strings and comments only: Triton refuses a kernel that names any other global than a constexpr.
-Several = tuple[tl.tensor, ...]
 AHEAD = True
 WARPS = 0
 

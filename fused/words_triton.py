@@ -18,6 +18,8 @@ TOP_BITS = tl.constexpr(0x80808080 - (1 << 32))
 # What a decoder returns for 16 weights: codes, zero, scale, minimum. The codes are unsigned bytes in int32 [T, 4],
 # and a weight is scale * (code - zero) - minimum.
 Unit = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
+# Like Unit, for strings and comments only: Triton refuses a kernel that names any other global than a constexpr.
+Several = tuple[tl.tensor, ...]
 
 
 @triton.jit

@@ -28,7 +28,7 @@ class Decoder(abc.ABC):
     def project(
         self, group: Group, x: Tensor, norm: Tensor | None, gate: Tensor | None = None, onto: Tensor | None = None
     ) -> list[Tensor]:
-        """rms_norm(x) * norm * silu(gate) through each of the group's layers. One layer can be added `onto` a tensor."""
+        """rms_norm(x) * norm * silu(gate) through each of the group's layers. A lone one can add `onto` a tensor."""
 
     @abc.abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from ..gguf.prism import read_rotation
 
 
 class Matrix:
-    """Packed rows of one type that read the same input. They are one tensor on the device, and views of the file off it."""
+    """Packed rows of one type that read the same input: one tensor on the device, and views of the file off it."""
 
     def __init__(self, file: GGUFFile, names: Sequence[str]) -> None:
         self.names, first = tuple(names), file.tensors[names[0]]

@@ -1,0 +1,156 @@
+"""Text generation through the language-model node's object, with TextGenerate's default sampling.
+
+Decode is set against one read of the weights at the speed of a plain copy, and prefill against dense GEMMs alone.
+"""
+
+import collections
+import functools
+import os
+import random
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..dispatch import DISPATCHER, Settings
+from ..fused.sample import Sampling
+from ..host.language import LanguageClip
+from . import language_models, measure
+
+SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
+ROUNDS = 5
+
+
+class Lengths(NamedTuple):
+    prompt: int = 512
+    tokens: int = 128
+    cache: int = 4096  # at which the peak is measured
+    long: int = 8192
+
+
+class Case(NamedTuple):
+    repack: bool
+    decode: float  # the least tokens a second wanted
+    prefill: float | None = None
+    peak_gib: float | None = None
+
+
+MODELS = {
+    "Bonsai 2 27B": (language_models.bonsai_27b, [Case(True, 175, 4000), Case(False, 130, None, 7.25)]),
+    "Qwen3-8B": (language_models.qwen3_8b, [Case(True, 250, 10000)]),
+}
+
+
+def run(job: measure.Job) -> Iterator[measure.Row]:
+    lengths = Lengths(6, 3, 12, 16) if job.miniature else Lengths()
+    for name, (make_recipe, cases) in MODELS.items():
+        recipe = make_recipe(job.miniature)
+        path = language_models.write(job.scratch / "language.gguf", recipe, job.device)
+        ids = random.Random(0).choices(range(recipe.config.vocabulary), k=lengths.long)
+        reference = _logits(_load(path, Settings(backend="torch"), False), ids[: lengths.prompt])
+        texts = []
+        for case in cases:
+            DISPATCHER.forget()
+            measure.release_models()
+            trial = _Trial(f"{name}, {recipe.type_name}{'' if case.repack else ', no repack'}", job, lengths, ids)
+            yield from trial.rows(_load(path, Settings("fast"), case.repack), case, reference)
+            texts.append(trial.text)
+        if texts[-1] != texts[0]:
+            raise measure.WrongResult(f"{name}: the repack changed the text")
+        measure.release_models()
+        os.remove(path)
+
+
+def _load(path: Path, settings: Settings, repack: bool) -> LanguageClip:
+    clip = LanguageClip(str(path), "auto", settings)
+    clip.engine.may_repack = repack
+    return clip
+
+
+def _logits(clip: LanguageClip, ids: list[int]) -> torch.Tensor:
+    """After the prompt's last token, which is read by a token step."""
+    clip.generate(ids, max_length=2)
+    session = clip.engine.session(len(ids))
+    session.start(ids, Sampling(), 0)
+    session.step()
+    return session.logits.clone()
+
+
+def _copy_rate(device: torch.device) -> float:
+    """Bytes read and written in a millisecond."""
+    source, target = torch.ones((2, 1 << 30 if device.type == "cuda" else 1 << 20), dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / min(measure.elapsed(lambda: target.copy_(source)) for _ in range(ROUNDS))
+
+
+def _dense_ms(clip: LanguageClip, tokens: int) -> float:
+    model, total = clip.engine.model, 0.0
+    inner = (matrix for matrix in model.matrices if matrix not in (*model.head, model.embedding))
+    for (n, k), count in collections.Counter((sum(matrix.heights), matrix.width) for matrix in inner).items():
+        x, weight = (torch.randn(rows, k, device=clip.engine.device, dtype=clip.engine.dtype) for rows in (tokens, n))
+        with measure.graph_clock(x.device) as clock:
+            timer = clock(functools.partial(F.linear, x), [weight])
+            total += count * statistics.median(timer() for _ in range(ROUNDS)) / 1e3
+    return total
+
+
+class _Trial:
+    def __init__(self, work: str, job: measure.Job, lengths: Lengths, ids: list[int]) -> None:
+        self._work, self._job, self._lengths, self._ids = work, job, lengths, ids
+        self.text: list[int] = []
+
+    def rows(self, clip: LanguageClip, case: Case, reference: torch.Tensor) -> Iterator[measure.Row]:
+        lengths, device, prompt = self._lengths, self._job.device, self._ids[: self._lengths.prompt]
+
+        def fill_the_cache() -> None:
+            clip.engine.unload()
+            clip.generate(self._ids[: lengths.cache - lengths.tokens], max_length=lengths.tokens, **SAMPLING)
+
+        first_peak = measure.with_peak(fill_the_cache)[1]
+        clip.engine.unload()
+        peak = measure.with_peak(fill_the_cache)[1]
+        error = float((_logits(clip, prompt) - reference).norm() / reference.norm())
+        if not error <= measure.MAX_LOSSY_MODEL_ERROR:
+            raise measure.WrongResult(f"{self._work}: the logits are {error:.3e} from float32's")
+        self.text = clip.generate(prompt, max_length=lengths.tokens, **SAMPLING)
+        if device.type == "cuda":
+            measure.require_fused(self._work, device)
+
+        def row(phase: str, baseline: str, ms: float, baseline_ms: float, tokens: int, **more: Any) -> measure.Row:
+            return measure.Row(
+                f"{self._work}, {phase}", baseline, ms, baseline_ms, error, None, tokens_per_s=tokens / ms * 1e3,
+                ops=measure.ops_used(device), **more,
+            )  # fmt: skip
+
+        def decode_row(phase: str, ms: float, context: int, **more: Any) -> measure.Row:
+            nbytes = _step_bytes(clip, context + lengths.tokens // 2)
+            return row(phase, "a copy", ms, nbytes / _copy_rate(device), 1, gb_per_s=nbytes / ms / 1e6, **more)
+
+        first, each = self._times(clip, prompt, ROUNDS)
+        memory = {"peak_gib": peak, "first_run_peak_gib": first_peak, "max_peak_gib": case.peak_gib}
+        yield decode_row("decode", each, len(prompt), min_tokens_per_s=case.decode, **memory)
+        yield decode_row(f"decode at {lengths.long}", self._times(clip, self._ids, 1)[1], lengths.long)
+        if case.prefill:
+            dense, read = _dense_ms(clip, len(prompt)), clip.engine.model.nbytes / first / 1e6
+            yield row("prefill", "dense GEMMs", first, dense, len(prompt), min_tokens_per_s=case.prefill, gb_per_s=read)
+
+    def _times(self, clip: LanguageClip, prompt: list[int], rounds: int) -> tuple[float, float]:
+        """Milliseconds to the first token, and for each of those after it."""
+        count = self._lengths.tokens
+        runs = [functools.partial(clip.generate, prompt, max_length=most, **SAMPLING) for most in (count + 1, 1)]
+        if len(runs[0]()) != count + 1:
+            raise measure.WrongResult(f"{self._work}: the text ended early")
+        whole, first = (statistics.median(measure.elapsed(run) for _ in range(rounds)) for run in runs)
+        return first, (whole - first) / count
+
+
+def _step_bytes(clip: LanguageClip, context: int) -> int:
+    """The weights that a token reads, its keys and values, and the delta nets' state, which it also writes."""
+    model, cache = clip.engine.model, clip.engine.session(context).cache
+    read = (matrix for matrix in model.matrices if matrix is not model.embedding or model.config.tied)
+    total = sum(matrix.nbytes if matrix.repacked is None else matrix.repacked.nbytes for matrix in read)
+    for recurrent, tensors in zip(model.config.recurrent, cache.layers, strict=True):
+        total += sum(2 * t.nbytes if recurrent else t[:, :context].nbytes for t in tensors)
+    return total
