@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -27,6 +28,27 @@ from support import fast_interpreter  # noqa: E402
 BASE = tempfile.TemporaryDirectory(prefix="sear-tests-", ignore_cleanup_errors=True)
 import_comfyui(Path(BASE.name))
 fast_interpreter.install()
+
+# Processes end together if the longest files start first, and the shortest come last.
+FIRST = ["test_other_cards.py", "test_vae_families.py", "test_commands.py", "test_server.py", "test_real_t5.py"]
+LAST_FOLDERS = ["dispatch", "format"]
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the files with the most tests first
+
+
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        return FIRST.index(item.path.name) if item.path.name in FIRST else len(FIRST)
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: (place(item), item.path.parent.name in LAST_FOLDERS))
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # later collections need not walk torch's and ComfyUI's modules
 
 
 def pytest_runtest_setup(item):
