@@ -18,11 +18,16 @@ FAMILIES = list(vaes.FAMILIES)
 VIDEO = [name for name, family in vaes.FAMILIES.items() if family.size[0] > 1]
 
 
-def assert_matches(stock, ours, pixels):
+def round_trip(stock, pixels):
     latent = stock.encode(pixels)
+    return latent, decoded(stock, latent)
+
+
+def assert_matches(stock, ours, pixels, expected=None):
+    latent, images = expected or round_trip(stock, pixels)
     assert error(ours.encode(pixels), latent) < 1e-4
     encoding = calls()
-    assert error(decoded(ours, latent), decoded(stock, latent)) < 1e-4
+    assert error(decoded(ours, latent), images) < 1e-4
     assert calls() > encoding > 0 and not notes("passed through")
     return latent
 
@@ -72,13 +77,22 @@ def test_svd_has_its_encoder_fused_and_keeps_its_own_decoder():
     assert torch.equal(ours.decode(latent), stock.decode(latent)) and list(notes("passed through")) == ["decoder"]
 
 
+@pytest.fixture(scope="module")
+def round_trips():
+    """Stock's, by family. Only LTX's depends on the size of a chunk."""
+    return {}
+
+
 @pytest.mark.parametrize("chunk_bytes", [1, 150_000, 1 << 30], ids=["frame by frame", "uneven chunks", "whole"])
 @pytest.mark.parametrize("family", VIDEO)
-def test_a_clip_across_chunk_boundaries(family, chunk_bytes, monkeypatch):
+def test_a_clip_across_chunk_boundaries(family, chunk_bytes, round_trips, monkeypatch):
     monkeypatch.setattr(network, "CHUNK_BYTES", chunk_bytes)
     monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: max(chunk_bytes // 8, 1))
     stock, side = miniature(family), 64 if family == "ltx" else 32
-    assert_matches(stock, fused(stock), photograph(27, side, side + side // 2))
+    ours, clip = fused(stock), photograph(27, side, side + side // 2)
+    if family == "ltx" or family not in round_trips:
+        round_trips[family] = round_trip(stock, clip)
+    assert_matches(stock, ours, clip, round_trips[family])
 
 
 @pytest.mark.parametrize("family", [name for name in VIDEO if name != "ltx"])
