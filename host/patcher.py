@@ -7,13 +7,13 @@ Arguments are forwarded whole, since the host's signatures grow.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import comfy.model_patcher
 import torch
 
-from ..gguf import ModelFileError
+from ..gguf import GGUFFile, ModelFileError
 from .lora import LayerPatches
 from .ops import Operations, PackedLayer
 
@@ -21,8 +21,9 @@ from .ops import Operations, PackedLayer
 class PackedModel:
     """What all clones of a patcher share. It hangs on their model as `sear_packed`."""
 
-    def __init__(self, path: str, layers: dict[str, PackedLayer]) -> None:
+    def __init__(self, path: str, layers: dict[str, PackedLayer], files: Sequence[GGUFFile] = ()) -> None:
         self.path = path
+        self.files = tuple(files)  # those that the weights are mapped from
         self.layers = layers  # by the key of their packed weight
         self.attached_uuid: Any = None
 
