@@ -1,8 +1,22 @@
 """The one error that a faulty or unsuitable model file raises."""
 
 import os
+import unicodedata
 
 DOWNLOAD_AGAIN = "download it again"
+
+
+def printable(text: str, most: int = 1000) -> str:
+    """Text from a file, made safe to log and to show: bounded, with control characters and surrogates escaped."""
+    if len(text) > most:
+        text = text[:most] + "..."
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or unicodedata.category(c) == "Zs" else ascii(c)[1:-1] for c in text)
+
+
+def sentence(path: str, cause: str, remedy: str) -> str:
+    return f"'{printable(os.path.basename(path))}' {printable(cause)}: {printable(remedy)}."
 
 
 class ModelFileError(ValueError):
@@ -13,4 +27,4 @@ class ModelFileError(ValueError):
         self.path, self.cause, self.remedy = os.fspath(path), cause, remedy
 
     def __str__(self) -> str:
-        return f"'{os.path.basename(self.path)}' {self.cause}: {self.remedy}. Full path: {self.path}"
+        return f"{sentence(self.path, self.cause, self.remedy)} Full path: {printable(self.path)}"
