@@ -43,7 +43,7 @@ def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
         cause = "holds no diffusion model that this ComfyUI recognises"
         raise ModelFileError(path, cause, "check that it is a diffusion model, and update ComfyUI")
     loading.refuse_missing_tensors(path, patcher.model)
-    loading.settle(path, patcher)
+    loading.settle(path, patcher, [file])
     _stop_needless_casts(patcher.model)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
     patcher.cached_patcher_init = (load, (path, settings))

@@ -1,6 +1,7 @@
 """From a GGUF file to a ComfyUI model: the steps that every loader shares."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,15 +21,16 @@ from .patcher import PackedModel, adopt
 
 # Dynamic VRAM loads modules up to this size whole, through code that expects plain tensors.
 SMALL_BYTES = 16 << 10
+log = logging.getLogger("sear")
 
 
 def open_model(path: str, rotated: bool = False) -> GGUFFile:
     """Open a file, refusing those that would compute the wrong thing. `rotated`: the caller applies any rotation."""
     file = GGUFFile(path)
-    if file.metadata.get("split.count", 1) not in (0, 1):
-        raise ModelFileError(path, "is one shard of a split model", "join the shards with `llama-gguf-split --merge`")
     if not rotated:
         refuse_rotated(file)
+    for warning in file.warnings():
+        log.warning("Sear: %s", warning)
     return file
 
 
@@ -50,7 +52,7 @@ def _tensor(file: GGUFFile, info: TensorInfo, settings: Settings, lock: threadin
         # With these tags, dynamic VRAM reads from the disk straight into its own buffers.
         storage: Any = raw.untyped_storage()
         storage._comfy_tensor_file_slice = comfy.memory_management.TensorFileSlice(
-            file.handle, lock, info.offset, info.nbytes
+            file.handle_of(info.name), lock, info.offset, info.nbytes
         )
         storage._sear_file = file  # keeps that handle open
         if len(shape) == 2 and info.name.endswith(".weight") and shape[1] % max(kind.block_size, 32) == 0:
@@ -97,8 +99,8 @@ def refuse_missing_tensors(path: str, model: torch.nn.Module) -> None:
     refuse_missing(path, sorted({key for layer in layers for key in layer.load_missed}))
 
 
-def settle(path: str, patcher: Any) -> None:
-    """Finish a loaded model: only our layers keep packed weights, and the patcher learns which they are."""
+def settle(path: str, patcher: Any, files: Sequence[GGUFFile] = ()) -> None:
+    """Finish a model loaded from `files`: only our layers keep packed weights, and the patcher learns which."""
     layers = {}
     for prefix, module in patcher.model.named_modules():
         if isinstance(module, PackedLayer):
@@ -113,6 +115,6 @@ def settle(path: str, patcher: Any) -> None:
             if is_packed(tensor):
                 dense = expand(tensor, getattr(module, f"{name}_comfy_model_dtype", None) or torch.float32)
                 setattr(module, name, torch.nn.Parameter(dense, False) if name in module._parameters else dense)
-    patcher.model.sear_packed = PackedModel(path, layers)
+    patcher.model.sear_packed = PackedModel(path, layers, files)
     patcher.size = 0  # measured again on demand
     adopt(patcher)
