@@ -30,7 +30,7 @@ class Cursor:
         self.end = min(self.limit, len(self.data))
 
     def damaged(self, detail: str) -> ModelFileError:
-        return ModelFileError(self.file.path, f"has a damaged header ({detail})", DOWNLOAD_AGAIN)
+        return self.file.damaged(detail)
 
     def require(self, size: int) -> None:
         if self.at + size > self.limit:

@@ -1,12 +1,31 @@
 """One file on disk, mapped into memory, and what it is when it is not a model."""
 
+import itertools
 import mmap
 import os
 import re
 import stat
 import weakref
+from collections.abc import Iterable
+from typing import Protocol
 
-from .errors import DOWNLOAD_AGAIN, ModelFileError
+from .errors import DOWNLOAD_AGAIN, ModelFileError, sentence
+
+_BLANK_BYTES = 16 << 10
+_PROBES = 16
+
+
+class Span(Protocol):
+    """A tensor's place in its file."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
 
 
 class MappedFile:
@@ -42,10 +61,42 @@ class MappedFile:
             remedy = "let any download finish, then load the model again"
             raise ModelFileError(self.path, "has changed on disk since it was loaded", remedy)
 
-    def incomplete(self, needed: int) -> ModelFileError:
-        return ModelFileError(self.path, f"is incomplete (it has {len(self.data)} of {needed} bytes)", DOWNLOAD_AGAIN)
+    def damaged(self, detail: str) -> ModelFileError:
+        return ModelFileError(self.path, f"has a damaged header ({detail})", DOWNLOAD_AGAIN)
 
-    def refuse_failed_download(self) -> None:
+    def check_spans(self, tensors: Iterable[Span]) -> None:
+        spans = sorted((t.offset, t.offset + size, t.name) for t in tensors if (size := t.nbytes))
+        for (_, end, first), (start, _, second) in itertools.pairwise(spans):
+            if end > start:
+                raise self.damaged(f"tensors '{first}' and '{second}' overlap")
+        if spans and spans[-1][1] > len(self.data):
+            cause = f"is incomplete (it has {len(self.data)} of {spans[-1][1]} bytes)"
+            raise ModelFileError(self.path, cause, DOWNLOAD_AGAIN)
+
+    def blank_warnings(self, tensors: Iterable[Span]) -> list[str]:
+        """Download managers make the whole file first. A bias may be all zeros, but a trained matrix seldom ends so."""
+
+        def ends_blank(tensor: Span) -> bool:
+            size, end = min(tensor.nbytes, _BLANK_BYTES), tensor.offset + tensor.nbytes
+            return self.data[end - size : end] == bytes(size)
+
+        self.check_unchanged()
+        remedy = "if the output is wrong, let the download finish or download it again"
+        in_order = sorted((tensor for tensor in tensors if tensor.nbytes), key=lambda tensor: tensor.offset)
+        matrices = [tensor for tensor in in_order if len(tensor.shape) - tensor.shape.count(1) > 1]
+        if matrices and all(ends_blank(tensor) for tensor in in_order if tensor.offset >= matrices[-1].offset):
+            return [sentence(self.path, "has a blank end, as an unfinished download does", remedy)]
+        # Those that fetch several ranges at once may have finished the last.
+        for at in range(1, len(matrices), len(matrices) // _PROBES + 1):
+            if ends_blank(matrices[at]) and ends_blank(matrices[at - 1]):
+                cause = f"is blank around the tensor '{matrices[at].name}', as an unfinished download is"
+                return [sentence(self.path, cause, remedy)]
+        return []
+
+    def starts_as_safetensors(self) -> bool:
+        return self.data[4:9] == b"\0\0\0\0{"
+
+    def refuse_other_content(self) -> None:
         """For a file that does not start as its format does."""
         start = self.data[:512]
         if start.startswith(b"version https://git-lfs"):
@@ -54,7 +105,10 @@ class MappedFile:
             raise ModelFileError(self.path, cause, "fetch the file itself with `git lfs pull` or its download link")
         if start.removeprefix(b"\xef\xbb\xbf").lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
             raise ModelFileError(self.path, "is a web page, not the model", "use the page's download link")
-        if not any(start):
+        if start.startswith(b"PK\x03\x04"):
+            cause = "is a zip archive or a PyTorch pickle"
+            raise ModelFileError(self.path, cause, "unpack it, or get the model as GGUF or safetensors")
+        if len(start) > 8 and not any(start):
             raise ModelFileError(self.path, "starts with zeros, as an unfinished download does", DOWNLOAD_AGAIN)
         if len(self.data) < 512 and re.fullmatch(rb"[ -~\s]{8,}", start):
             cause = f"holds a message, not the model ({' '.join(start.decode().split())[:100]})"

@@ -7,13 +7,11 @@ from typing import Any, BinaryIO
 import torch
 
 from . import shards
-from .errors import ModelFileError, sentence
+from .errors import ModelFileError
 from .mapped import MappedFile
 from .table import Shard, TensorInfo
 
 _SAME_SET = "download all the shards again, from one place"
-_BLANK_BYTES = 16 << 10
-_PROBES = 16
 
 
 class GGUFFile:
@@ -73,13 +71,10 @@ class GGUFFile:
 
     def warnings(self) -> list[str]:
         """Sentences on what looks wrong, though the file can be loaded. Reads a few pages of each shard."""
-        self.check_unchanged()
         held: dict[MappedFile, list[TensorInfo]] = {file: [] for file in self._files}
-        for info in sorted(self.tensors.values(), key=lambda info: info.offset):
-            if info.nbytes:
-                held[self._homes[info.name]].append(info)
-        remedy = "if the output is wrong, let the download finish or download it again"
-        return [sentence(file.path, cause, remedy) for file in held if (cause := _blank_part(file, held[file]))]
+        for name, info in self.tensors.items():
+            held[self._homes[name]].append(info)
+        return [warning for file, tensors in held.items() for warning in file.blank_warnings(tensors)]
 
 
 def _open_set(path: str) -> list[Shard]:
@@ -114,20 +109,3 @@ def _stated_place(shard: Shard) -> tuple[int, int]:
         cause = f"has a damaged header (split.no and split.count name no shard of at most {shards.MAX_SHARDS})"
         raise ModelFileError(shard.file.path, cause, _SAME_SET)
     return index, count
-
-
-def _blank_part(file: MappedFile, in_order: list[TensorInfo]) -> str | None:
-    """Download managers make the whole file first. A bias may be all zeros, but a trained matrix seldom ends so."""
-
-    def ends_blank(info: TensorInfo) -> bool:
-        size, end = min(info.nbytes, _BLANK_BYTES), info.offset + info.nbytes
-        return file.data[end - size : end] == bytes(size)
-
-    matrices = [info for info in in_order if len(info.shape) - info.shape.count(1) > 1]
-    if matrices and all(ends_blank(info) for info in in_order if info.offset >= matrices[-1].offset):
-        return "has a blank end, as an unfinished download does"
-    # Those that fetch several ranges at once may have finished the last.
-    for at in range(1, len(matrices), len(matrices) // _PROBES + 1):
-        if ends_blank(matrices[at]) and ends_blank(matrices[at - 1]):
-            return f"is blank around the tensor '{matrices[at].name}', as an unfinished download is"
-    return None

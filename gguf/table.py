@@ -1,7 +1,6 @@
 """The header of one GGUF file: its metadata, and a table of tensors that is known to fit the file."""
 
 import contextlib
-import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,10 +48,10 @@ class Shard:
         self._entries = [self._read_entry() for _ in range(tensor_count)]
 
     def _check_signature(self) -> None:
-        path, start = self.file.path, self.file.data[:10]
-        if not b"GGUF".startswith(start[:4]):
-            self.file.refuse_failed_download()
-            if start[4:9] == b"\0\0\0\0{":
+        path = self.file.path
+        if not b"GGUF".startswith(self.file.data[:4]):
+            self.file.refuse_other_content()
+            if self.file.starts_as_safetensors():
                 raise ModelFileError(path, "is a safetensors file", "rename it to end in .safetensors")
             raise ModelFileError(path, "is not a GGUF file", DOWNLOAD_AGAIN)
         self._cursor.advance(4)
@@ -91,13 +90,7 @@ class Shard:
 
         if self._has_long_q2_0_blocks(list(tensors.values()), alignment):
             tensors = {name: replace(t, type=_PQ2_0) if t.type is _Q2_0 else t for name, t in tensors.items()}
-
-        spans = sorted((t.offset, t.offset + size, t.name) for t in tensors.values() if (size := t.nbytes))
-        for (_, end, first), (start, _, second) in itertools.pairwise(spans):
-            if end > start:
-                raise cursor.damaged(f"tensors '{first}' and '{second}' overlap")
-        if spans and spans[-1][1] > len(self.file.data):
-            raise self.file.incomplete(spans[-1][1])
+        self.file.check_spans(tensors.values())
         return tensors
 
     def _alignment(self, metadata: dict[str, Any]) -> int:
