@@ -53,7 +53,8 @@ def _foreign(function: Any) -> bool:
 @functools.cache
 def _methods(cls: type) -> frozenset[str]:
     """Those that can take part in a module's forward pass."""
-    own = {name for name, value in vars(cls).items() if isinstance(value, FunctionType) and not name.startswith("__")}
+    members = {} if cls is Module else vars(cls)  # a mere container, to which transformers adds methods
+    own = {name for name, value in members.items() if isinstance(value, FunctionType) and not name.startswith("__")}
     return frozenset(own | {name for name in ("forward", "_conv_forward") if hasattr(cls, name)})
 
 

@@ -13,6 +13,7 @@ import torch
 
 from comfy_sear.bench import vaes
 from comfy_sear.dispatch.ops import conv3d
+from comfy_sear.host import objections
 from comfy_sear.host.vae import transfer, trial
 from support import DEVICE, error, ops
 from support.vaes import calls, decoded, fused, miniature, notes, photograph
@@ -139,6 +140,13 @@ def test_a_network_that_another_pack_patched_passes_through(stock, how, when):
     assert error(result, stock.encode(PIXELS)) < 1e-5 and error(result, plain) > 0.01
     ours.decode(result)
     assert notes("passed through") == {"encoder": f"another pack has patched {CONV}"} and ops("conv3d")
+
+
+def test_a_method_that_a_library_gave_every_module_is_no_patch(stock, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "smart_apply", lambda self: self, raising=False)  # as transformers does
+    objections._methods.cache_clear()
+    fused(stock).encode(PIXELS)
+    assert not notes("passed through") and ops("conv3d")
 
 
 def test_another_packs_forward_on_the_network_itself_stays(stock):
