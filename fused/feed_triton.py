@@ -12,11 +12,10 @@ from torch import Tensor
 
 from .feed import Feed
 from .gemv_triton import store_digits
-from .launch_triton import Launch, await_inputs, prefetch, release_next
+from .launch_triton import Launch, await_inputs, prefetch
 from .ternary_triton import store_block_digits
 
 LEAST_TILE = 512
-EARLY = True
 
 
 @triton.jit
@@ -69,15 +68,13 @@ def feed_kernel(
     DIGITS: tl.constexpr,
     BLOCK_ORDER: tl.constexpr,
     TILE: tl.constexpr,
-    EARLY: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """With DIGITS there is one row, and `out` is bytes: for ternary_triton.py given a BLOCK_ORDER, else for gemv."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
     k = first + tl.arange(0, TILE)
     at = (k // HEAD % REPEATS * KEY_HEADS + k // HEAD // REPEATS) * HEAD + k % HEAD if REPEATS else k
-    if EARLY:
-        release_next(CHAINED)
+    # No `release_next`: with it a Bonsai 27B layer takes 93 us on an H100, and without it 74.
     if weight is not None:
         prefetch(weight, first % RUN * 4, TILE * 4, RUN * 4, CHAINED)
     if signs is not None:
@@ -117,7 +114,7 @@ def _feed(
     return Launch(
         feed_kernel, K=k, RUN=run, LEVELS=block.bit_length() - 1, SCALE=block**-0.5,
         KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse,
-        DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile, EARLY=EARLY,
+        DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile,
         num_warps=min(tile // 128, 16), enable_fp_fusion=False,
     ), -(-k // tile)  # fmt: skip
 

@@ -113,6 +113,7 @@ class LanguageClip:
         if do_sample and temperature > 0:
             sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty or 0.0)
         seed = random.SystemRandom().getrandbits(64) if seed is None else seed
+        self.engine.model.file.check_unchanged()
         host = comfy.model_management
         host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
         progress, generated = comfy.utils.ProgressBar(max_length), []

@@ -35,6 +35,7 @@ def _probe(call: Attend) -> Probe:
 
 
 _NEEDS = Needs(
+    shared_memory=64 << 10,
     at_most={"head size": 256, "heads in a group": 32, "values of a head": INT32_MAX},
     layout=(UNIT_STEP,),
     epilogues=("gate",),

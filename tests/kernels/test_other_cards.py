@@ -18,13 +18,15 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "seam", "mlp"}
+    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "seam", "mlp", "language"}
     assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, *others}
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
     everything = {candidate.name for candidate in linear.OP.challengers} - {"triton.bf16+cublas"}  # it only decodes
     assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
+    language = {kernel["op"] for kernel in kernels if kernel["case"] == "language"}
+    assert language == {"prism", "project", "look_up", "append", "attend", "delta", "sample"}
     for kernel in kernels:
         assert kernel["shared"] <= (kernel["declared"] or 48 << 10) <= SHARED_KB[sm] << 10, kernel
         assert not kernel["atomics"], kernel
@@ -37,7 +39,9 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
         assert kernel["chained"] == kernel["waits"] == (sm >= 90), kernel
         if kernel["case"] in ("F32", "F16", "BF16"):
             assert kernel["wide_loads"], kernel
-        if kernel["op"] not in ("norm_pad", "linear"):
+        if kernel["kernel"] == "ternary_kernel":
+            assert kernel["byte_products"] and kernel["wide_loads"], kernel
+        if kernel["op"] not in ("norm_pad", "linear") and kernel["case"] != "language":
             assert kernel["wide_stores"], kernel
 
 

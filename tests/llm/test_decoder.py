@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import Settings
-from comfy_sear.fused.sample import Sampling
 from comfy_sear.gguf import GGUFFile
 from comfy_sear.llm import prompt
 from comfy_sear.llm.engine import Engine
-from support import DEVICE, GPU, assert_triton_ran, error, ops
+from support import DEVICE, GPU, assert_triton_ran, ops
+from support.generation import teacher_forced, worst_row
 from support.language import miniature
 
 IDS = torch.randint(512, (24,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -23,23 +23,6 @@ MODELS = {
     "qwen35, rotated in tiled order": ("qwen35", {"rotated": 512, "type_name": "PTQ1_0", "grouped": False}),
     "qwen35, partly rotated": ("qwen35", {"rotated": 512, "type_name": "PTQ1_0", "unlisted": ("ssm_out", "attn_k")}),
 }
-
-
-def teacher_forced(engine, ids, read):
-    """The logits after each token: of the first `read` as a prompt, and of the rest step by step."""
-    engine.load(float("inf"))
-    session = engine.session(len(ids))
-    rows = [session.prompt.logits(session.prompt.read(ids[:read])).float()]
-    session.start(ids[: read + 1], Sampling(), 0)
-    for token in ids[read:]:
-        session.token.fill_(token)
-        session.step()
-        rows.append(session.logits[None].clone())
-    return torch.cat(rows)
-
-
-def worst_row(got, expected):
-    return max(error(a, b) for a, b in zip(got, expected, strict=True))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -62,3 +45,18 @@ def test_a_prompt_is_read_in_chunks(architecture, tmp_path, monkeypatch):
     with torch.inference_mode():
         got = teacher_forced(Engine(GGUFFile(path), DEVICE, Settings("strict")), IDS, 23)
         assert worst_row(got, twin(torch.tensor([IDS])).logits[0, 21:]) < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen2, tied", "qwen3, rotated", "qwen35, rotated"])
+def test_fast_is_close_to_transformers(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    monkeypatch.setattr(prompt, "CHUNK", 10)
+    architecture, options = MODELS[name]
+    path, twin = miniature(tmp_path, architecture, **options)
+    with torch.inference_mode():
+        got = teacher_forced(Engine(GGUFFile(path), DEVICE, Settings("fast")), IDS, 18)
+        expected = twin(torch.tensor([IDS])).logits[0, 10:]
+        stock = twin.to(DEVICE, torch.bfloat16)(torch.tensor([IDS], device=DEVICE)).logits[0, 10:]
+        assert worst_row(got, expected) <= worst_row(stock, expected)  # transformers' own error in bf16
+    assert_triton_ran(ops())

@@ -8,6 +8,7 @@ import json
 import re
 import sys
 import types
+from pathlib import Path
 
 import torch
 import triton
@@ -16,7 +17,22 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
+from comfy_sear.dispatch.ops import (
+    activate,
+    add_norm,
+    append,
+    attend,
+    conv3d,
+    decode,
+    delta,
+    linear,
+    look_up,
+    norm_pad,
+    prism,
+    project,
+    rms_rope,
+    sample,
+)
 from comfy_sear.fused import launch_triton
 from comfy_sear.fused.activate import Activate
 from comfy_sear.fused.add_norm import AddNorm
@@ -53,6 +69,24 @@ def calls(size):
     stream, row = q.flatten(2), scale.view(1, 1, -1)
     yield "seam", add_norm.OP, AddNorm(stream, stream, row, row, row, plus_one=True)
     yield "mlp", activate.OP, Activate(stream[0], None, stream[0], "silu")
+    yield from (("language", *call) for call in language_calls(size))
+
+
+def language_calls(size):
+    sys.path.insert(0, str(Path(__file__).parent.parent))
+    from support import token_calls as make
+
+    heads = {"run": 128, "gate": True, "block": 1024, "grouped": (4, 2, 128), "add": True}
+    rotated = make.projection("PTQ1_0", size, 1024, **heads)
+    repacked = torch.empty(size, 272, dtype=torch.uint8, device=rotated.raw.device)
+    yield prism.OP, (*rotated, *prism.Path("triton", "triton.ternary_int8", "tile2", repacked))
+    yield project.OP, make.projection("BF16", size, 256, run=256)
+    yield look_up.OP, (rotated.staged, make.whole(0), rotated.raw, "PTQ1_0")
+    yield append.OP, make.append_call(size, 4, 2, 256, 32, torch.bfloat16)
+    yield attend.OP, make.attend_call(24, 4, 256, size, torch.bfloat16)
+    yield attend.OP, make.attend_call(24, 4, 256, size, torch.float32)
+    yield delta.OP, make.delta_call(size, 2, 4, 128, torch.bfloat16)
+    yield sample.OP, make.sample_call(torch.zeros(size, device=rotated.raw.device))
 
 
 def compile_instead_of_launching(sm):
@@ -112,6 +146,7 @@ def main(sm, shared_memory):
                     )
                     record.update(
                         wide_loads="ld.global.v4" in ptx,
+                        byte_products="dp4a" in ptx,
                         overlapped=registers_stay_in_use(ptx),
                         handed_over="wgmma.wait_group.sync.aligned 0; //" in ptx,
                         waits="griddepcontrol.wait" in ptx,
