@@ -70,6 +70,17 @@ BLOCK_TYPES = {
         BlockType("PTQ1_0", 143, 128, 28, decoders.ptq1_0, (26,)),
     )
 }
+# Files also hold these, for indices and for other schemes' codes. No kernel takes them.
+STORED_TYPES = BLOCK_TYPES | {
+    kind.name: kind
+    for kind in (
+        _plain("I8", 24, torch.int8),
+        _plain("I16", 25, torch.int16),
+        _plain("I32", 26, torch.int32),
+        _plain("I64", 27, torch.int64),
+        _plain("F64", 28, torch.float64),
+    )
+}
 
 
 def dequantize(raw_uint8: Tensor, type_name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -77,9 +88,9 @@ def dequantize(raw_uint8: Tensor, type_name: str, shape: Sequence[int], dtype: t
 
     Values are computed in float32 and then converted to `dtype`. `shape` is in PyTorch order.
     """
-    if type_name not in BLOCK_TYPES:
-        raise ValueError(f"unknown GGUF type {type_name!r}; known are {', '.join(BLOCK_TYPES)}")
-    kind, weights = BLOCK_TYPES[type_name], math.prod(shape)
+    if type_name not in STORED_TYPES:
+        raise ValueError(f"unknown GGUF type {type_name!r}; known are {', '.join(STORED_TYPES)}")
+    kind, weights = STORED_TYPES[type_name], math.prod(shape)
     if raw_uint8.dtype != torch.uint8:
         raise ValueError(f"packed data must be uint8, got {raw_uint8.dtype}")
     if weights % kind.block_size or raw_uint8.numel() != kind.nbytes(weights):

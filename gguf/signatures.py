@@ -6,7 +6,7 @@ This only describes files. Whether one loads is for ComfyUI's own detection to s
 
 Signatures = tuple[tuple[str, ...], ...]  # rows of (family, tensor name, ...)
 
-DIFFUSION_PREFIXES = ("", "model.diffusion_model.", "model.model.", "net.", "model.")
+DIFFUSION_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.model.", "net.", "model.")
 _FLUX = "double_blocks.0.img_attn.proj.weight"
 _ADALN_SINGLE = "adaln_single.emb.timestep_embedder.linear_1.bias"
 _LUMINA = "cap_embedder.1.weight"

@@ -5,14 +5,14 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .blocks import BLOCK_TYPES, BlockType
+from .blocks import BLOCK_TYPES, STORED_TYPES, BlockType
 from .errors import DOWNLOAD_AGAIN, ModelFileError
 from .header import MAX_NAME_BYTES, SCALAR_CODES, Cursor, LazyArray
 from .mapped import MappedFile
 
 MAX_DIMS = 8
 _ALIGNMENT = 32
-_BY_ID = {kind.ggml_id: kind for kind in BLOCK_TYPES.values()}
+_BY_ID = {kind.ggml_id: kind for kind in STORED_TYPES.values()}
 _Q2_0, _PQ2_0 = BLOCK_TYPES["Q2_0"], BLOCK_TYPES["PQ2_0"]
 
 _Entry = tuple[str, BlockType, tuple[int, ...], int]
@@ -24,6 +24,10 @@ class TensorInfo:
     type: BlockType
     shape: tuple[int, ...]  # PyTorch order
     offset: int  # from the start of its shard
+
+    @property
+    def type_name(self) -> str:
+        return self.type.name
 
     @property
     def nbytes(self) -> int:
