@@ -46,6 +46,12 @@ def _bench(options: argparse.Namespace) -> int:
     return 0
 
 
+def _inspect(options: argparse.Namespace) -> int:
+    from . import inspection  # imports torch, which --help should not wait for
+
+    return inspection.run(options)
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -92,6 +98,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     source.add_argument("--file", type=Path, metavar="PATH", help="your own VAE, in place of random ones")
     vae.add_argument("--size", type=_size, metavar="FxHxW", help="frames, height and width of the clip")
     bench.set_defaults(command=_bench)
+    inspect = commands.add_parser("inspect", help="say what a model file is and which node takes it; 1 on a fault")
+    inspect.add_argument("file", metavar="FILE", help="a GGUF or safetensors file, or any shard of a set")
+    inspect.add_argument("--json", action="store_true", help="print the report as JSON")
+    inspect.set_defaults(command=_inspect)
     options = parser.parse_args(argv)
     status: int = options.command(options)
     return status

@@ -4,40 +4,84 @@ import os
 
 import folder_paths
 
+from ..gguf import safetensors_file, shards
+
+# ComfyUI's own lists also offer pickles.
+_SUFFIXES = {".gguf", *safetensors_file.SUFFIXES}
+_INSPECTED = ("diffusion_models", "text_encoders", "LLM", "vae", "loras", "checkpoints")
+
+
+def _directories(folder: str) -> list[str]:
+    """For the host's folders, its live list. Other packs may have registered LLM, or nobody has."""
+    known = folder_paths.folder_names_and_paths
+    if folder == "LLM":
+        return [*known.get(folder, [[]])[0], os.path.join(folder_paths.models_dir, folder)]
+    directories: list[str] = known[folder][0]
+    return directories
+
 
 def _key(folder: str) -> str:
     if folder.startswith("sear_"):
         return folder
-    # A key of our own, on the host's live list of directories: stock loaders must not start offering GGUF files.
-    key = f"sear_{folder}"
-    directories, extensions = folder_paths.folder_names_and_paths[folder][:2]
-    folder_paths.folder_names_and_paths[key] = (directories, {*extensions, ".gguf"})
-    return key
+    # A key of our own: stock loaders must not start offering GGUF files.
+    folder_paths.folder_names_and_paths[f"sear_{folder}"] = (_directories(folder), _SUFFIXES)
+    return f"sear_{folder}"
 
 
 def language_models() -> str:
-    """A folder name for the GGUF files of text_encoders and then LLM, which other packs may have registered too."""
-    known = folder_paths.folder_names_and_paths
-    directories = [*known["text_encoders"][0], *known.get("LLM", [[]])[0], os.path.join(folder_paths.models_dir, "LLM")]
-    known["sear_language"] = (directories, {".gguf"})
+    """A folder name for the GGUF files of text_encoders and then LLM."""
+    directories = [*_directories("text_encoders"), *_directories("LLM")]
+    folder_paths.folder_names_and_paths["sear_language"] = (directories, {".gguf"})
     return "sear_language"
 
 
+def publish_gguf_keys() -> None:
+    """ComfyUI-GGUF's folder keys, through which other packs list GGUF files."""
+    for key, folder in (("unet_gguf", "diffusion_models"), ("clip_gguf", "text_encoders")):
+        # extra_model_paths.yaml makes any key that it names, with no suffixes.
+        if not folder_paths.folder_names_and_paths.get(key, ([], ()))[1]:
+            folder_paths.folder_names_and_paths[key] = (_directories(folder), {".gguf"})
+
+
 def names(folder: str) -> list[str]:
-    return list(folder_paths.get_filename_list(_key(folder)))
+    """A set of shards is listed once."""
+    return shards.listed_once(folder_paths.get_filename_list(_key(folder)))
+
+
+def check(folder: str, *chosen: object) -> bool | str:
+    """For a node's input validation, where ComfyUI's own would refuse a shard that is not the listed one.
+
+    None is an input that another node feeds.
+    """
+    present = folder_paths.get_filename_list(_key(folder))
+    absent = [name for name in chosen if name is not None and name not in present]
+    return f"{absent[0]!r} is not a GGUF or safetensors file in this node's model folders" if absent else True
 
 
 def path(folder: str, name: str) -> str:
-    return str(folder_paths.get_full_path_or_raise(folder, name))
+    """The host resolves `..` and absolute names within the folder, and by their text, so links there still work."""
+    return str(folder_paths.get_full_path_or_raise(_key(folder), name))
 
 
-def stamp(folder: str, name: str) -> tuple[int, int] | None:
-    """Changes when the file does. A loaded model maps its file, so it must not outlive the file's contents."""
+def stamp(folder: str, name: str | None) -> list[tuple[int, int]] | None:
+    """Changes when any shard does. A loaded model maps its files, so it must not outlive their contents."""
     try:
-        status = os.stat(path(folder, name))
+        statuses = [os.stat(shard) for shard in shards.paths(path(folder, name))] if name else []
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]
+
+
+def qualified_names() -> list[str]:
+    return [f"{folder}/{name}" for folder in _INSPECTED for name in names(folder)]
+
+
+def split(qualified: str) -> tuple[str, str]:
+    """(folder, name) of one of `qualified_names`."""
+    folder, _, name = str(qualified).partition("/")
+    if folder not in _INSPECTED:
+        raise FileNotFoundError(f"{qualified!r} is not folder/name, with the folder one of {', '.join(_INSPECTED)}")
+    return folder, name
 
 
 def is_gguf(path: str) -> bool:

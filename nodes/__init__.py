@@ -3,7 +3,9 @@
 from comfy_api.latest import ComfyExtension
 
 from ..host import bridge
+from . import aliases
 from .fuse import SearFuseModel, SearFuseVAE
+from .inspection import SearInspectModel
 from .language import SearLoadLanguageModel
 from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE
 from .report import SearKernelReport
@@ -12,6 +14,7 @@ from .report import SearKernelReport
 class SearExtension(ComfyExtension):
     async def on_load(self) -> None:
         bridge.connect()
+        aliases.register()
 
     async def get_node_list(self) -> list[type]:
         return [
@@ -22,4 +25,5 @@ class SearExtension(ComfyExtension):
             SearFuseVAE,
             SearFuseModel,
             SearKernelReport,
+            SearInspectModel,
         ]

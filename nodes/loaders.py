@@ -28,8 +28,12 @@ class SearLoadDiffusionModel(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(cls, unet_name: str | None = None) -> bool | str:
+        return folders.check("diffusion_models", unet_name)
+
+    @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp("diffusion_models", unet_name) if unet_name else None
+        return folders.stamp("diffusion_models", unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, precision: str = "strict", backend: str = "auto") -> io.NodeOutput:
@@ -65,8 +69,21 @@ class SearLoadTextEncoder(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(
+        cls,
+        clip_name1: str | None = None,
+        clip_name2: str | None = None,
+        clip_name3: str | None = None,
+        clip_name4: str | None = None,
+        mmproj: str | None = None,
+    ) -> bool | str:
+        optional = (name for name in (clip_name2, clip_name3, clip_name4, mmproj) if name != NONE)
+        return folders.check("text_encoders", clip_name1, *optional)
+
+    @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
-        return [folders.stamp("text_encoders", inputs.get(f"clip_name{i}") or NONE) for i in (1, 2, 3, 4)]
+        files = ("clip_name1", "clip_name2", "clip_name3", "clip_name4", "mmproj")
+        return [folders.stamp("text_encoders", inputs.get(name)) for name in files]
 
     @classmethod
     def execute(
@@ -110,8 +127,12 @@ class SearLoadVAE(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(cls, vae_name: str | None = None) -> bool | str:
+        return folders.check("vae", vae_name)
+
+    @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp("vae", vae_name) if vae_name else None
+        return folders.stamp("vae", vae_name)
 
     @classmethod
     def execute(

@@ -35,7 +35,10 @@ LLAMA_PROGRAMS = ("llama-quantize", "llama-perplexity", "llama-tokenize")
 SMOLLM2 = DEV / "real-smollm2" / "smollm2-F16.gguf"
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"]
-TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "ruff==0.17.8", "mypy==2.5.0", "scikit-image", "protobuf"]
+TOOLS = [
+    *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis==6.178.0", "ruff==0.17.8", "mypy==2.5.0"),
+    *("scikit-image", "protobuf"),
+]
 UNNEEDED = re.compile(r"comfyui-workflow-templates|torch(vision|audio)?$")  # large media, and what TORCH pins
 
 

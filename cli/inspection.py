@@ -1,0 +1,45 @@
+"""`comfy-sear inspect`: the inspector's report, as JSON or for reading."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..gguf.errors import sentence
+from ..gguf.inspection import inspect
+from ..gguf.mapped import size_text
+
+
+def run(options: argparse.Namespace) -> int:
+    report = inspect(options.file)
+    text = json.dumps(report, indent=2) if options.json else "\n".join(f"{k:<10}{v}" for k, v in _rows(report))
+    encoding = sys.stdout.encoding or "utf-8"  # a redirected stream on Windows has a narrow one
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return 1 if report["fault"] else 0
+
+
+def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "File", report["file"]
+    if report["format"]:
+        sizes = f"{size_text(report['bytes'])}, {report['tensors']:,} tensors, {report['parameters']:,} parameters"
+        yield "Format", f"{report['format']}, {sizes}"
+    yield from _labelled("Shards", report["shards"])
+    if report["label"]:
+        yield "Label", report["label"]
+    for content in report["contents"]:
+        yield "Holds", content["kind"].replace("_", " ") + (f" ({content['family']})" if content["family"] else "")
+        nodes = [f"{node['node']}, input {node['input']}, from models/{node['folder']}" for node in content["loaders"]]
+        yield from _labelled("Node", nodes or ["none"])
+    types = [f"{row['type']:<8}{row['tensors']:>6,} tensors{size_text(row['bytes']):>11}" for row in report["types"]]
+    yield from _labelled("Types", types)
+    if rotation := report["rotation"]:
+        embedding = " and the embedding" if rotation["embedding"] else ""
+        yield "Rotation", f"Hadamard in blocks of {rotation['block']}, on {rotation['matrices']} matrices{embedding}"
+    yield from (("Warning", warning) for warning in report["warnings"])
+    fault = report["fault"]
+    yield "Fault", sentence(fault["file"], fault["cause"], fault["remedy"]) if fault else "none found"
+
+
+def _labelled(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:
+    return (("" if index else label, line) for index, line in enumerate(lines))

@@ -1,0 +1,113 @@
+"""A description of a model file, from its header and a few pages of its weights."""
+
+import math
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from . import identity, language, prism, safetensors_file, t5
+from .errors import DOWNLOAD_AGAIN, ModelFileError, printable, sentence
+from .identity import Kind
+from .reader import GGUFFile
+from .safetensors_file import SafetensorsFile
+
+SCHEMA = 1
+_IN_BLOCK = re.compile(r"(\D*\.)([0-9]{1,4})(\..*\.(?:weight|bias))")
+
+
+def inspect(path: str) -> dict[str, Any]:
+    """Every field is always there, and every string printable. A fault leaves those that it hides empty."""
+    report: dict[str, Any] = {
+        "schema": SCHEMA, "file": printable(os.path.basename(path)), "format": None, "bytes": None, "shards": [],
+        "label": None, "contents": [], "tensors": None, "parameters": None, "types": [], "rotation": None,
+        "warnings": [], "fault": None,
+    }  # fmt: skip
+    try:
+        _describe(_open(path), report)
+    except ModelFileError as error:
+        parts = {"file": os.path.basename(error.path), "cause": error.cause, "remedy": error.remedy}
+        report["fault"] = {key: printable(text) for key, text in parts.items()}
+    return report
+
+
+def _open(path: str) -> GGUFFile | SafetensorsFile:
+    """By its name, as the loaders do."""
+    if path.lower().endswith(safetensors_file.SUFFIXES):
+        return SafetensorsFile(path)
+    return GGUFFile(path)
+
+
+def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any]) -> None:
+    found, is_gguf = identity.identify(file.tensors), isinstance(file, GGUFFile)
+    label = file.metadata.get("general.architecture" if is_gguf else "modelspec.architecture")
+    types = _types(file)
+    report.update(
+        format="gguf" if is_gguf else "safetensors",
+        bytes=file.nbytes,
+        shards=[printable(os.path.basename(path)) for path in file.paths if len(file.paths) > 1],
+        label=printable(label, 100) if isinstance(label, str) else None,
+        contents=[_content(kind, family, is_gguf) for kind, family in found.items()],
+        tensors=len(file.tensors),
+        parameters=sum(row["parameters"] for row in types),
+        types=types,
+        warnings=file.warnings(),
+    )
+    if not file.tensors:
+        raise ModelFileError(file.path, "holds no tensors", "choose the file with the model's weights")
+    if unread := [kind for kind in found if is_gguf and not kind.takes_gguf]:
+        raise ModelFileError(file.path, f"is {unread[0].noun} in GGUF, which no node takes", "use its safetensors file")
+    if not found:
+        cause, remedy = "matches no family that Sear knows by name", "try the loader that its publisher names"
+        report["warnings"].append(sentence(file.path, cause, remedy))
+    if identity.LORA not in found and (name := _odd_one_out(file.tensors)):
+        cause = f"lacks the tensor '{name}', which the other blocks have"
+        report["warnings"].append(sentence(file.path, cause, f"if it does not load, {DOWNLOAD_AGAIN}"))
+    if isinstance(file, GGUFFile):
+        _check_gguf(file, found, report)
+
+
+def _content(kind: Kind, family: str, is_gguf: bool) -> dict[str, Any]:
+    loaders = kind.loaders if kind.takes_gguf or not is_gguf else ()
+    nodes = [{"node": loader.node, "input": loader.input, "folder": loader.folder} for loader in loaders]
+    return {"kind": kind.id, "family": family or None, "loaders": nodes}
+
+
+def _types(file: GGUFFile | SafetensorsFile) -> list[dict[str, Any]]:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for tensor in file.tensors.values():
+        total = totals[tensor.type_name]
+        total["tensors"] += 1
+        total["parameters"] += math.prod(tensor.shape)
+        total["bytes"] += tensor.nbytes
+    rows = sorted(totals.items(), key=lambda row: -row[1]["bytes"])
+    return [{"type": printable(name, 20), **total} for name, total in rows]
+
+
+def _odd_one_out(names: Iterable[str]) -> str | None:
+    """A tensor that only one block of a stack lacks. The first and last often differ by design."""
+    blocks: dict[str, set[int]] = defaultdict(set)
+    holders: dict[tuple[str, str], set[int]] = defaultdict(set)
+    for match in filter(None, map(_IN_BLOCK.fullmatch, names)):
+        blocks[match[1]].add(int(match[2]))
+        holders[match[1], match[3]].add(int(match[2]))
+    for (stack, rest), held in holders.items():
+        if len(held) == len(blocks[stack]) - 1 >= 3:
+            [lacking] = blocks[stack] - held
+            if min(held) < lacking < max(held):
+                return f"{stack}{lacking}{rest}"
+    return None
+
+
+def _check_gguf(file: GGUFFile, found: dict[Kind, str], report: dict[str, Any]) -> None:
+    if identity.LANGUAGE_MODEL in found:
+        if rotation := prism.read_rotation(file):
+            matrices = len(rotation.forward)
+            report["rotation"] = {"block": rotation.block, "matrices": matrices, "embedding": rotation.inverse}
+        language.read_config(file)
+    elif any(key.startswith("prism.hadamard.") for key in file.metadata):
+        cause = "holds rotated weights, which Sear runs only in language models"
+        raise ModelFileError(file.path, cause, "use an unrotated file")
+    elif names := t5.encoder_names(list(file.tensors)):
+        t5.encoder_config(file.path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)

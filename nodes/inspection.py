@@ -1,0 +1,42 @@
+import json
+from typing import Any
+
+from comfy_api.latest import io, ui
+
+from ..gguf.inspection import inspect
+from ..host import folders
+from .inputs import CATEGORY
+
+
+class SearInspectModel(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="SearInspectModel",
+            display_name="Sear Inspect Model",
+            category=CATEGORY,
+            description="What a GGUF or safetensors file is, which node takes it, and any fault, as JSON.",
+            inputs=[
+                io.Combo.Input(
+                    "file_name", options=folders.qualified_names(), tooltip="folder/name. Its weights are not loaded."
+                )
+            ],
+            outputs=[io.String.Output()],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def validate_inputs(cls, file_name: str | None = None) -> bool | str:
+        try:
+            return file_name is None or folders.check(*folders.split(file_name))
+        except FileNotFoundError as error:
+            return str(error)
+
+    @classmethod
+    def fingerprint_inputs(cls, file_name: str | None = None, **_: Any) -> Any:
+        return folders.stamp(*folders.split(file_name)) if file_name else float("nan")
+
+    @classmethod
+    def execute(cls, file_name: str) -> io.NodeOutput:
+        text = json.dumps(inspect(folders.path(*folders.split(file_name))), indent=2, ensure_ascii=False)
+        return io.NodeOutput(text, ui=ui.PreviewText(text))
