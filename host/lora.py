@@ -4,16 +4,20 @@ Quantising a merged weight back to 4 bits keeps only a few percent of a typical 
 stacked pair of factors for the linear op, and anything else is merged into a decoded copy on each call.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import comfy.lora
+import comfy.model_management
 import torch
-from comfy.weight_adapter import LoRAAdapter
+from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
 # Keeps the factors' rows 16-byte aligned, which cuBLAS needs for its tensor-core kernels.
 RANK_STEP = 8
+# Float32 copies of a weight that the host's merging holds at once: the weight, a change, and that change scaled.
+MERGE_COPIES = 3
 
 
 class _Term(NamedTuple):
@@ -27,7 +31,7 @@ class _Term(NamedTuple):
 def _as_term(patch: Sequence[Any], shape: Sequence[int]) -> _Term | None:
     """The patch as `scale * up @ down` on a slice of the weight, if it is no more than that."""
     strength, adapter, weight_strength, offset, function = patch[:5]
-    if type(adapter) is not LoRAAdapter or weight_strength != 1 or function is not None:
+    if type(adapter) is not LoRAAdapter or weight_strength != 1 or function is not None or len(shape) != 2:
         return None
     up, down, alpha, *extras = adapter.weights  # the extras are Tucker cores, DoRA scales and resizes
     if any(extra is not None for extra in extras) or up.dim() != 2 or down.dim() != 2:
@@ -43,17 +47,27 @@ def _as_term(patch: Sequence[Any], shape: Sequence[int]) -> _Term | None:
     return _Term(up, down, strength * (1 if alpha is None else alpha / rank), *window)
 
 
+def effective(patches: Sequence[Any]) -> list[Any]:
+    """Without those that change nothing, as a merge has on the blocks that it keeps, and a hook at strength 0."""
+    return [
+        patch
+        for patch in patches
+        if not (patch[0] == 0 and patch[2] == 1 and isinstance(patch[1], list | WeightAdapterBase))
+    ]
+
+
 class LayerPatches:
-    def __init__(
-        self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, linear: bool
-    ) -> None:
-        self._key, self._patches, self._shape, self._dtype = key, list(patches), tuple(shape), dtype
-        terms = [term for patch in patches if linear and (term := _as_term(patch, shape)) is not None]
+    """Also one of the layer's weight functions, so code that fetches the weight through the host gets it patched."""
+
+    def __init__(self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> None:
+        self._key, self.patches, self._shape, self._dtype = key, list(patches), tuple(shape), dtype
+        terms = [term for patch in patches if (term := _as_term(patch, shape)) is not None]
         self.low_rank = bool(terms) and len(terms) == len(patches)
         self._terms = terms if self.low_rank else []
         self._rank = -(-sum(len(term.down) for term in self._terms) // RANK_STEP) * RANK_STEP
         self._resident: tuple[Tensor, Tensor] | None = None
         self.nbytes = self._rank * sum(shape) * dtype.itemsize
+        self.workspace = 0 if self.low_rank else MERGE_COPIES * 4 * math.prod(shape)
 
     @property
     def resident_bytes(self) -> int:
@@ -69,14 +83,20 @@ class LayerPatches:
             return self._resident
         down = torch.zeros((self._rank, self._shape[1]), dtype=dtype, device=device)
         up = torch.zeros((self._shape[0], self._rank), dtype=dtype, device=device)
-        at = 0
+        at, fetch = 0, comfy.model_management.cast_to_device
         for term in self._terms:
             ranks = slice(at, at := at + len(term.down))
-            down[ranks, term.columns] = term.down.to(device)
-            up[term.rows, ranks] = term.up.to(device).float() * term.scale
+            down[ranks, term.columns] = fetch(term.down, device, None)
+            up[term.rows, ranks] = fetch(term.up, device, None).float() * term.scale
         return down, up
 
     def merge(self, weight: Tensor) -> Tensor:
         """Apply every patch to a decoded float32 weight, which may be overwritten."""
-        merged: Tensor = comfy.lora.calculate_weight(self._patches, weight, self._key)
+        # A model used as a LoRA stands for its difference from the unpatched weight.
+        kinds = {patch[1][0] for patch in self.patches if isinstance(patch[1], tuple) and len(patch[1]) == 2}
+        originals = {self._key: [(weight.clone(), None)]} if "model_as_lora" in kinds else None
+        merged: Tensor = comfy.lora.calculate_weight(self.patches, weight, self._key, original_weights=originals)
         return merged
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        return self.merge(weight.to(torch.float32, copy=True)).to(weight.dtype)

@@ -1,29 +1,35 @@
 """The Linear and Embedding that ComfyUI builds a GGUF model from. Their weights may be packed or dense."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
 from .lora import LayerPatches
-from .packed import expand, is_packed, multiply, repack
+from .opaque import packed_layer, ticket_for
+from .packed import LAYOUT, as_dense, expand, is_packed, multiply, repack
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
 
 
 class PackedLayer(torch.nn.Module):
-    """Loading, moving and fetching a [rows, columns] weight. Allocates nothing until it is loaded."""
+    """Loading, moving and fetching a weight. Allocates nothing until it is loaded."""
 
     weight: Any
     weight_function: list[Callable[[Tensor], Tensor]]
+    bias_function: list[Callable[[Tensor], Tensor]]
     sear_patches: LayerPatches | None = None
+    _pinned: Tensor | None = None
 
-    def _declare(self, shape: tuple[int, int], bias: bool, dtype: torch.dtype | None) -> None:
+    def _declare(self, shape: tuple[int, ...], bias: bool, dtype: torch.dtype | None) -> None:
         torch.nn.Module.__init__(self)
         self.register_parameter("weight", None)
         self.register_parameter("bias", None)
@@ -69,7 +75,8 @@ class PackedLayer(torch.nn.Module):
         if not self._stays_packed():
             return expand(value, self.declared_dtype)
         self._mapped = value._qdata
-        return repack(value, value._qdata, orig_dtype=self.declared_dtype)
+        self._stored_as = dataclasses.replace(value._params, orig_dtype=self.declared_dtype)
+        return self.stored()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         weight = self.weight
@@ -78,7 +85,8 @@ class PackedLayer(torch.nn.Module):
         target = fn(torch.empty(0, dtype=weight.dtype, device=weight.device))
         if (target.device, target.dtype) != (weight.device, weight.dtype):
             # Going back to the CPU means going back to the file: no copy, and no RAM.
-            rows = self._mapped if target.device.type == "cpu" else weight._qdata.to(target.device)
+            returning = target.device.type == "cpu" and weight.device.type != "cpu"
+            rows = self._mapped if returning else weight._qdata.to(target.device)
             weight = Parameter(repack(weight, rows, orig_dtype=target.dtype), requires_grad=False)
         self.weight = None
         try:
@@ -95,7 +103,42 @@ class PackedLayer(torch.nn.Module):
 
     def convert_weight(self, weight: Any, **kwargs: Any) -> Tensor:
         """The host calls this before it computes with a weight, as when merging this model into another."""
-        return expand(weight, weight.dtype) if is_packed(weight) else weight
+        return as_dense(weight)
+
+    def stored(self) -> Any:
+        """The unpatched weight on the file's bytes, wherever the layer is and whatever has replaced its weight."""
+        return QuantizedTensor(self._mapped, LAYOUT, self._stored_as)
+
+    def decoded(self, device: torch.device, patches: LayerPatches | None) -> Tensor:
+        """The whole weight as the host would hold it with these patches merged."""
+        weight = self.weight if is_packed(self.weight) and self.weight.device == device else self.stored()
+        weight = repack(weight, weight._qdata.to(device))
+        if patches is None:
+            return expand(weight, weight.dtype)
+        return patches.merge(expand(weight, torch.float32)).to(weight.dtype)
+
+    def attach(self, patches: LayerPatches | None) -> None:
+        self.sear_patches = patches
+        self.weight_function = [*([] if patches is None else [patches]), *self._wrappers()]
+
+    def _wrappers(self) -> list[Callable[[Tensor], Tensor]]:
+        return [function for function in self.weight_function if not isinstance(function, LayerPatches)]
+
+    def pin(self) -> bool:
+        """Stream from a page-locked copy: CUDA cannot lock the read-only mapping, and copies from it block the CPU."""
+        host = comfy.model_management
+        wanted = self._pinned is None and self.weight.device.type == "cpu" and host.MAX_PINNED_MEMORY > 0
+        if wanted and host.ensure_pin_budget(self._mapped.nbytes) and host.pin_memory(rows := self._mapped.clone()):
+            self._pinned = self.weight._qdata = rows
+        return self._pinned is not None
+
+    def unpin(self) -> bool:
+        rows, self._pinned = self._pinned, None
+        if rows is not None:
+            comfy.model_management.unpin_memory(rows)
+            if is_packed(self.weight) and self.weight.data_ptr() == rows.data_ptr():
+                self.weight._qdata = self._mapped
+        return rows is not None
 
     def _fetch(self, device: torch.device, bias_dtype: torch.dtype) -> tuple[Any, Tensor | None, Any]:
         """Bring weight and bias to `device`. Pass the result to `uncast_bias_weight` after the last use."""
@@ -118,13 +161,19 @@ class PackedLayer(torch.nn.Module):
         dense = expand(weight, working) if is_packed(weight) else weight.to(working, copy=True)
         if self.sear_patches is not None:
             dense = self.sear_patches.merge(dense).to(dtype)
-        for wrapper in self.weight_function:
+        for wrapper in self._wrappers():
             dense = wrapper(dense)
         return dense
 
     def project(self, input: Tensor) -> Tensor:
         """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
-        weight, bias, lease = self._fetch(input.device, input.dtype)
+        own: dict[str, Any] = self._parameters  # quicker than attributes
+        weight, bias, device = own["weight"], own["bias"], input.device
+        # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
+        ready = bias is None or (bias.dtype == input.dtype and bias.device == device and not self.bias_function)
+        if ready and is_packed(weight) and weight._qdata.device == device:
+            return self._product(input, weight, bias)
+        weight, bias, lease = self._fetch(device, input.dtype)
         try:
             if not is_packed(weight):
                 return F.linear(input, self._dense(weight, input.dtype), bias)
@@ -132,9 +181,13 @@ class PackedLayer(torch.nn.Module):
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)
 
+    def _needs_whole_weight(self) -> bool:
+        patches = self.sear_patches
+        return bool(self.weight_function and self._wrappers()) or (patches is not None and not patches.low_rank)
+
     def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         patches = self.sear_patches
-        if self.weight_function or (patches is not None and not patches.low_rank):
+        if self._needs_whole_weight():
             return F.linear(input, self._dense(weight, input.dtype), bias)
         if patches is None:
             return multiply(input, weight, bias)
@@ -145,6 +198,7 @@ class Operations(comfy.ops.manual_cast):
     class Linear(PackedLayer, comfy.ops.manual_cast.Linear):
         # Later hosts may cast the weight themselves and skip `forward`, which would lose the LoRA.
         comfy_force_forward = True
+        _ticket: Tensor | None = None  # while the weight is packed
 
         def __init__(
             self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
@@ -152,15 +206,21 @@ class Operations(comfy.ops.manual_cast):
             self._declare((out_features, in_features), bias, dtype)
             self.in_features, self.out_features = in_features, out_features
 
+        def register_parameter(self, name: str, param: Parameter | None) -> None:
+            super().register_parameter(name, param)
+            if name == "weight":
+                self._ticket = ticket_for(self) if is_packed(param) else None
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            super().__setstate__(state)
+            self._ticket = None if self._ticket is None else ticket_for(self)  # a copy must not run the original
+
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            own: dict[str, Any] = self._parameters  # quicker than attributes
-            weight, bias, device = own["weight"], own["bias"], input.device
-            if not is_packed(weight):
+            if self._ticket is not None and torch.compiler.is_compiling():
+                y: Tensor = packed_layer(input, self._ticket, self.out_features)
+                return y
+            if not is_packed(self._parameters["weight"]):
                 return super().forward_comfy_cast_weights(input)
-            # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
-            ready = bias is None or (bias.dtype == input.dtype and bias.device == device and not self.bias_function)
-            if ready and weight._qdata.device == device:
-                return self._product(input, weight, bias)
             return self.project(input)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
@@ -185,8 +245,12 @@ class Operations(comfy.ops.manual_cast):
             dtype = out_dtype or self.weight.dtype
             weight, bias, lease = self._fetch(input.device, dtype)
             try:
-                if not is_packed(weight) or self.weight_function or self.sear_patches is not None:
+                if not is_packed(weight) or self._needs_whole_weight():
                     return F.embedding(input, self._dense(weight, dtype))
-                return expand(weight, dtype, input.flatten()).view(*input.shape, self.embedding_dim)
+                rows = expand(weight, dtype, input.flatten())
+                if self.sear_patches is not None:
+                    down, up = self.sear_patches.factors(input.device, dtype)
+                    rows.addmm_(up[input.flatten()], down)
+                return rows.view(*input.shape, self.embedding_dim)
             finally:
                 comfy.ops.uncast_bias_weight(self, weight, bias, lease)

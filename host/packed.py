@@ -11,6 +11,7 @@ import dataclasses
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layout_class, register_layout_op
 from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
@@ -29,7 +30,7 @@ LAYOUT = f"{NAMESPACE}_gguf"
 class PackedParams(BaseLayoutParams):
     scale: None
     orig_dtype: torch.dtype
-    orig_shape: tuple[int, int]
+    orig_shape: tuple[int, ...]  # if a converter flattened the weight, not that of the stored rows
     type_name: str
     settings: Settings
     basis: Basis | None = None
@@ -52,7 +53,7 @@ class PackedLayout(QuantizedLayout):
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: PackedParams) -> Tensor:
-        return _decode(qdata, params, params.orig_dtype)
+        return _decode(qdata, params, params.orig_dtype).view(params.orig_shape)
 
     @classmethod
     def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor]:
@@ -82,7 +83,15 @@ def is_packed(tensor: Any) -> bool:
 
 def expand(weight: Any, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
     """A new dense tensor: the whole weight, or the rows at these indices."""
-    return _decode(weight._qdata if rows is None else weight._qdata.index_select(0, rows), weight._params, dtype)
+    params = weight._params
+    if rows is None:
+        return _decode(weight._qdata, params, dtype).view(params.orig_shape)
+    return _decode(weight._qdata.index_select(0, rows), params, dtype)
+
+
+def as_dense(weight: Any, **_: Any) -> Tensor:
+    """What the host calls a weight's convert function."""
+    return expand(weight, weight.dtype) if is_packed(weight) else weight
 
 
 def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
@@ -101,6 +110,9 @@ def multiply(
     x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
     params = weight._params
+    if weight._qdata.shape[0] != params.orig_shape[0]:  # blocks span rows, which no kernel reads
+        whole = F.linear(x, expand(weight, x.dtype), bias)
+        return whole if down is None or up is None else whole + F.linear(F.linear(x, down), up)
     if params.basis is not None:
         # The map is orthogonal, so a LoRA made for plain weights gives the same product when both sides enter it.
         x = params.basis.enter(params.settings, x)

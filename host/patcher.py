@@ -3,134 +3,256 @@
 Both host patchers merge a patch into a resident weight and quantise the result. Here the host never sees those
 keys while it loads or unloads; their layers get a `LayerPatches` instead, whose memory is counted with the model's.
 Arguments are forwarded whole, since the host's signatures grow.
+
+Reading a mapped file that has shrunk kills the process, so every way to the weights checks the files first.
 """
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import comfy.hooks
+import comfy.lora
+import comfy.model_management
 import comfy.model_patcher
 import torch
 
-from ..gguf import GGUFFile, ModelFileError
-from .lora import LayerPatches
-from .ops import Operations, PackedLayer
+from ..gguf import ModelFileError
+from .lora import LayerPatches, effective
+from .packed import as_dense
+from .packed_model import DecodingStateDict, MergeSource, PackedModel, Patches
+
+__all__ = ["PackedModel", "PackedPatcher", "adopt"]
+
+NO_ROOM = 0.1  # the host's budget for loading nothing; 0 means no limit
 
 
-class PackedModel:
-    """What all clones of a patcher share. It hangs on their model as `sear_packed`."""
+class _Plan(NamedTuple):
+    """What one set of patches takes."""
 
-    def __init__(self, path: str, layers: dict[str, PackedLayer], files: Sequence[GGUFFile] = ()) -> None:
-        self.path = path
-        self.files = tuple(files)  # those that the weights are mapped from
-        self.layers = layers  # by the key of their packed weight
-        self.attached_uuid: Any = None
-
-    def attach(self, patches: dict[str, LayerPatches], uuid: Any) -> None:
-        for key, layer in self.layers.items():
-            layer.sear_patches = patches.get(key)
-        self.attached_uuid = uuid
-
-    def patched(self) -> Iterator[tuple[PackedLayer, LayerPatches]]:
-        return ((layer, layer.sear_patches) for layer in self.layers.values() if layer.sear_patches is not None)
-
-    def resident_bytes(self) -> int:
-        return sum(patches.resident_bytes for _, patches in self.patched())
+    uuid: Any = None
+    factor_bytes: int = 0
+    workspace: int = 0
+    resized: frozenset[str] = frozenset()  # keys left to the host, since models read such a weight's shape
 
 
 class PackedPatcher(comfy.model_patcher.ModelPatcher):
     patches: dict[str, Any]
-    _factor_bytes: tuple[Any, int] = (None, 0)
+    _known_plan = _Plan()
     _hiding = False
+
+    @property
+    def _packed(self) -> PackedModel:
+        packed: PackedModel = self.model.sear_packed
+        return packed
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         twin = adopt(super().clone(*args, **kwargs))  # disable_dynamic returns the host's bare class
         twin.size = self.size  # the host passed it model_size(), which includes our factors
+        twin._known_plan = self._known_plan
         return twin
 
     def model_size(self) -> int:
-        if self._hiding:
-            return int(super().model_size())
-        if self._factor_bytes[0] != self.patches_uuid:
-            self._factor_bytes = (self.patches_uuid, sum(patches.nbytes for patches in self._layer_patches().values()))
-        return int(super().model_size()) + self._factor_bytes[1]
+        return int(super().model_size()) + (0 if self._hiding else self._plan().factor_bytes)
 
     def loaded_size(self) -> int:
-        return int(super().loaded_size() + self.model.sear_packed.resident_bytes())
+        return int(super().loaded_size() + self._packed.resident_bytes())
+
+    def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self._packed.check_unchanged()
+        except ModelFileError:
+            if self.loaded_size():
+                self.detach()  # the host has taken it off its list, so it could never free it
+            raise
+        if extra_memory > 0:
+            extra_memory = max(extra_memory - self._plan().workspace, NO_ROOM)
+        return super().partially_load(device_to, extra_memory, *args, **kwargs)
+
+    def prepare_state(self, *args: Any, **kwargs: Any) -> None:
+        self._packed.check_unchanged()  # before each sampling step
+        super().prepare_state(*args, **kwargs)
 
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> None:
-        packed: PackedModel = self.model.sear_packed
-        if packed.attached_uuid != self.patches_uuid:
-            packed.attach(self._layer_patches(), self.patches_uuid)
-        if lowvram_model_memory:
-            # Factors follow their layers, so they take the same share of the budget as of the model.
-            share = super().model_size() / self.model_size()
-            lowvram_model_memory = (lowvram_model_memory + packed.resident_bytes()) * share
+        packed = self._packed
+        packed.check_unchanged()
+        self._attach()
+        # Factors come before weights: a weight streams in one overlapped copy, and factors in many small ones.
+        room = lowvram_model_memory + packed.resident_bytes() if lowvram_model_memory else math.inf
+        kept = _fitting(packed.base, room)
+        room -= sum(packed.base[key].nbytes for key in kept)
         with self._packed_keys_hidden():
-            super().load(device_to, lowvram_model_memory, *args, **kwargs)
-        for layer, patches in packed.patched():
-            # Under dynamic VRAM a weight stays on the CPU and is paged in behind the layer's back.
-            patches.keep_on(device_to if self.is_dynamic() or layer.weight.device == device_to else None)
+            super().load(device_to, lowvram_model_memory and max(room, NO_ROOM), *args, **kwargs)
+        for key, patches in packed.base.items():
+            patches.keep_on(device_to if key in kept else None)
+        if self.model.model_lowvram:
+            # The host pins a layer only as it offloads it, and unpins all of them whenever any clone is collected.
+            for key, layer in packed.layers.items():
+                if packed.holds(key) and not getattr(layer, "comfy_patched_weights", False):
+                    self.pin_weight_to_device(key)
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> float:
-        packed: PackedModel = self.model.sear_packed
-        before = packed.resident_bytes()
+        self._packed.hook_cache.clear()
         with self._packed_keys_hidden():
             freed: float = super().partially_unload(device_to, memory_to_free, *args, **kwargs)
-        for layer, patches in packed.patched():
-            if (freed < memory_to_free) if self.is_dynamic() else (layer.weight.device != self.load_device):
+        for patches in self._packed.base.values():
+            if freed < memory_to_free:
+                freed += patches.resident_bytes
                 patches.keep_on(None)
-        return freed + before - packed.resident_bytes()
+        return freed
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, *args: Any, **kwargs: Any) -> None:
         super().unpatch_model(device_to, unpatch_weights, *args, **kwargs)
         if unpatch_weights:
-            self.model.sear_packed.attach({}, None)
+            self._packed.attach({}, None)
 
     def pin_weight_to_device(self, key: str) -> None:
-        # An offloaded packed weight is a read-only view of its file, which CUDA refuses to pin.
-        if key not in self.model.sear_packed.layers:
+        if not self._packed.holds(key):
             super().pin_weight_to_device(key)
+            return
+        # This also runs to make room for another model, which a changed file of ours must not stop.
+        with contextlib.suppress(ModelFileError):
+            self._packed.check_unchanged()
+            if self._packed.layers[key].pin():
+                self.pinned.add(key)
+
+    def unpin_weight(self, key: str) -> None:
+        if key in self._packed.layers and self._packed.layers[key].unpin():
+            self.pinned.discard(key)
+        else:
+            super().unpin_weight(key)
+
+    def patch_weight_to_device(
+        self,
+        key: str,
+        device_to: Any = None,
+        inplace_update: bool = False,
+        return_weight: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        layer = self._packed.layers.get(key)
+        if layer is None or (key in self._plan().resized and not return_weight):
+            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+        if return_weight:
+            self._packed.check_unchanged()
+            patches = self.patches.get(key)
+            return layer.decoded(device_to or layer.weight.device, self._on_layer(key, patches) if patches else None)
+        self._attach()  # for packs that apply the patches themselves, key by key
+        return layer.weight
+
+    def patch_hooks(self, hooks: Any) -> None:
+        super().patch_hooks(hooks)
+        self._packed.hook({} if hooks is None else self._hooked(hooks))
 
     def patch_hook_weight_to_device(
         self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
     ) -> None:
-        if key in self.model.sear_packed.layers:
-            cause = "is a GGUF model, on which Sear cannot apply hook LoRAs"
-            raise ModelFileError(self.model.sear_packed.path, cause, "apply the LoRA with the Load LoRA node")
-        super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
+        if not self._packed.holds(key):
+            super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
 
-    def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        cause = "is a GGUF model, whose packed weights cannot be saved as safetensors"
-        raise ModelFileError(self.model.sear_packed.path, cause, "save from the model's safetensors version")
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        super().unpatch_hooks(*args, **kwargs)
+        self._packed.hook({})
 
-    def _layer_patches(self) -> dict[str, LayerPatches]:
-        layers = self.model.sear_packed.layers
+    def clear_cached_hook_weights(self) -> None:
+        self._packed.hook_cache.clear()
+        super().clear_cached_hook_weights()
+
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        found: dict[str, Any] = super().get_key_patches(*args, **kwargs)
+        for key, patches in found.items():
+            # The layer's own weight may be on the GPU, where a merge would keep it, uncounted, after an unload.
+            layer = self._packed.layers.get(key)
+            patches[0] = MergeSource(patches[0] if layer is None else (layer.stored(), as_dense))
+            patches[0].files = self._packed.files
+        return found
+
+    def model_state_dict(self, *args: Any, **kwargs: Any) -> DecodingStateDict:
+        return DecodingStateDict(super().model_state_dict(*args, **kwargs), self._packed, self.load_device)
+
+    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
+        self._packed.check_unchanged()
+        with self._packed.weights_removed() as keys:
+            saved = super().model_state_dict_for_saving(model, prefix, *args, **kwargs)
+        for key in keys:
+            if key.startswith(prefix):
+                comfy.model_management.throw_exception_if_processing_interrupted()
+                weight = self.patch_weight_to_device(key, self.load_device, return_weight=True)
+                saved[key.removeprefix(prefix)] = weight.cpu()
+        return saved
+
+    def _on_layer(self, key: str, patches: Sequence[Any]) -> LayerPatches:
+        layer = self._packed.layers[key]
         compute_dtype: torch.dtype | None = self.object_patches.get(
             "manual_cast_dtype", getattr(self.model, "manual_cast_dtype", None)
         )
+        return LayerPatches(key, patches, layer.declared_shapes["weight"], compute_dtype or layer.weight.dtype)
+
+    def _layer_patches(self, resized: frozenset[str]) -> Patches:
         return {
-            key: LayerPatches(
-                key,
-                patches,
-                layer.weight.shape,
-                compute_dtype or layer.weight.dtype,
-                isinstance(layer, Operations.Linear),
-            )
+            key: self._on_layer(key, kept)
             for key, patches in self.patches.items()
-            if patches and (layer := layers.get(key)) is not None
+            if key in self._packed.layers and key not in resized and (kept := effective(patches))
         }
+
+    def _plan(self) -> _Plan:
+        if self._known_plan.uuid != self.patches_uuid:
+            stored = {key: layer.stored() for key, layer in self._packed.layers.items() if key in self.patches}
+            resized = frozenset(
+                key
+                for key, weight in stored.items()
+                if tuple(comfy.lora.calculate_shape(self.patches[key], weight, key)) != tuple(weight.shape)
+            )
+            patched = self._layer_patches(resized).values()
+            workspace = max((patches.workspace for patches in patched), default=0)
+            self._known_plan = _Plan(self.patches_uuid, sum(patches.nbytes for patches in patched), workspace, resized)
+        return self._known_plan
+
+    def _attach(self) -> None:
+        if self._packed.attached_uuid != self.patches_uuid:
+            self._packed.attach(self._layer_patches(self._plan().resized), self.patches_uuid)
+
+    def _hooked(self, hooks: Any) -> Patches:
+        """The layers that these hooks change, at their present keyframes."""
+        packed = self._packed
+        group, strengths = tuple(hook.hook_ref for hook in hooks.hooks), [hook.strength for hook in hooks.hooks]
+        if group in packed.hook_cache and packed.hook_cache[group][0] == strengths:
+            return packed.hook_cache[group][1]
+        packed.hook_cache.pop(group, None)
+        hooked = {
+            key: self._on_layer(key, [*(packed.base[key].patches if key in packed.base else ()), *kept])
+            for key, patches in self.get_combined_hook_patches(hooks).items()
+            if packed.holds(key) and (kept := effective(patches))
+        }
+        room = self.get_free_memory(self.load_device) - comfy.model_management.minimum_inference_memory()
+        for key in _fitting(hooked, room):
+            hooked[key].keep_on(self.load_device)
+        if self.hook_mode == comfy.hooks.EnumHookMode.MaxSpeed:  # prompts with different hooks alternate in each step
+            packed.hook_cache[group] = strengths, hooked
+        return hooked
 
     @contextlib.contextmanager
     def _packed_keys_hidden(self) -> Iterator[None]:
-        before = self.patches, self._hiding
-        layers = self.model.sear_packed.layers
-        self.patches, self._hiding = {key: value for key, value in self.patches.items() if key not in layers}, True
+        before, ours = (self.patches, self._hiding), self._packed.layers.keys() - self._plan().resized
+        self.patches, self._hiding = {key: value for key, value in self.patches.items() if key not in ours}, True
         try:
             yield
         finally:
             self.patches, self._hiding = before
+            self._packed.refresh()
+
+
+def _fitting(patches: Patches, room: float) -> set[str]:
+    """The keys whose factors fit in so many bytes."""
+    keys = set()
+    for key, each in patches.items():
+        if each.nbytes <= room:
+            keys.add(key)
+            room -= each.nbytes
+    return keys
 
 
 @functools.cache

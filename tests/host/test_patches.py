@@ -2,7 +2,6 @@
 
 import math
 
-import comfy.hooks
 import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
@@ -15,7 +14,7 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple
 
 from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import Settings
-from comfy_sear.gguf import GGUFFile, ModelFileError
+from comfy_sear.gguf import GGUFFile
 from comfy_sear.host import diffusion, loading
 from comfy_sear.host.packed import is_packed
 from support import DEVICE, error, noise, ops, oracle_weights
@@ -173,13 +172,6 @@ def test_a_reloaded_clone_keeps_its_lora(ours):
     adapted = adapt(ours, factors(LAYER, 256, 1280))
     reloaded = adapted.clone(force_deepcopy=True)
     assert reloaded.model is not ours.model and torch.equal(run(reloaded), run(adapted))
-
-
-def test_a_hook_lora_is_refused_rather_than_dropped(ours):
-    hooks = comfy.hooks.create_hook_lora(factors(LAYER, 256, 1280), 1.0, 0.0)
-    ours.register_all_hook_patches(hooks, comfy.hooks.create_target_dict(comfy.hooks.EnumWeightTarget.Model))
-    with pytest.raises(ModelFileError, match="hook LoRAs"):
-        ours.patch_hooks(hooks)
 
 
 def test_host_code_may_use_a_weight_directly(ours, twin):

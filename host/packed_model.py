@@ -1,0 +1,91 @@
+"""What all clones of a GGUF model's patcher share: its files, its packed layers, and the patches now on them."""
+
+import collections
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..gguf import GGUFFile
+from .lora import LayerPatches
+from .ops import PackedLayer
+from .packed import is_packed
+
+Patches = dict[str, LayerPatches]  # by the key of the weight
+
+
+class PackedModel:
+    """It hangs on the model as `sear_packed`."""
+
+    def __init__(self, path: str, layers: dict[str, PackedLayer], files: Sequence[GGUFFile] = ()) -> None:
+        self.path = path
+        self.files = tuple(files)  # those that the weights are mapped from
+        self.layers = layers  # by the key of their packed weight
+        self.attached_uuid: Any = None
+        self.base: Patches = {}
+        self.hooked: Patches = {}  # these include the base patches of their keys
+        self.hook_cache: dict[tuple[Any, ...], tuple[list[float], Patches]] = {}  # by hooks, with their strengths
+
+    def check_unchanged(self) -> None:
+        for file in self.files:
+            file.check_unchanged()
+
+    def holds(self, key: str) -> bool:
+        """Whether this weight is packed now. The host makes one dense while a patch resizes it."""
+        return key in self.layers and is_packed(self.layers[key].weight)
+
+    def attach(self, base: Patches, uuid: Any) -> None:
+        self.base, self.hooked, self.hook_cache, self.attached_uuid = base, {}, {}, uuid
+        self.refresh()
+
+    def hook(self, hooked: Patches) -> None:
+        before, self.hooked = self.hooked, hooked
+        self.refresh({*before, *hooked})
+
+    def refresh(self, keys: Iterable[str] | None = None) -> None:
+        """Needed after the host has loaded or unloaded layers, which resets their weight functions."""
+        for key in self.layers if keys is None else keys:
+            self.layers[key].attach(self.hooked.get(key, self.base.get(key)))
+
+    def resident_bytes(self) -> int:
+        return sum(patches.resident_bytes for patches in self.base.values())
+
+    @contextlib.contextmanager
+    def weights_removed(self) -> Iterator[list[str]]:
+        """Takes the packed weights out of the model's state dict meanwhile, and gives their keys."""
+        weights = {key: layer.weight for key, layer in self.layers.items() if self.holds(key)}
+        try:
+            for key in weights:
+                self.layers[key].weight = None
+            yield list(weights)
+        finally:
+            for key, weight in weights.items():
+                self.layers[key].weight = weight
+
+
+class DecodingStateDict(collections.UserDict[str, torch.Tensor]):
+    """Decodes a packed weight, with its present patches, when it is read. Most callers only want the keys."""
+
+    def __init__(self, raw: dict[str, torch.Tensor], model: PackedModel, device: torch.device) -> None:
+        super().__init__(raw)
+        self._model, self._device = model, device
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        value = self.data[key]
+        if value.dtype != torch.uint8 or not self._model.holds(key):
+            return value
+        self._model.check_unchanged()
+        layer = self._model.layers[key]
+        return layer.decoded(self._device, layer.sear_patches).to(value.device)
+
+
+class MergeSource(tuple[Any, Any]):
+    """The host's (weight, convert function) for a weight in another model's patches, which outlive this patcher."""
+
+    files: Sequence[GGUFFile] = ()
+
+    def __getitem__(self, index: Any) -> Any:
+        for file in self.files:
+            file.check_unchanged()
+        return super().__getitem__(index)
