@@ -1,4 +1,4 @@
-"""The basis in which a stored matrix reads its input, where that is not the model's own."""
+"""The basis in which a stored matrix reads its input and gives its output, where that is not the model's own."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..dispatch import Settings
 from ..dispatch.ops.feed import rotate
+from ..gguf.shuffle import Shuffle
 
 
 @dataclass(eq=False)
@@ -28,11 +29,21 @@ class Hadamard:
 class Basis:
     """An orthogonal map of the last axis: value heads go from grouped to tiled order, and then the rotation applies.
 
-    So a stored matrix computes `W @ enter(x)`, and the rows of the plain matrix are `leave(W)`.
+    So a stored matrix computes `W @ enter(x)`, and the rows of the plain matrix are `leave(W)`. Where the converter
+    also moved whole rows, they stay as in the file, and results are put in order instead.
     """
 
     tiled: tuple[int, int, int] | None  # key heads, value heads to each, head size
     hadamard: Hadamard | None
+    rows: Shuffle | None = None
+
+    def plain_rows(self, x: Tensor, axis: int = 0) -> Tensor:
+        """For the stored matrix, or along the last axis for its product."""
+        return x if self.rows is None else self.rows.undo(x, axis)
+
+    def stored_rows(self, x: Tensor | None) -> Tensor | None:
+        """For what is added to that product: a bias, or a LoRA's [rows, rank] factor."""
+        return x if x is None or self.rows is None else self.rows.redo(x)
 
     def enter(self, settings: Settings, x: Tensor) -> Tensor:
         if self.tiled is not None:
