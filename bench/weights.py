@@ -77,7 +77,7 @@ def write_gguf(
     path: Path,
     shapes: Shapes,
     type_name: str,
-    architecture: str = "sear-random",
+    architecture: str | None = "sear-random",
     device: torch.device = CPU,
     metadata: Mapping[str, Any] | None = None,
     other_types: Mapping[str, str] | None = None,
@@ -86,7 +86,9 @@ def write_gguf(
     block = max(BLOCK_TYPES[type_name].block_size, 32)
     types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
     types |= other_types or {}
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture or "")
+    if architecture is None:  # as stable-diffusion.cpp writes them
+        writer.kv_data[0].clear()
     for key, value in (metadata or {}).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, shape in shapes.items():

@@ -1,26 +1,34 @@
-"""From a GGUF file to a ComfyUI model: the steps that every loader shares."""
+"""From a file to a ComfyUI model: the steps that every loader shares."""
 
 import contextlib
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
+import comfy.utils
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..dispatch import Settings
-from ..gguf import GGUFFile, ModelFileError, TensorInfo, dequantize
+from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, ModelFileError, TensorInfo, dequantize
 from ..gguf.errors import DOWNLOAD_AGAIN
+from ..gguf.header import LazyArray
+from ..gguf.safetensors_file import SUFFIXES, SafetensorsFile
 from .ops import PackedLayer
-from .packed import expand, is_packed, pack
+from .packed import expand, is_packed, pack, repack
 from .patcher import PackedModel, adopt
+from .shapes import Shape
 
 # Dynamic VRAM loads modules up to this size whole, through code that expects plain tensors.
 SMALL_BYTES = 16 << 10
+MISFIT = "does not fit the model that ComfyUI takes it for"
+OTHER_CONVERSION = "update ComfyUI, or use another conversion of the model"
+_CUTS = (Tensor.view, Tensor.reshape, Tensor.__getitem__, Tensor.chunk, Tensor.split, Tensor.narrow)
 log = logging.getLogger("sear")
 
 
@@ -29,8 +37,7 @@ def open_model(path: str, rotated: bool = False) -> GGUFFile:
     file = GGUFFile(path)
     if not rotated:
         refuse_rotated(file)
-    for warning in file.warnings():
-        log.warning("Sear: %s", warning)
+    _log_warnings(file)
     return file
 
 
@@ -40,58 +47,138 @@ def refuse_rotated(file: GGUFFile) -> None:
         raise ModelFileError(file.path, cause, "use an unrotated file")
 
 
-def read_weights(file: GGUFFile, names: Mapping[str, str], settings: Settings) -> dict[str, Tensor]:
-    """A state dict of the tensors in `names` (stored name to key). Large ones remain views of the file."""
-    lock = threading.Lock()
-    return {key: _tensor(file, file.tensors[name], settings, lock) for name, key in names.items()}
+def open_plain(path: str) -> SafetensorsFile:
+    """Check a file that is not GGUF before the host reads it. The host would unpickle one with any other suffix."""
+    if not path.lower().endswith(SUFFIXES):
+        cause = "is not a .gguf or .safetensors file, and Sear never unpickles a model"
+        raise ModelFileError(path, cause, "use its safetensors version, or ComfyUI's own loader")
+    file = SafetensorsFile(path)
+    _log_warnings(file)
+    return file
 
 
-def _tensor(file: GGUFFile, info: TensorInfo, settings: Settings, lock: threading.Lock) -> Tensor:
-    raw, kind, shape = file.raw(info.name), info.type, info.shape
-    if info.nbytes > SMALL_BYTES:
-        # With these tags, dynamic VRAM reads from the disk straight into its own buffers.
-        storage: Any = raw.untyped_storage()
-        storage._comfy_tensor_file_slice = comfy.memory_management.TensorFileSlice(
-            file.handle_of(info.name), lock, info.offset, info.nbytes
-        )
-        storage._sear_file = file  # keeps that handle open
-        if len(shape) == 2 and info.name.endswith(".weight") and shape[1] % max(kind.block_size, 32) == 0:
+def read_plain(path: str) -> tuple[dict[str, Tensor], Any]:
+    """The weights and metadata of a safetensors file."""
+    open_plain(path)
+    with reading(path):
+        weights, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+    return weights, metadata
+
+
+def _log_warnings(file: GGUFFile | SafetensorsFile) -> None:
+    for warning in file.warnings():
+        log.warning("Sear: %s", warning)
+
+
+def scalar_metadata(file: GGUFFile) -> dict[str, Any]:
+    """What the host takes from a safetensors header, `config` above all."""
+    return {key: value for key, value in file.metadata.items() if not isinstance(value, LazyArray)}
+
+
+def read_weights(
+    file: GGUFFile, names: Mapping[str, str], settings: Settings, shapes: Mapping[str, Shape] | None = None
+) -> dict[str, Tensor]:
+    """A state dict of the tensors in `names` (stored name to key). Large ones remain views of the file.
+
+    `shapes`, by key, is for a model that a `Fitting` watches: they replace the stored shapes, and every large
+    quantised weight stays packed, also a convolution's.
+    """
+    lock, weights = threading.Lock(), {}
+    for name, key in names.items():
+        info = file.tensors[name]
+        kind, shape = info.type, info.shape if shapes is None else shapes[key]
+        if info.nbytes <= SMALL_BYTES:
+            weights[key] = decoded(file, name, torch.float32).view(shape)
+            continue
+        raw = _tagged(file, info, lock)
+        if kind.plain_dtype is None:
+            packs = in_rows(shape, kind) or (shapes is not None and len(shape) > 1)
+        else:
+            packs = in_rows(shape, kind) and kind.name in BLOCK_TYPES
+        if packs and name.endswith(".weight"):
             # The host picks its compute dtype from the weights', and takes float16 as a request for it.
-            packed: Tensor = pack(raw.view(shape[0], -1), kind.name, kind.plain_dtype or torch.bfloat16, settings)
-            return packed
-        if kind.plain_dtype is not None:
-            return raw.view(kind.plain_dtype).view(shape)
-    return dequantize(raw, kind.name, shape, torch.float32)
+            weights[key] = pack_as(raw, kind, shape, kind.plain_dtype or torch.bfloat16, settings)
+        elif kind.plain_dtype is not None:
+            weights[key] = raw.view(kind.plain_dtype).view(shape)
+        else:
+            weights[key] = dequantize(raw, kind.name, shape, torch.float32)
+    return weights
 
 
-class _ExpandOnCopy(TorchFunctionMode):
-    """Which weights belong to our layers shows only as the model loads. Any other module gets decoded values."""
+def decoded(file: GGUFFile, name: str, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor's values in memory of their own: as stored, or in float32, unless `dtype` says. Integers stay so."""
+    info = file.tensors[name]
+    stored = info.type.plain_dtype
+    if stored is None:
+        return dequantize(file.raw(name), info.type.name, info.shape, dtype or torch.float32)
+    values = file.raw(name).view(stored) if info.nbytes else torch.empty(0, dtype=stored)
+    return values.view(info.shape).to(dtype if dtype and stored.is_floating_point else stored, copy=True)
+
+
+def _tagged(file: GGUFFile, info: TensorInfo, lock: threading.Lock) -> Tensor:
+    """With these tags, dynamic VRAM reads from the disk straight into its own buffers."""
+    raw = file.raw(info.name)
+    storage: Any = raw.untyped_storage()
+    storage._comfy_tensor_file_slice = comfy.memory_management.TensorFileSlice(
+        file.handle_of(info.name), lock, info.offset, info.nbytes
+    )
+    storage._sear_file = file  # keeps that handle open
+    return raw
+
+
+def in_rows(shape: Shape, kind: BlockType) -> bool:
+    """Whether this is a matrix whose rows the linear kernels can read."""
+    return len(shape) == 2 and shape[1] % max(kind.block_size, 32) == 0
+
+
+def pack_as(raw: Tensor, kind: BlockType, shape: Shape, dtype: torch.dtype, settings: Settings) -> Any:
+    """A packed weight of any shape. Where blocks span its rows, it can only be decoded whole."""
+    width = shape[1] if in_rows(shape, kind) else math.gcd(math.prod(shape), 256)
+    rows = raw.view(-1, kind.nbytes(width))
+    weight = pack(rows, kind.name, dtype, settings)
+    return weight if weight.shape == shape else repack(weight, rows, orig_shape=tuple(shape))
+
+
+class _ExpandOnUse(TorchFunctionMode):
+    """Which weights belong to our layers shows only as the model loads. Any other module gets decoded values, and so
+    does host code that cuts a weight up, for which the packed class would first round them to its dtype."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.copy_ and is_packed(args[1]) and not is_packed(args[0]):
             args = (args[0], expand(args[1], torch.float32), *args[2:])
+        elif func in _CUTS and is_packed(args[0]):
+            args = (expand(args[0], torch.float32), *args[1:])
         return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _naming(path: str, cause: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (ModelFileError, MemoryError)) or comfy.model_management.is_oom(error):
+            raise
+        detail = " ".join(str(error).split())[:300]
+        raise ModelFileError(path, f"{cause} ({type(error).__name__}: {detail})", remedy) from error
+
+
+def reading(path: str) -> contextlib.AbstractContextManager[None]:
+    return _naming(path, "cannot be read", DOWNLOAD_AGAIN)
 
 
 @contextlib.contextmanager
 def building_from(path: str) -> Iterator[None]:
     """Surrounds the host's building and filling of a model, and names the file if that fails."""
-    try:
-        with _ExpandOnCopy():
-            yield
-    except Exception as error:
-        if comfy.model_management.is_oom(error):
-            raise
-        detail = " ".join(str(error).split())[:300]
-        cause = f"does not fit the model that ComfyUI takes it for ({type(error).__name__}: {detail})"
-        raise ModelFileError(path, cause, "update ComfyUI, or use another conversion of the model") from error
+    with _naming(path, MISFIT, OTHER_CONVERSION), _ExpandOnUse():
+        yield
 
 
 def refuse_missing(path: str, missing: Sequence[str]) -> None:
     """The host would only log these, and then run on zeros or uninitialised memory."""
     if missing:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise ModelFileError(path, f"lacks the tensor '{missing[0]}'{others}", DOWNLOAD_AGAIN)
+        remedy = f"{DOWNLOAD_AGAIN}, or update ComfyUI if the model is new"
+        raise ModelFileError(path, f"lacks the tensor '{missing[0]}'{others}", remedy)
 
 
 def refuse_missing_tensors(path: str, model: torch.nn.Module) -> None:

@@ -1,5 +1,6 @@
 import gc
 
+import comfy.model_management
 import pytest
 import torch
 
@@ -28,3 +29,9 @@ def as_comfyui_runs_nodes():
 def exact_float32():
     with measure.exact_float32():
         yield
+
+
+@pytest.fixture
+def float32_models(monkeypatch):
+    """As the server's --fp32-unet."""
+    monkeypatch.setattr(comfy.model_management.args, "fp32_unet", True)

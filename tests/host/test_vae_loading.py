@@ -92,9 +92,12 @@ def damaged(changes):
 BAD_FILES = {
     "lacks the tensor 'decoder.conv_out.bias'": ("gguf", damaged({"decoder.conv_out.bias": None})),
     "does not fit the model": ("gguf", damaged({"decoder.conv_out.weight": torch.ones(32, 3, 3, 3)})),
-    "holds no VAE": ("gguf", lambda path: write_file(path, {"token_embd.weight": np.ones((2, 2), np.float32)})),
+    "is a language model, not a VAE": (
+        "gguf",
+        lambda path: write_file(path, {"token_embd.weight": np.ones((2, 2), np.float32)}),
+    ),
     "holds no VAE that": ("safetensors", lambda path: safetensors.torch.save_file({"a": torch.ones(1)}, path)),
-    "cannot be read": ("safetensors", lambda path: path.write_text("<html>")),
+    "is a web page": ("safetensors", lambda path: path.write_text("<html>")),
 }
 
 

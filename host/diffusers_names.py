@@ -1,0 +1,77 @@
+"""Files with diffusers' names, whose q, k and v the host joins into one matrix by writing into it.
+
+A packed weight cannot be written. So the host's conversion runs on row numbers, and its result says how to join rows.
+"""
+
+import bisect
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.model_detection
+import torch
+from torch import Tensor
+
+from ..gguf import ModelFileError
+from ..gguf.errors import DOWNLOAD_AGAIN
+from . import fitting, loading
+from .packed import expand, is_packed, repack
+
+
+def convert(path: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """The same model with the host's names, or None if the host knows no such conversion for it."""
+    tensors = list(weights.values())
+    starts = [0, *itertools.accumulate(max(tensor.shape[:1] or (1,)) or 1 for tensor in tensors)]
+    numbers = {
+        key: torch.arange(*span, dtype=torch.int32)
+        for key, span in zip(weights, itertools.pairwise(starts), strict=True)
+    }
+    layout = comfy.model_detection.convert_diffusers_mmdit(numbers, "")
+    if not layout:
+        return None
+    loading.refuse_missing(path, list(fitting.lone_biases(weights).values()))
+
+    converted, taken = {}, torch.zeros(starts[-1], dtype=torch.bool)
+    for key, rows in layout.items():
+        # Where the file lacks a part, the host leaves uninitialised memory.
+        if rows.min() < 0 or rows.max() >= len(taken) or taken[rows].any() or len(rows.unique()) < len(rows):
+            raise ModelFileError(path, f"lacks one of the tensors that make up '{key}'", DOWNLOAD_AGAIN)
+        taken[rows] = True
+        parts, at = [], 0
+        while at < len(rows):
+            source = bisect.bisect_right(starts, first := int(rows[at])) - 1
+            ahead = rows[at : at + starts[source + 1] - first]
+            count = int((ahead == torch.arange(first, first + len(ahead))).cumprod(0).sum())
+            whole = count == starts[source + 1] - starts[source]
+            parts.append(tensors[source] if whole else _rows(tensors[source], first - starts[source], count))
+            at += count
+        converted[key] = _joined(parts)
+    return converted
+
+
+def _has_own_rows(weight: Any) -> bool:
+    return is_packed(weight) and len(weight._qdata) == weight.shape[0]
+
+
+def _rows(weight: Any, first: int, count: int) -> Tensor:
+    if _has_own_rows(weight):
+        return _on_rows(weight, weight._qdata[first : first + count])
+    return (expand(weight, torch.float32) if is_packed(weight) else weight)[first : first + count]
+
+
+def _on_rows(weight: Any, rows: Tensor) -> Any:
+    return repack(weight, rows, orig_shape=(len(rows), *weight.shape[1:]))
+
+
+def _joined(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    if not any(map(is_packed, parts)):
+        return torch.cat(parts)
+    if all(map(_has_own_rows, parts)) and len({part._params.type_name for part in parts}) == 1:
+        return _on_rows(parts[0], torch.cat([part._qdata for part in parts]))
+    # Rows of different types must be decoded. `Fitting` does that, once the model's dtype is known.
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    stand_in: Any = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    stand_in.sear_parts = parts
+    return stand_in

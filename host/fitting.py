@@ -1,0 +1,166 @@
+"""Holds a file's tensors against what the host's own model declares, at the moment they go into it.
+
+By then the host has detected the family and renamed the tensors, so nothing here knows any family.
+"""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..gguf import BLOCK_TYPES, ModelFileError
+from ..gguf.mapped import size_text
+from . import loading, shapes
+from .convolution import PackedConv2d
+from .ops import Operations, PackedLayer
+from .packed import expand, is_packed
+
+# Real models have about two modules for each tensor. A damaged `config` can ask for millions.
+_MODULES_PER_TENSOR, _SPARE_MODULES = 16, 10_000
+log = logging.getLogger("sear")
+
+
+class Fitting(contextlib.ExitStack):
+    """Inside its `with`, a watched model takes any shape that `shapes.holds`, and refuses all others.
+
+    Afterwards `missing` lists the parameters that it did not get. A buffer that a file leaves out is one that the
+    host computes: it builds the others only if they are there. `lost` lists those for whose lack it built less than
+    the file holds.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path = path
+        self.missing: list[str] = []
+        self.lost: list[str] = []
+        self._names: list[str] = []
+        self.absent: dict[str, ModelFileError] = {}  # parts to do without, and what to say if they are called
+        self._decoded: list[Tensor] = []
+
+    def watch(self, model: Module) -> None:
+        self.enter_context(model.register_load_state_dict_pre_hook(self._fit))
+        self.enter_context(model.register_load_state_dict_post_hook(self._take_stock))
+
+    def watch_for(self, name: str, tensors: int) -> None:
+        """Watch the module that is about to be built under this name. The host builds and fills it in one call."""
+        thread, allowed = threading.get_ident(), _SPARE_MODULES + _MODULES_PER_TENSOR * tensors
+
+        def registered(parent: Module, attribute: str, module: Module | None) -> None:
+            nonlocal allowed
+            if threading.get_ident() != thread:
+                return
+            if (allowed := allowed - 1) < 0:
+                self._misfit("it has far too few tensors for the layers that it asks for")
+            if attribute == name and module is not None:
+                self.watch(module)
+
+        self.enter_context(torch.nn.modules.module.register_module_module_registration_hook(registered))
+
+    def _misfit(self, detail: str) -> NoReturn:
+        raise ModelFileError(self.path, f"{loading.MISFIT} ({detail})", loading.OTHER_CONVERSION)
+
+    def _fit(self, model: Module, weights: dict[str, Any], *_: Any) -> None:
+        for name, error in self.absent.items():
+            setattr(model, name, _Absent(error))
+        self._names = list(weights)
+        for key, module, name, shape, dtype in _declared(model):
+            if key not in weights:
+                if name not in module._buffers and name not in module._parameters:
+                    self.missing.append(key)  # the host's quantised layers report none
+            elif not (name == "weight" and key.removesuffix(name) + "comfy_quant" in weights):
+                weights[key] = self._suited(self._shaped(key, weights[key], shape), module, name, dtype)
+        if self._decoded:
+            message = "Sear: %d quantised tensors of %s cannot stay packed, and take %s decoded."
+            size = size_text(sum(tensor.nbytes for tensor in self._decoded))
+            log.info(message, len(self._decoded), os.path.basename(self.path), size)
+            self._decoded.clear()
+
+    def _shaped(self, key: str, value: Any, shape: shapes.Shape) -> Any:
+        stored = tuple(value.shape)
+        if stored == shape:
+            return value
+        if 0 in shape and value.numel() <= 1:  # a marker, which some converters give a value so as to store it
+            return value.new_empty(shape)
+        if not shapes.holds(stored, shape):
+            self._misfit(f"'{key}' has shape {list(stored)} instead of {list(shape)}")
+        if not is_packed(value):
+            return value.reshape(shape)
+        kind = BLOCK_TYPES[value._params.type_name]
+        return loading.pack_as(value._qdata, kind, shape, value.dtype, value._params.settings)
+
+    def _suited(self, value: Any, module: Module, name: str, dtype: torch.dtype) -> Any:
+        """Packed where the module can compute with that, and otherwise decoded straight to the module's dtype."""
+        dtype = dtype if dtype.itemsize > 1 else torch.bfloat16
+        if parts := getattr(value, "sear_parts", None):
+            self._decoded.append(torch.cat([expand(p, dtype) if is_packed(p) else p.to(dtype) for p in parts]))
+            return self._decoded[-1]
+        if not is_packed(value):
+            return value
+        kind = BLOCK_TYPES[value._params.type_name]
+        if name == "weight":
+            if type(module) is Operations.Conv2d:
+                PackedConv2d.take_over(module)
+            whole = isinstance(module, (Operations.Linear, PackedConv2d))
+            if whole or (isinstance(module, PackedLayer) and loading.in_rows(value.shape, kind)):
+                return value
+        dense = expand(value, dtype)
+        if kind.plain_dtype is None:
+            self._decoded.append(dense)
+        return dense
+
+    def _take_stock(self, model: Module, keys: Any) -> None:
+        buffers = {key for key, _ in model.named_buffers(remove_duplicate=False)}
+        self.missing = [key for key in dict.fromkeys([*self.missing, *keys.missing_keys]) if key not in buffers]
+        unused = set(keys.unexpected_keys)
+        self.lost = [
+            *(weight for bias, weight in lone_biases(self._names).items() if bias in unused),
+            *_skipped_blocks(model, unused),
+        ]
+
+
+class _Absent(Module):
+    def __init__(self, error: ModelFileError) -> None:
+        super().__init__()
+        self.fault = error.path, error.cause, error.remedy
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ModelFileError(*self.fault)
+
+
+def _declared(model: Module) -> Iterator[tuple[str, Module, str, shapes.Shape, torch.dtype]]:
+    for path, module in list(model.named_modules(remove_duplicate=False)):
+        own: dict[str, tuple[Sequence[int], torch.dtype]]
+        if isinstance(module, PackedLayer):
+            own = {name: (shape, module.declared_dtype) for name, shape in module.declared_shapes.items()}
+        else:
+            tensors = {**module._parameters, **module._buffers}
+            own = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
+            if hasattr(module, "comfy_cast_weights") and hasattr(module, "in_features") and "weight" not in own:
+                # The host's lazy and quantised layers have no weight yet.
+                own["weight"] = ((vars(module)["out_features"], vars(module)["in_features"]), torch.float32)
+        for name, (shape, dtype) in own.items():
+            if name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}" if path else name, module, name, tuple(shape), dtype
+
+
+def lone_biases(names: Iterable[str]) -> dict[str, str]:
+    """Biases with nothing beside them, and the weight that each implies. The host builds no layer without that."""
+    names = list(names)
+    owners = {name.rpartition(".")[0] for name in names if not name.endswith(".bias")}
+    biases = (name for name in names if name.endswith(".bias") and name.removesuffix(".bias") not in owners)
+    return {bias: bias.removesuffix("bias") + "weight" for bias in biases}
+
+
+def _skipped_blocks(model: Module, unused: set[str]) -> Iterator[str]:
+    """The host counts blocks up to the first that is absent, and would run without those after it."""
+    for path, module in model.named_modules():
+        if isinstance(module, torch.nn.ModuleList):
+            gap, after = f"{path}.{len(module)}.", f"{path}.{len(module) + 1}."
+            if not any(key.startswith(gap) for key in unused):
+                yield from sorted(gap + key.removeprefix(after) for key in unused if key.startswith(after))
