@@ -9,9 +9,15 @@ from .errors import DOWNLOAD_AGAIN, ModelFileError
 from .mapped import MappedFile
 
 # Totals for a model, over all its shards, so that they bound time and memory. The largest real header, Gemma 4's,
-# has 15 MiB and 1.3 million array items, and the largest models have a few thousand tensors.
+# has 15 MiB, 0.8 million strings and 0.5 million numbers, and the largest models have a few thousand tensors.
 MAX_HEADER_BYTES = 64 << 20
-LIMITS = {"tensors": 1 << 15, "metadata keys": 1 << 15, "array items": 1 << 22, "nested arrays": 1 << 14}
+LIMITS = {
+    "tensors": 1 << 14,
+    "metadata keys": 1 << 14,
+    "strings": 1 << 21,
+    "numbers": 1 << 22,
+    "nested arrays": 1 << 12,
+}
 MAX_NESTING = 8
 MAX_NAME_BYTES = 512
 
@@ -96,7 +102,7 @@ class Cursor:
         if depth >= MAX_NESTING:
             raise self.damaged(f"arrays nest more than {MAX_NESTING} deep")
         kind = self.scalar("I")
-        count = self.count("nested arrays" if kind == ARRAY else "array items", 1)
+        count = self.count({STRING: "strings", ARRAY: "nested arrays"}.get(kind, "numbers"), 1)
         array = LazyArray(self.file, self.at, kind, count)
         if kind in SCALAR_CODES:
             self.advance(count * _SCALARS[SCALAR_CODES[kind]].size)

@@ -1,5 +1,6 @@
 """What a file holds and which node takes it, from its tensors' names. Converters borrow labels, so none is read."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -51,15 +52,15 @@ CONTROLNET = Kind(
 )
 
 _TABLES = (
-    (CONTROLNET, signatures.CONTROLNET_PREFIXES, signatures.CONTROLNET),
-    (DIFFUSION_MODEL, signatures.DIFFUSION_PREFIXES, signatures.DIFFUSION),
-    (VAE, signatures.VAE_PREFIXES, signatures.VAE),
-    (TEXT_ENCODER, ("",), signatures.TEXT_ENCODER),
-    (LANGUAGE_MODEL, ("",), signatures.LANGUAGE_MODEL),
-    (VISION_SIDECAR, ("",), signatures.VISION_SIDECAR),
+    (CONTROLNET, signatures.CONTROLNET_PREFIX, signatures.CONTROLNET),
+    (DIFFUSION_MODEL, signatures.DIFFUSION_PREFIX, signatures.DIFFUSION),
+    (VAE, signatures.VAE_PREFIX, signatures.VAE),
+    (TEXT_ENCODER, signatures.TEXT_ENCODER_PREFIX, signatures.TEXT_ENCODER),
+    (LANGUAGE_MODEL, "", signatures.LANGUAGE_MODEL),
+    (VISION_SIDECAR, "", signatures.VISION_SIDECAR),
 )
 # Names of the second kind that belong to a model of the first.
-_PART_OF = ((CONTROLNET, DIFFUSION_MODEL), (DIFFUSION_MODEL, TEXT_ENCODER), (TEXT_ENCODER, LANGUAGE_MODEL))
+_PART_OF = ((CONTROLNET, DIFFUSION_MODEL), (TEXT_ENCODER, LANGUAGE_MODEL))
 
 
 def identify(names: Iterable[str]) -> dict[Kind, str]:
@@ -67,9 +68,10 @@ def identify(names: Iterable[str]) -> dict[Kind, str]:
     present, found = set(names), {}
     if adapter := _adapter(present):
         return {LORA: adapter}
-    for kind, prefixes, rows in _TABLES:
+    for kind, prefix, rows in _TABLES:
+        known = present | {match.string[match.end() :] for match in map(re.compile(prefix).match, present) if match}
         for family, *needed in rows:
-            if any(all(prefix + name in present for name in needed) for prefix in prefixes):
+            if known.issuperset(needed):
                 found[kind] = family
                 break
     parts = {part for whole, part in _PART_OF if whole in found}

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import DOWNLOAD_AGAIN, ModelFileError
-from .header import LIMITS, Cursor
+from .header import Cursor
 from .mapped import MappedFile
 from .table import MAX_DIMS
 
 SUFFIXES = (".safetensors", ".sft")
-_MAX_VALUES = 1 << 20  # bounds the time that parsing takes; a tensor has about 10
+# They bound the time that parsing takes. A quantised file has up to four tensors for each weight.
+MAX_HEADER_BYTES, MAX_TENSORS, MAX_VALUES = 32 << 20, 1 << 15, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class SafetensorsFile:
         self.metadata: dict[str, Any] = header.pop("__metadata__", None) or {}
         if not isinstance(self.metadata, dict):
             raise self._cursor.damaged("__metadata__ is no object")
-        if len(header) > LIMITS["tensors"]:
-            raise self._cursor.damaged(f"it claims {len(header)} tensors, past the limit of {LIMITS['tensors']}")
+        if len(header) > MAX_TENSORS:
+            raise self._cursor.damaged(f"it claims {len(header)} tensors, past the limit of {MAX_TENSORS}")
         self.tensors = {name: self._tensor(name, entry) for name, entry in header.items()}
         self._file.check_spans(self.tensors.values())
 
@@ -50,12 +51,11 @@ class SafetensorsFile:
             file.refuse_other_content()
             cursor.require(9)
             raise ModelFileError(self.path, "is not a safetensors file", DOWNLOAD_AGAIN)
-        start = cursor.advance(cursor.scalar("Q"))
-        text = file.data[start : cursor.at]
-        if sum(map(text.count, b",[{")) > _MAX_VALUES:
-            raise cursor.damaged(f"it has more than {_MAX_VALUES} values")
+        text = cursor.string(MAX_HEADER_BYTES)
+        if sum(map(text.count, ",[{")) > MAX_VALUES:
+            raise cursor.damaged(f"it has more than {MAX_VALUES} values")
         try:
-            header: dict[str, Any] = json.loads(text.decode())
+            header: dict[str, Any] = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise cursor.damaged("it is not JSON") from error
         return header

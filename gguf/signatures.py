@@ -1,12 +1,13 @@
 """The tensor names by which each family of models is known.
 
 Within a kind, the first family whose names are all in the file is taken, so a variant stands before its base.
+A name may also follow the kind's prefix, as it does in a checkpoint.
 This only describes files. Whether one loads is for ComfyUI's own detection to say, which also reads shapes.
 """
 
 Signatures = tuple[tuple[str, ...], ...]  # rows of (family, tensor name, ...)
 
-DIFFUSION_PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.model.", "net.", "model.")
+DIFFUSION_PREFIX = r"(model\.diffusion_model|diffusion_model|model\.model|model|net)\."
 _FLUX = "double_blocks.0.img_attn.proj.weight"
 _ADALN_SINGLE = "adaln_single.emb.timestep_embedder.linear_1.bias"
 _LUMINA = "cap_embedder.1.weight"
@@ -66,14 +67,14 @@ DIFFUSION: Signatures = (
 )
 
 # They repeat the first blocks of the model that they steer, and would pass for it.
-CONTROLNET_PREFIXES = ("", "control_model.")
+CONTROLNET_PREFIX = r"control_model\."
 CONTROLNET: Signatures = (
     ("SD or SDXL", "zero_convs.0.0.weight"),
     ("SD or SDXL", "controlnet_down_blocks.0.weight"),
     ("Flux, SD3 or Qwen-Image", "controlnet_blocks.0.weight"),
 )
 
-VAE_PREFIXES = ("", "first_stage_model.", "vae.")
+VAE_PREFIX = r"(first_stage_model|vae)\."
 VAE: Signatures = (
     ("MiniMax H3", "decoder.transformer_blocks.0.scale1"),
     ("MiniMax H3 audio", "pre_block.attn.zero_k_bias"),
@@ -103,6 +104,7 @@ VAE: Signatures = (
     ("LTX audio", "vocoder.vocoder.resblocks.0.convs1.0.weight"),
 )
 
+TEXT_ENCODER_PREFIX = r"(text_encoders\.\w+|cond_stage_model)\.transformer\."
 _T5 = "encoder.block.0.layer.0.SelfAttention.k.weight"
 _GEMMA, _Q_NORM = "model.layers.0.post_feedforward_layernorm.weight", "model.layers.0.self_attn.q_norm.weight"
 TEXT_ENCODER: Signatures = (
@@ -126,6 +128,9 @@ TEXT_ENCODER: Signatures = (
     ("Qwen3", _Q_NORM),
     ("Qwen2 or Qwen2.5-VL", "model.layers.0.self_attn.k_proj.bias"),
     ("Llama or Mistral", "model.layers.0.post_attention_layernorm.weight"),
+    ("LTX 2 projection", "text_embedding_projection.weight"),
+    ("LTX 2 projection", "text_embedding_projection.aggregate_embed.weight"),
+    ("LTX 2 projection", "text_embedding_projection.video_aggregate_embed.weight"),
 )
 
 # Decoders with llama.cpp's names. "" is a family that the names do not tell.
@@ -146,8 +151,8 @@ VISION_SIDECAR: Signatures = (
     ("Qwen2.5-VL", "v.patch_embd.weight.1", "v.blk.0.ffn_gate.weight"),
     ("Qwen3-VL or Qwen3.5", "v.patch_embd.weight.1", "v.blk.0.attn_qkv.weight"),
     ("Gemma 3", "mm.soft_emb_norm.weight"),
+    ("Gemma 4", "mm.input_projection.weight"),
     ("", "v.patch_embd.weight"),
-    ("", "mm.input_projection.weight"),
 )
 
 # An adapter's names follow the model that it changes, so these are parts of names, each name ending in a newline.

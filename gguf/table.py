@@ -102,8 +102,8 @@ class Shard:
         alignment = self.metadata.get(key, metadata.get(key, _ALIGNMENT))
         if type(alignment) is not int or alignment < 4 or alignment & (alignment - 1):
             raise self._cursor.damaged(f"{key} is not a power of two, 4 or more")
-        if key not in self.metadata and alignment != _ALIGNMENT:
-            # Later shards state none. gguf-py keeps the first's and llama.cpp goes back to 32: the length tells.
+        if "split.count" in self.metadata and alignment != _ALIGNMENT:
+            # gguf-py's shards keep the stated alignment. llama-gguf-split copies the key but pads to 32.
             end = max((at + kind.nbytes(math.prod(shape)) for _, kind, shape, at in self._entries), default=0)
             if _rounded_up(self._cursor.at, _ALIGNMENT) + _rounded_up(end, _ALIGNMENT) == len(self.file.data):
                 return _ALIGNMENT

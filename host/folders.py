@@ -63,13 +63,18 @@ def path(folder: str, name: str) -> str:
     return str(folder_paths.get_full_path_or_raise(_key(folder), name))
 
 
-def stamp(folder: str, name: str | None) -> list[tuple[int, int]] | None:
+def stamp(folder: str, name: str | None) -> list[tuple[int, int] | None]:
     """Changes when any shard does. A loaded model maps its files, so it must not outlive their contents."""
+    chosen = folder_paths.get_full_path(_key(folder), name) if name else None
+    return [_file_stamp(shard) for shard in shards.paths(chosen)] if chosen else []
+
+
+def _file_stamp(file: str) -> tuple[int, int] | None:
     try:
-        statuses = [os.stat(shard) for shard in shards.paths(path(folder, name))] if name else []
+        status = os.stat(file)
     except OSError:
         return None
-    return [(status.st_size, status.st_mtime_ns) for status in statuses]
+    return status.st_size, status.st_mtime_ns
 
 
 def qualified_names() -> list[str]:

@@ -52,14 +52,17 @@ class SearLoadTextEncoder(io.ComfyNode):
             node_id="SearLoadTextEncoder",
             display_name="Sear Load Text Encoder",
             category=CATEGORY,
-            description="Loads a GGUF T5, Llama 3 or Qwen text encoder, alone or with safetensors ones such as CLIP-L.",
+            description="Loads GGUF text encoders, alone or in any mix with safetensors ones.",
             inputs=[
                 io.Combo.Input("clip_name1", options=files, tooltip="A file in models/text_encoders."),
                 io.Combo.Input(
                     "type", options=text_encoder.types(), tooltip="The diffusion model that the text is for."
                 ),
                 *(optional_file(f"clip_name{i}", "A further encoder, if the type uses several.") for i in (2, 3, 4)),
-                optional_file("mmproj", "A vision sidecar. Leave it at none: images are not supported."),
+                optional_file(
+                    "mmproj",
+                    "The vision sidecar, for images. At none, Sear takes one that fits from the encoder's folder.",
+                ),
                 io.Combo.Input(
                     "device", options=["default", "cpu"], default="default", optional=True, tooltip="Where it runs."
                 ),

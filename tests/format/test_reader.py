@@ -1,7 +1,9 @@
+import os
 import random
 import struct
 import tracemalloc
 
+import gguf
 import numpy as np
 import pytest
 import safetensors.torch
@@ -9,7 +11,11 @@ import torch
 
 from comfy_sear.bench.weights import random_packed
 from comfy_sear.gguf import BLOCK_TYPES, GGUFFile, ModelFileError, dequantize
-from support import GGUF_PY_TYPES, awkward_blocks, oracle_weights, write_file
+from comfy_sear.gguf.header import LIMITS, MAX_HEADER_BYTES, LazyArray
+from support import GGUF_PY_TYPES, ROOT, awkward_blocks, oracle_weights, write_file
+from support.headers import entry, header, text
+
+VOCABULARIES = ROOT / ".dev/llama.cpp/models"
 
 
 def metadata(writer):
@@ -37,23 +43,11 @@ def refusal(path, content):
     return str(caught.value)
 
 
-def text(value):
-    return struct.pack("<Q", len(value)) + value
-
-
-def header(tensors=0, keys=0):
-    return b"GGUF" + struct.pack("<IQQ", 3, tensors, keys)
-
-
-def entry(name=b"t", dims=(32,), type_id=0, offset=0):
-    return text(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, type_id, offset)
-
-
-@pytest.mark.parametrize("alignment", [8, 32, 4096])
+@pytest.mark.parametrize("alignment", [8, 32, 64, 4096])
 def test_reads_what_gguf_py_wrote(tmp_path, alignment):
     tensors = {name: (random_packed("w", (3, 256), name), name) for name in GGUF_PY_TYPES}
     tensors["five.dims"] = np.arange(48, dtype=np.float32).reshape(2, 3, 1, 2, 4)
-    path = write_file(tmp_path / "mödel 模型.gguf", tensors, configure=lambda w: w.add_custom_alignment(alignment))
+    path = write_file(tmp_path / "mödel 模型.GGUF", tensors, configure=lambda w: w.add_custom_alignment(alignment))
     file, expected = GGUFFile(path), oracle_weights(path)
     assert list(file.tensors) == list(expected)
     for name, info in file.tensors.items():
@@ -68,6 +62,32 @@ def test_metadata(sound):
         [1, -2, 3],
         [[1, 2], [3]],
     ]
+
+
+@pytest.mark.skipif(not VOCABULARIES.exists(), reason="needs llama.cpp's vocabulary files")
+def test_a_real_header_equals_gguf_pys():
+    path = VOCABULARIES / "ggml-vocab-bert-bge.gguf"
+    expected = {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items() if key[:5] != "GGUF."}
+    found = {
+        key: value.read() if isinstance(value, LazyArray) else value for key, value in GGUFFile(path).metadata.items()
+    }
+    assert found == expected and len(found["tokenizer.ggml.tokens"]) == 30522
+
+
+@pytest.mark.skipif(not VOCABULARIES.exists(), reason="needs llama.cpp's vocabulary files")
+def test_the_limits_are_well_above_the_largest_real_header():
+    file = GGUFFile(VOCABULARIES / "ggml-vocab-gemma-4.gguf")
+    strings = sum(file.metadata[f"tokenizer.ggml.{key}"].count for key in ("tokens", "merges"))
+    assert 2.5 * strings < LIMITS["strings"] and 4 * file.nbytes < MAX_HEADER_BYTES
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "int64", "float64"])
+def test_tensors_that_are_not_weights_can_be_read(tmp_path, dtype):
+    values = np.arange(-3, 3, dtype=dtype).reshape(2, 3)
+    file = GGUFFile(write_file(tmp_path / "ids.gguf", {"ids": values}))
+    info = file.tensors["ids"]
+    assert file.raw("ids").view(info.type.plain_dtype).view(info.shape).numpy().tobytes() == values.tobytes()
+    assert dequantize(file.raw("ids"), info.type.name, info.shape, torch.float32).tolist() == values.tolist()
 
 
 def test_opening_decodes_no_array_and_copies_no_weights(tmp_path):
@@ -108,7 +128,9 @@ def test_a_download_cut_anywhere_is_called_incomplete(sound, tmp_path):
 FAULTS = {
     "is empty": b"",
     "is a web page": b"\n<!DOCTYPE html><html>",
-    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    "Git LFS pointer to a 12.7 GB file": b"version https://git-lfs.github.com/spec/v1\nsize 12708281504\n",
+    "holds a message, not the model (Entry not found)": b"Entry not found\n",
+    "starts with zeros": bytes(4096),
     "is a safetensors file": safetensors.torch.save({"a": torch.ones(1)}),
     "is not a GGUF file": bytes(range(200, 250)),
     "zip archive": b"PK\x03\x04" + bytes(60),
@@ -117,7 +139,13 @@ FAULTS = {
     f"claims {2**60} tensors": header(tensors=2**60),
     f"claims {2**60} metadata keys": header(keys=2**60),
     f"claims {2**60} bytes": header(keys=1) + struct.pack("<Q", 2**60) + bytes(40),
-    f"claims {2**40} array items": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 0, 2**40),
+    f"claims {2**40} numbers": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 0, 2**40),
+    f"claims {2**40} strings": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 8, 2**40),
+    f"claims {2**40} nested arrays": header(keys=1) + text(b"k") + struct.pack("<IIQ", 9, 9, 2**40),
+    f"past the limit of {MAX_HEADER_BYTES}": header(keys=1) + text(b"k") + struct.pack("<IIQQ", 9, 8, 1, 2**63),
+    "claims 513 bytes": header(1) + entry(b"n" * 513),
+    "key 'k' appears twice": header(keys=2) + (text(b"k") + struct.pack("<II", 4, 0)) * 2,
+    "key '\\x1b[2J\\n\\udcff' appears": header(keys=2) + (text(b"\x1b[2J\n\xff") + struct.pack("<II", 4, 0)) * 2,
     "nest more than": header(keys=1) + text(b"k") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 50,
     "unknown value type 77": header(keys=1) + text(b"k") + struct.pack("<I", 77) + bytes(8),
     "general.alignment": header(keys=1) + text(b"general.alignment") + struct.pack("<II", 4, 0),
@@ -136,6 +164,64 @@ FAULTS = {
 @pytest.mark.parametrize("cause", FAULTS)
 def test_a_faulty_file_is_named_with_its_cause(tmp_path, cause):
     assert cause in refusal(tmp_path / "bad.gguf", FAULTS[cause])
+
+
+def test_gguf_pys_big_endian_file_is_refused(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "written.gguf", "test", endianess=gguf.GGUFEndian.BIG)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert "little-endian one" in refusal(tmp_path / "big.gguf", (tmp_path / "written.gguf").read_bytes())
+
+
+def test_limits_hold_for_the_sum_of_all_arrays(tmp_path):
+    def arrays(count):
+        size = LIMITS["numbers"] // 2
+        keys = (text(b"k%d" % i) + struct.pack("<IIQ", 9, 0, size) + bytes(size) for i in range(count))
+        return header(keys=count) + b"".join(keys)
+
+    (tmp_path / "full.gguf").write_bytes(arrays(2))
+    assert len(GGUFFile(tmp_path / "full.gguf").metadata) == 2
+    assert f"past the limit of {LIMITS['numbers']}" in refusal(tmp_path / "over.gguf", arrays(3))
+
+
+@pytest.mark.parametrize(
+    "start, end, cause", [(0, 0, None), (0.5, 1, "has a blank end"), (0.3, 0.6, "is blank around the tensor")]
+)
+def test_a_preallocated_download_gets_a_warning(tmp_path, start, end, cause):
+    tensors = {}
+    for block in range(40):
+        tensors[f"{block}.weight"] = (random_packed("w", (8, 256), "Q4_K"), "Q4_K")
+        tensors[f"{block}.bias"] = np.zeros(8, np.float32)  # as some trained ones are
+    path = write_file(tmp_path / "blank.gguf", tensors)
+    content = bytearray(path.read_bytes())
+    start, end = int(start * len(content)), int(end * len(content))
+    content[start:end] = bytes(end - start)
+    path.write_bytes(content)
+    warnings = GGUFFile(path).warnings()
+    assert [warning.startswith(f"'blank.gguf' {cause}") for warning in warnings] == ([True] if cause else [])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file shrink")
+def test_a_file_that_shrinks_once_open_is_never_read(sound):
+    file = GGUFFile(sound)
+    os.truncate(sound, 0)
+    for use in (file.check_unchanged, file.warnings, lambda: file.raw("v"), file.metadata["words"].read):
+        with pytest.raises(ModelFileError, match=r"^'model\.gguf' has changed on disk.* load the model again"):
+            use()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file be replaced")
+def test_a_file_that_is_replaced_by_renaming_stays_whole(sound, tmp_path):
+    file = GGUFFile(sound)
+    (tmp_path / "part").write_bytes(b"another")
+    os.replace(tmp_path / "part", sound)
+    assert file.raw("v").view(torch.float32).tolist() == [1] * 8
+
+
+def test_a_dropped_file_is_closed(sound):
+    handle = GGUFFile(sound).handle_of("v")
+    assert handle.closed
 
 
 def type_42(sizes, cut=0):
@@ -158,9 +244,11 @@ def test_q2_0_is_refused_rather_than_guessed(tmp_path, sizes):
     assert "two layouts" in refusal(tmp_path / "q.gguf", type_42(sizes))
 
 
-def test_a_missing_file(tmp_path):
+@pytest.mark.parametrize("make", [len, os.mkdir, getattr(os, "mkfifo", len)], ids=["absent", "folder", "pipe"])
+def test_what_is_no_file_is_refused(tmp_path, make):
+    make(str(tmp_path / "model.gguf"))
     with pytest.raises(ModelFileError, match="cannot be read"):
-        GGUFFile(tmp_path / "absent.gguf")
+        GGUFFile(tmp_path / "model.gguf")
 
 
 def test_a_damaged_byte_gives_our_error_or_a_readable_file(sound, tmp_path):

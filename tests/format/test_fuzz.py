@@ -1,0 +1,133 @@
+"""Whatever a file holds, it parses or raises ModelFileError, and the inspector gives a printable report."""
+
+import contextlib
+import itertools
+import json
+import struct
+import tempfile
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, configuration, given, settings
+from hypothesis import strategies as st
+
+from comfy_sear.gguf import GGUFFile, ModelFileError, dequantize
+from comfy_sear.gguf.blocks import STORED_TYPES
+from comfy_sear.gguf.header import SCALAR_CODES, LazyArray
+from comfy_sear.gguf.inspection import inspect
+from support.headers import entry, header, text
+
+SCRATCH = tempfile.TemporaryDirectory(prefix="sear-fuzz-", ignore_cleanup_errors=True)
+configuration.set_hypothesis_home_dir(SCRATCH.name)
+SERIAL = itertools.count()
+
+
+def seeded(examples):
+    checks = list(HealthCheck)  # those on speed would fail on a busy machine
+    return settings(max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=checks)
+
+
+def strings_in(value):
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
+def outcome(content, suffix=".gguf"):
+    """Reads all that there is to read."""
+    path = Path(SCRATCH.name, f"{next(SERIAL)}{suffix}")
+    path.write_bytes(content)
+    report = inspect(str(path))
+    json.dumps(report, allow_nan=False, ensure_ascii=False).encode()
+    assert all(c.isprintable() or unicodedata.category(c) == "Zs" for c in set("".join(strings_in(report))))
+    if suffix == ".gguf":
+        with contextlib.nullcontext() if report["format"] else pytest.raises(ModelFileError):
+            file = GGUFFile(path)
+            for value in file.metadata.values():
+                assert not isinstance(value, LazyArray) or len(value.read()) == value.count
+            for name, info in file.tensors.items():
+                assert dequantize(file.raw(name), info.type.name, info.shape, torch.float32).shape == info.shape
+    return "refused" if not report["format"] else "faulty" if report["fault"] else "sound"
+
+
+EDGES = [0, 1, 2, 3, 4, 8, 9, 31, 32, 64, 255, 256, 2**15, 2**31, 2**32 - 1, 2**40, 2**63, 2**64 - 1]
+edges = st.sampled_from(EDGES)
+small = st.sampled_from([0, 1, 2, 3, 4, 8, 32, 256])
+KEYS = ["general.alignment", "general.architecture", "split.count", "split.no", "split.tensors.count"]
+KEYS += ["comfy.gguf.orig_shape.t", "prism.hadamard.version", "t5.block_count"]
+NAMES = ["t", "token_embd.weight", "enc.blk.0.attn_k.weight", "head.modulation", "x.lora_a", "v.patch_embd.weight"]
+
+
+def names(known):
+    return st.sampled_from(known).map(str.encode) | st.binary(max_size=4)
+
+
+@st.composite
+def values(draw, kind=None, depth=0):
+    """A value of any type; with its type's number unless that is given."""
+    own = kind if kind is not None else draw(st.sampled_from([*SCALAR_CODES, 8, 8, 9, 9, 9]))
+    if own == 8:
+        body = text(draw(names(["llama", "t5", "qwen35"])))
+    elif own == 9:
+        item, count = draw(st.sampled_from([*SCALAR_CODES, 8, 8, *[9, 9] * (depth < 3)])), draw(st.integers(0, 3))
+        body = struct.pack("<IQ", item, count) + b"".join(draw(values(item, depth + 1)) for _ in range(count))
+    else:
+        body = struct.pack("<Q", draw(small | edges))[: struct.calcsize(SCALAR_CODES[own])]
+    return body if kind is not None else struct.pack("<I", own) + body
+
+
+@st.composite
+def files(draw):
+    """Well formed, though the keys that the reader acts on may hold anything."""
+    keys = draw(st.dictionaries(names(KEYS), values(), max_size=3))
+    table, end = b"", 0
+    for name in (listed := draw(st.lists(names(NAMES), max_size=3, unique=True))):
+        kind = draw(st.sampled_from(list(STORED_TYPES.values())))
+        rows = draw(st.lists(st.integers(0, 3), max_size=4))
+        table += entry(name, (kind.block_size, *rows), kind.ggml_id, end)
+        end += -(-kind.block_bytes * torch.Size(rows).numel() // 32) * 32
+    start = header(len(listed), len(keys)) + b"".join(text(key) + value for key, value in keys.items()) + table
+    return start + b"\x01" * (-len(start) % 32 + end), len(start)
+
+
+@st.composite
+def damaged(draw, sources):
+    """`sources` gives a file and the length of its header."""
+    content, length = draw(sources)
+    for _ in range(draw(st.integers(0, 2))):
+        at = length - 1 - draw(st.integers(0, length - 1))
+        patch = draw(st.binary(min_size=1, max_size=2) | edges.map(lambda edge: struct.pack("<Q", edge)))
+        content = content[:at] + patch + content[at + draw(st.sampled_from([len(patch), len(patch), 0])) :]
+    return content[: draw(st.sampled_from([None, None, None, -1, length - 1, length // 2]))]
+
+
+def fuzz(examples, strategy, suffix=".gguf"):
+    seen = Counter()
+
+    @seeded(examples)
+    @given(strategy)
+    def run(content):
+        seen[outcome(content, suffix)] += 1
+
+    run()
+    return seen
+
+
+def test_generated_gguf_files():
+    seen = fuzz(400, damaged(files()))
+    assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 10, seen
+
+
+def test_generated_safetensors_files():
+    junk = st.recursive(st.none() | st.floats() | edges | st.just(-1) | st.text(max_size=3), st.lists, max_leaves=4)
+    sound = {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 8]}
+    tensor = st.dictionaries(st.sampled_from(list(sound)), junk, max_size=1).map(sound.__or__)
+    headers = st.dictionaries(st.sampled_from([*NAMES, "__metadata__", "\ud800"]), tensor | tensor | junk, max_size=2)
+    sources = headers.map(lambda value: text(json.dumps(value).encode())).map(lambda h: (h + b"\x01" * 8, len(h)))
+    seen = fuzz(200, damaged(sources), ".safetensors")
+    assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 3, seen
