@@ -35,3 +35,11 @@ def exact_float32():
 def float32_models(monkeypatch):
     """As the server's --fp32-unet."""
     monkeypatch.setattr(comfy.model_management.args, "fp32_unet", True)
+
+
+@pytest.fixture
+def bf16_models(monkeypatch, float32_models):
+    """Stored and computed in bf16, also on a CPU."""
+    monkeypatch.setattr(comfy.model_management.args, "fp32_unet", False)
+    monkeypatch.setattr(comfy.model_management.args, "bf16_unet", True)
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)

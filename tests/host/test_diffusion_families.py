@@ -121,9 +121,7 @@ def test_a_lost_part_of_a_joined_tensor_is_not_filled_from_stale_memory(lost, me
         load(weights.write_gguf(tmp_path / "model.gguf", shapes, "Q4_K"))
 
 
-def test_tensors_that_h3_computes_in_float32_stay_so_in_a_bf16_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(comfy.model_management.args, "fp32_unet", False)
-    monkeypatch.setattr(comfy.model_management.args, "bf16_unet", True)
+def test_tensors_that_h3_computes_in_float32_stay_so_in_a_bf16_model(tmp_path, bf16_models):
     family = FAMILIES["MiniMax H3"]
     path = write_careless(tmp_path / "model.gguf", family)
     own, expected = (dict(m.model.diffusion_model.named_parameters()) | dict(m.model.diffusion_model.named_buffers())

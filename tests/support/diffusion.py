@@ -121,7 +121,8 @@ FAMILIES = {
         "SD15", UNet, SD15, UNET_IMAGE, 768, narrowed=({"context_dim": 768, "use_linear_in_transformer": False}, {})
     ),
     "SDXL": Family(
-        "SDXL", UNet, SDXL, UNET_IMAGE, 2048, 1280, narrowed=({"context_dim": 2048, "use_linear_in_transformer": True}, {})
+        "SDXL", UNet, SDXL, UNET_IMAGE, 2048, 1280,
+        narrowed=({"context_dim": 2048, "use_linear_in_transformer": True}, {})
     ),
 }  # fmt: skip
 
