@@ -14,6 +14,7 @@ from .reader import GGUFFile
 from .safetensors_file import SafetensorsFile
 
 SCHEMA = 1
+_LONG_STACK = 8
 _IN_BLOCK = re.compile(r"(\D*\.)([0-9]{1,4})(\..*\.(?:weight|bias))")
 
 
@@ -86,7 +87,7 @@ def _types(file: GGUFFile | SafetensorsFile) -> list[dict[str, Any]]:
 
 
 def _odd_one_out(names: Iterable[str]) -> str | None:
-    """A tensor that only one block of a stack lacks. The first and last often differ by design."""
+    """A tensor that only one block of a stack lacks. The last often differs by design, as does a VAE's first level."""
     blocks: dict[str, set[int]] = defaultdict(set)
     holders: dict[tuple[str, str], set[int]] = defaultdict(set)
     for match in filter(None, map(_IN_BLOCK.fullmatch, names)):
@@ -95,7 +96,7 @@ def _odd_one_out(names: Iterable[str]) -> str | None:
     for (stack, rest), held in holders.items():
         if len(held) == len(blocks[stack]) - 1 >= 3:
             [lacking] = blocks[stack] - held
-            if min(held) < lacking < max(held):
+            if lacking < max(held) and (lacking > min(held) or len(held) >= _LONG_STACK):
                 return f"{stack}{lacking}{rest}"
     return None
 

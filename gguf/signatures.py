@@ -56,6 +56,7 @@ DIFFUSION: Signatures = (
     ("JoyImage", "double_blocks.0.attn.img_attn_qkv.weight", "condition_embedder.time_embedder.linear_1.weight"),
     ("Stable Video Diffusion", _UNET, "input_blocks.1.0.time_stack.in_layers.0.weight"),
     ("SDXL", _UNET, "label_emb.0.0.weight", "input_blocks.7.1.transformer_blocks.1.attn1.to_q.weight"),
+    ("SDXL or SD 2 unCLIP", _UNET, "label_emb.0.0.weight"),
     ("SD 1 or 2", _UNET),
     # With diffusers' names, which ComfyUI converts.
     ("AuraFlow", "joint_transformer_blocks.0.attn.add_k_proj.weight"),

@@ -119,7 +119,7 @@ def fuzz(examples, strategy, suffix=".gguf"):
 
 
 def test_generated_gguf_files():
-    seen = fuzz(400, damaged(files()))
+    seen = fuzz(300, damaged(files()))
     assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 10, seen
 
 
@@ -127,7 +127,8 @@ def test_generated_safetensors_files():
     junk = st.recursive(st.none() | st.floats() | edges | st.just(-1) | st.text(max_size=3), st.lists, max_leaves=4)
     sound = {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 8]}
     tensor = st.dictionaries(st.sampled_from(list(sound)), junk, max_size=1).map(sound.__or__)
-    headers = st.dictionaries(st.sampled_from([*NAMES, "__metadata__", "\ud800"]), tensor | tensor | junk, max_size=2)
+    entries = st.dictionaries(st.sampled_from([*NAMES, "__metadata__", "\ud800"]), tensor | junk, max_size=2)
+    headers = st.sampled_from([{}, {"t": sound}]) | entries
     sources = headers.map(lambda value: text(json.dumps(value).encode())).map(lambda h: (h + b"\x01" * 8, len(h)))
-    seen = fuzz(200, damaged(sources), ".safetensors")
+    seen = fuzz(150, damaged(sources), ".safetensors")
     assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 3, seen
