@@ -28,6 +28,7 @@ class PackedLayer(torch.nn.Module):
     bias_function: list[Callable[[Tensor], Tensor]]
     sear_patches: LayerPatches | None = None
     _pinned: Tensor | None = None
+    _ticket: Tensor | None = None  # while the weight is packed; with it, `packed_layer` calls `forward_packed`
 
     def _declare(self, shape: tuple[int, ...], bias: bool, dtype: torch.dtype | None) -> None:
         torch.nn.Module.__init__(self)
@@ -40,6 +41,15 @@ class PackedLayer(torch.nn.Module):
             self.declared_dtype = torch.bfloat16
         # torch's own list of the keys that a load missed anywhere in the model; see loading.refuse_missing_tensors.
         self.load_missed: list[str] = []
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight":
+            self._ticket = ticket_for(self) if is_packed(param) else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._ticket = None if self._ticket is None else ticket_for(self)  # a copy must not run the original
 
     def _stays_packed(self) -> bool:
         return True
@@ -198,7 +208,6 @@ class Operations(comfy.ops.manual_cast):
     class Linear(PackedLayer, comfy.ops.manual_cast.Linear):
         # Later hosts may cast the weight themselves and skip `forward`, which would lose the LoRA.
         comfy_force_forward = True
-        _ticket: Tensor | None = None  # while the weight is packed
 
         def __init__(
             self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
@@ -206,21 +215,14 @@ class Operations(comfy.ops.manual_cast):
             self._declare((out_features, in_features), bias, dtype)
             self.in_features, self.out_features = in_features, out_features
 
-        def register_parameter(self, name: str, param: Parameter | None) -> None:
-            super().register_parameter(name, param)
-            if name == "weight":
-                self._ticket = ticket_for(self) if is_packed(param) else None
-
-        def __setstate__(self, state: dict[str, Any]) -> None:
-            super().__setstate__(state)
-            self._ticket = None if self._ticket is None else ticket_for(self)  # a copy must not run the original
+        def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
+            return self.project(input)
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            if self._ticket is not None and torch.compiler.is_compiling():
-                y: Tensor = packed_layer(input, self._ticket, self.out_features)
-                return y
-            if not is_packed(self._parameters["weight"]):
+            if self._ticket is None:
                 return super().forward_comfy_cast_weights(input)
+            if torch.compiler.is_compiling():
+                return packed_layer(input, self._ticket, (*input.shape[:-1], self.out_features), input.dtype)
             return self.project(input)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
@@ -240,9 +242,14 @@ class Operations(comfy.ops.manual_cast):
             return bool(self.num_embeddings >= MIN_PACKED_TOKENS)
 
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-            if not is_packed(self.weight):
+            if self._ticket is None:
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             dtype = out_dtype or self.weight.dtype
+            if torch.compiler.is_compiling():
+                return packed_layer(input, self._ticket, (*input.shape, self.embedding_dim), dtype)
+            return self.forward_packed(input, dtype)
+
+        def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
             weight, bias, lease = self._fetch(input.device, dtype)
             try:
                 if not is_packed(weight) or self._needs_whole_weight():

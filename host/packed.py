@@ -99,6 +99,7 @@ def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
     if params.basis is None:
         dense: Tensor = decode.run(settings, raw, params.type_name, dtype)
         return dense
+    raw = params.basis.plain_rows(raw)
     dense, step = raw.new_empty((len(raw), width), dtype=dtype), max(CHUNK_WEIGHTS // width, 1)
     for start in range(0, len(raw), step):
         stored = decode.run(settings, raw[start : start + step], params.type_name, torch.float32)
@@ -113,12 +114,14 @@ def multiply(
     if weight._qdata.shape[0] != params.orig_shape[0]:  # blocks span rows, which no kernel reads
         whole = F.linear(x, expand(weight, x.dtype), bias)
         return whole if down is None or up is None else whole + F.linear(F.linear(x, down), up)
-    if params.basis is not None:
+    basis = params.basis
+    if basis is not None:
         # The map is orthogonal, so a LoRA made for plain weights gives the same product when both sides enter it.
-        x = params.basis.enter(params.settings, x)
-        down = None if down is None else params.basis.enter(params.settings, down)
+        x = basis.enter(params.settings, x)
+        down = None if down is None else basis.enter(params.settings, down)
+        bias, up = basis.stored_rows(bias), basis.stored_rows(up)
     y: Tensor = linear.run(params.settings, x, weight._qdata, params.type_name, bias, down, up)
-    return y
+    return y if basis is None else basis.plain_rows(y, -1)
 
 
 @register_layout_op(torch.ops.aten.linear.default, PackedLayout)
