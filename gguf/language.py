@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from .blocks import BLOCK_TYPES
 from .errors import ModelFileError
 from .header import LazyArray
 from .metadata import CONVERT_AGAIN, Keys
@@ -10,6 +11,8 @@ from .rope import DIVISORS, read_rope
 from .t5 import encoder_names
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen35")
+# Labels that only the text encoders take. For text, each is the architecture beside it.
+KIN = {"mistral3": "llama", "qwen2vl": "qwen2", "qwen3vl": "qwen3"}
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 # Far above real models: Llama 3.1 405B has 126 layers, and Qwen3.5 heads of 256.
 MAX_LAYERS = 1024
@@ -126,8 +129,14 @@ def _delta_shapes(delta: DeltaNet, width: int) -> dict[str, tuple[int, ...]]:
 
 def read_config(file: GGUFFile) -> DecoderConfig:
     """The file's model. Raises unless the decoder computes exactly that model, from all of its tensors."""
-    architecture = _architecture(file)
-    keys = Keys(file, f"{architecture}.")
+    config = stated_config(file, _architecture(file))
+    _check_tensors(file, tensor_shapes(config), draft_prefixes(Keys(file, f"{config.architecture}.")))
+    return config
+
+
+def stated_config(file: GGUFFile, label: str) -> DecoderConfig:
+    """The model that the keys under `label` describe, whichever tensors the file has."""
+    architecture, keys = KIN.get(label, label), Keys(file, f"{label}.")
     if keys.integer("expert_count", 0, least=0):
         raise ModelFileError(file.path, "is a mixture-of-experts model, which Sear does not support", _SUPPORTED)
     drafts = draft_prefixes(keys)
@@ -144,7 +153,7 @@ def read_config(file: GGUFFile) -> DecoderConfig:
     frequencies, rope_gain = read_rope(keys, head_size, context)
     recurrent = _recurrent(keys, blocks)[:layers] if architecture == "qwen35" else (False,) * layers
 
-    config = DecoderConfig(
+    return DecoderConfig(
         architecture=architecture,
         layers=layers,
         width=width,
@@ -162,8 +171,6 @@ def read_config(file: GGUFFile) -> DecoderConfig:
         delta=_delta_net(keys) if any(recurrent) else None,
         tied=HEAD not in file.tensors,
     )
-    _check_tensors(file, tensor_shapes(config), drafts)
-    return config
 
 
 def draft_prefixes(keys: Keys) -> tuple[str, ...]:
@@ -194,6 +201,8 @@ def _architecture(file: GGUFFile) -> str:
 
 def _refuse_other_maths(keys: Keys, head_size: int, context: int) -> None:
     changed = [key for key, neutral in _NEUTRAL.items() if keys.get(key, neutral[0]) not in neutral]
+    if keys.prefix == "mistral3.":  # its queries grow only past the original context, which no prompt reaches
+        changed = [key for key in changed if key != "attention.temperature_scale"]
     if 0 < keys.integer("attention.sliding_window", 0, least=0) < context:
         changed.append("attention.sliding_window")
     if keys.integer("attention.value_length", head_size) != head_size:
@@ -250,6 +259,8 @@ def _check_tensors(file: GGUFFile, required: dict[str, tuple[int, ...]], drafts:
         if (found := _shape(file, name)) != shape:
             cause = f"gives the tensor '{name}' shape {list(found)}, where its metadata calls for {list(shape)}"
             raise ModelFileError(file.path, cause, CONVERT_AGAIN)
+        if (kind := file.tensors[name].type.name) not in BLOCK_TYPES:
+            raise ModelFileError(file.path, f"stores the weight '{name}' as {kind}", CONVERT_AGAIN)
     for name in file.tensors:
         if name not in expected and name != DIVISORS and not name.startswith(drafts):
             raise ModelFileError(file.path, f"has the tensor '{name}', which Sear would have to ignore", _SUPPORTED)

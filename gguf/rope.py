@@ -29,8 +29,10 @@ def read_rope(keys: Keys, head_size: int, context: int) -> tuple[tuple[float, ..
     kind = scaling.text("type", "linear")
     if kind not in ("none", "linear", "yarn"):
         raise ModelFileError(keys.file.path, f"uses '{kind}' RoPE scaling, which Sear does not support", _UNSCALED)
+    # Ministral divides YaRN's gain by a second one. Other architectures give that key other meanings.
+    damping = scaling.number("yarn_log_multiplier", 0.0, least=0) if keys.prefix == "mistral3." else 0.0
     for key, neutral in _NEUTRAL.items():
-        if scaling.get(key, neutral[0]) not in neutral:
+        if scaling.get(key, neutral[0]) not in neutral and not (damping and key == "yarn_log_multiplier"):
             cause = f"uses RoPE scaling with {key} {scaling.shown(key)}, which Sear does not support"
             raise ModelFileError(keys.file.path, cause, _UNSCALED)
     factor_key = "rope.scaling.factor" if "factor" in scaling else "rope.scale_linear"
@@ -40,7 +42,8 @@ def read_rope(keys: Keys, head_size: int, context: int) -> tuple[tuple[float, ..
     slowed, gain = [1.0] * pairs, scaling.number("attn_factor", 1.0)
     if kind == "yarn":
         slowed = _yarn_ramp(scaling, pairs, base, context)
-        gain *= scaling.number("yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        growth = 0.1 * math.log(max(factor, 1))
+        gain *= scaling.number("yarn_attn_factor", (1 + growth) / (1 + damping * growth))
     frequencies = tuple(
         base ** (-pair / pairs) / divisor * (1 - slowed[pair] + slowed[pair] / factor)
         for pair, divisor in enumerate(_divisors(keys.file, pairs))

@@ -28,7 +28,9 @@ def _block_key(block: int | str, role: str) -> str:
 def encoder_names(stored: Sequence[str]) -> dict[str, str]:
     """Map stored names to transformers' (and ComfyUI's). Leaves out a decoder; empty if this is no T5."""
     if _block_key(0, "attn_k") in stored:
-        return {name: name for name in stored if name.startswith(("encoder.block.", "encoder.final_", "shared."))}
+        table = "shared.weight" if "shared.weight" in stored else "encoder.embed_tokens.weight"
+        names = {name: name for name in stored if name.startswith(("encoder.block.", "encoder.final_"))}
+        return names | ({table: "shared.weight"} if table in stored else {})
     if "enc.blk.0.attn_k.weight" not in stored:
         return {}
     gated = "enc.blk.0.ffn_gate.weight" in stored
@@ -57,7 +59,7 @@ def encoder_config(path: str, shapes: Mapping[str, Sequence[int]], metadata: Map
     stated = metadata.get(f"{metadata.get('general.architecture')}.block_count")
     layers = max(layers, stated) if isinstance(stated, int) else layers
     gated = _block_key(0, "ffn_gate") in shapes
-    bias_per_layer = _block_key(1, "attn_rel_b") in shapes
+    bias_per_layer = sum(key.endswith(".relative_attention_bias.weight") for key in shapes) > 1
     for block in range(layers):
         for role in _BLOCK_NAMES:
             if (role == "ffn_gate" and not gated) or (role == "attn_rel_b" and block and not bias_per_layer):

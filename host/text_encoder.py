@@ -1,27 +1,29 @@
-"""Loads text encoders: a GGUF T5 of any size or a GGUF language model, alone or beside safetensors encoders."""
+"""Loads text encoders from any mix of GGUF and safetensors files."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import comfy.sd
-import comfy.text_encoders.t5
 import comfy.utils
 import folder_paths
 import nodes
 import torch
 
 from ..dispatch import Settings
-from ..gguf import GGUFFile, ModelFileError, language, t5
+from ..gguf import BLOCK_TYPES, GGUFFile, ModelFileError, identity
+from ..gguf.encoder import bare_names, read_layout
+from ..gguf.vision import read_sidecar
 from . import folders, loading
-from .language_encoder import LanguageEncoder, is_language_model
+from .encoders import Assembly, LanguagePart, Part, T5Part
+from .encoders.part import markers
+from .encoders.t5 import t5_names
+from .encoders.tokenizers import mistral_mended
 from .ops import Operations
 
-# The names under which the host's encoders look for a config override.
-_T5_NAMES = ("t5xxl", "umt5xxl", "t5base", "umt5base", "pile_t5xl")
-# Types whose T5 is not the XXL one, and which the host tells by its size.
-_OWN_T5_TYPES = ("stable_audio", "ace", "hunyuan_image", "hunyuan_video_15")
-# The host knows T5-XXL by this tensor's height.
-_XXL_KEY, _XXL_HEIGHT = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight", 10240
+# Files that the host takes and does not detect: OpenCLIP, Hunyuan DiT's BERT, LTX 2's projection, and any CLIP.
+_LTX_PROJECTION = "text_embedding_projection."
+_UNDETECTED = ("transformer.resblocks.", "bert.encoder.", _LTX_PROJECTION, "text_model.encoder.layers.")
 
 
 def types() -> list[str]:
@@ -38,52 +40,45 @@ def load(
     disable_dynamic: bool = False,
 ) -> Any:
     settings.check()
-    if mmproj is not None:
-        raise ModelFileError(mmproj, "is set as mmproj, but Sear's text encoders read no images", "set mmproj to none")
     cpu = torch.device("cpu")
     options: dict[str, Any] = {"load_device": cpu, "offload_device": cpu} if on_cpu else {}
-    gguf_paths = [path for path in paths if folders.is_gguf(path)]
-    if not gguf_paths:
-        return comfy.sd.load_clip(list(paths), *_host_arguments(type_name), options, disable_dynamic=disable_dynamic)
-
-    state_dicts, t5_paths, languages = [], [], []
-    for path in paths:
-        if path not in gguf_paths:
-            state_dicts.append(_read_plain(path))
-        elif is_language_model(file := loading.open_model(path, rotated=True)):
-            languages.append(LanguageEncoder(file, type_name))
-            options |= languages[-1].options()
-            state_dicts.append(languages[-1].weights(settings))
-        else:
-            t5_paths.append(path)
-            state_dicts.append(_read_t5(file, type_name, settings, options))
-    clip = build(gguf_paths[0], state_dicts, type_name, options, disable_dynamic, languages)
-    if t5_paths and not any(isinstance(part, comfy.text_encoders.t5.T5) for part in clip.cond_stage_model.modules()):
-        cause = f"is a T5 encoder, which type {type_name} does not use with this set of files"
-        raise ModelFileError(t5_paths[0], cause, "choose the type that matches your diffusion model")
+    parts = [_open(path, type_name, settings) for path in paths]
+    ours = [part for part in parts if part is not None]
+    if mmproj is not None:
+        _give_sidecar(mmproj, ours)
+    if not ours:
+        with loading.building_from(paths[0]), mistral_mended():
+            clip = comfy.sd.load_clip(
+                list(paths), *_host_arguments(type_name), options, disable_dynamic=disable_dynamic
+            )
+    else:
+        with Assembly(type_name) as assembly:
+            shown = [
+                assembly.tagged(path, _read_plain(path) if part is None else part.shown(), part)
+                for path, part in zip(paths, parts, strict=True)
+            ]
+            # The host looks for LTX 2's tokenizer in the first file only.
+            shown.sort(key=lambda weights: "spiece_model" not in weights)
+            clip = _built(ours[0].file.path, shown, type_name, options, disable_dynamic)
+        assembly.check(clip.cond_stage_model)
+        loading.settle(ours[0].file.path, clip.patcher, [file for part in ours for file in part.files])
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip
 
 
-def build(
-    path: str,
-    state_dicts: list[dict[str, Any]],
-    type_name: str,
-    options: dict[str, Any],
-    disable_dynamic: bool = False,
-    languages: Sequence[LanguageEncoder] = (),
-) -> Any:
-    """A CLIP on our layers, from state dicts with the host's names."""
-    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
-    ours = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
-    with loading.building_from(path):
-        clip = comfy.sd.load_text_encoder_state_dicts(
-            state_dicts, *_host_arguments(type_name), options | ours, disable_dynamic=disable_dynamic
-        )
-    for encoder in languages:
-        encoder.finish(clip.cond_stage_model)
+def build(path: str, state_dicts: list[dict[str, Any]], type_name: str, options: dict[str, Any]) -> Any:
+    """A CLIP on our layers, from state dicts with the host's names and sizes."""
+    clip = _built(path, state_dicts, type_name, options, False)
     loading.settle(path, clip.patcher)
     return clip
+
+
+def _built(path: str, weights: list[dict[str, Any]], type_name: str, options: dict[str, Any], static: bool) -> Any:
+    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
+    ours = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
+    with loading.building_from(path), mistral_mended():
+        arguments = _host_arguments(type_name)
+        return comfy.sd.load_text_encoder_state_dicts(weights, *arguments, options | ours, disable_dynamic=static)
 
 
 def _host_arguments(type_name: str) -> tuple[list[str], Any]:
@@ -95,38 +90,47 @@ def _load_patcher(*args: Any, **kwargs: Any) -> Any:
     return load(*args, **kwargs).patcher
 
 
-def _read_plain(path: str) -> dict[str, torch.Tensor]:
-    weights, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
-    if "_quantization_metadata" in (metadata or {}) or any(
-        key.endswith(("scaled_fp8", "comfy_quant")) for key in weights
-    ):
-        cause = "is a quantised safetensors file, which cannot be loaded together with a GGUF one"
-        raise ModelFileError(path, cause, "use its fp16 or bf16 version")
-    return dict(weights)
-
-
-def _read_t5(file: GGUFFile, type_name: str, settings: Settings, options: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The file's state dict. Its sizes go into `options`."""
-    path, names = file.path, t5.encoder_names(list(file.tensors))
-    if not names:
-        known, stated = ", ".join(language.ARCHITECTURES), file.metadata.get("general.architecture", "not stated")
-        cause = f"is not a T5 encoder, or one of {known} with llama.cpp's tensor names (its architecture is {stated})"
-        remedy = "use a safetensors file for other text encoders, and Sear Load Diffusion Model for diffusion models"
-        raise ModelFileError(path, cause, remedy)
+def _open(path: str, type_name: str, settings: Settings) -> Part | None:
+    """None for a safetensors file, which is the host's to read."""
+    file = loading.open_model(path, rotated=True) if folders.is_gguf(path) else loading.open_plain(path)
+    keys = bare_names(file.tensors)
+    if not any(key.startswith(_LTX_PROJECTION) for key in keys.values()):  # which comes in whole checkpoints too
+        identity.refuse_other_kind(path, file.tensors, identity.TEXT_ENCODER, identity.LANGUAGE_MODEL)
+    if not isinstance(file, GGUFFile):
+        return None
+    for name, info in file.tensors.items():
+        if name.endswith(".weight") and info.type.name not in BLOCK_TYPES:
+            cause = f"stores '{name}' as {info.type.name}, which Sear does not run in a text encoder"
+            raise ModelFileError(path, cause, "use another quantisation of the model, such as Q4_K or Q8_0")
+    if (layout := read_layout(file)) is not None:
+        return LanguagePart(file, type_name, settings, layout)
     loading.refuse_rotated(file)
-    config = t5.encoder_config(path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)
-    if config["model_type"] == "umt5" or type_name in ("wan", "ace"):
-        cause = "needs UMT5's tokenizer, which Sear cannot rebuild from a GGUF file"
-        raise ModelFileError(path, cause, "use the safetensors version of UMT5")
-    options.update({f"{name}_model_config": config for name in _T5_NAMES})
-    weights = loading.read_weights(file, names, settings)
-    if type_name not in _OWN_T5_TYPES and comfy.sd.detect_te_model(weights) != comfy.sd.TEModel.T5_XXL_OLD:
-        _pose_as_xxl(weights)
-    return weights
+    if t5_names(file):
+        return T5Part(file, type_name, settings)
+    detected = comfy.sd.detect_te_model(markers({key: file.tensors[name].shape or [1] for name, key in keys.items()}))
+    if detected is None and not any(key.startswith(_UNDETECTED) for key in keys.values()):
+        cause = "holds no text encoder that this ComfyUI recognises"
+        raise ModelFileError(path, cause, "check that it is a text encoder, and update ComfyUI")
+    return Part(file, type_name, settings)
 
 
-def _pose_as_xxl(weights: dict[str, torch.Tensor]) -> None:
-    """Have the host pick the encoder class and tokenizer for the chosen type, which it does only for T5-XXL."""
-    marker: Any = torch.empty((_XXL_HEIGHT, 0))
-    marker.sear_stands_for = weights.get(_XXL_KEY)  # what our Linear loads, if the model has that layer
-    weights[_XXL_KEY] = marker
+def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
+    readers = [part for part in parts if isinstance(part, LanguagePart)]
+    if not readers:
+        cause = "is set as mmproj, but none of the encoders is a GGUF file of a model that reads images"
+        raise ModelFileError(path, cause, "set mmproj to none")
+    if not folders.is_gguf(path):
+        raise ModelFileError(path, "is set as mmproj, but is not a GGUF file", "choose the model's mmproj file")
+    file = loading.open_model(path)
+    identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
+    sidecar = read_sidecar(file)
+    if not any(part.take(sidecar) for part in readers):
+        own = f"'{os.path.basename(readers[0].file.path)}' is {readers[0].noun} of width {readers[0].width}"
+        cause = f"is the sidecar of a {sidecar.family} model of width {sidecar.width}, and {own}"
+        raise ModelFileError(path, cause, "choose the mmproj file that was published with the text encoder")
+
+
+def _read_plain(path: str) -> dict[str, torch.Tensor]:
+    weights, metadata = loading.read_plain(path)
+    with loading.reading(path):
+        return dict(comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)[0])

@@ -12,7 +12,7 @@ from ..gguf.metadata import CONVERT_AGAIN, Keys
 from .vocabulary import NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 _UNSUPPORTED = "update Sear, or use another model"
-_SPACE = "▁"  # SentencePiece's
+SPACE = "▁"  # SentencePiece's
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = _SUFFIXES + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
 
 
 def _words(letters: str, number: str) -> tuple[str]:
@@ -42,7 +42,7 @@ _LLAMA3 = _Splitting(_words(r"\p{L}", r"\p{N}{1,3}"), ignore_merges=True, bos=Tr
 _SPLITTINGS = {
     "gpt-2": _Splitting((_GPT2,)),
     "qwen35": _Splitting(_words(r"\p{L}\p{M}", r"\p{N}"), nfc=True),
-    "tekken": _Splitting((_TEKKEN,), ignore_merges=True, bos=True),
+    "tekken": _Splitting((TEKKEN,), ignore_merges=True, bos=True),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _QWEN2),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3"], _LLAMA3),
     **dict.fromkeys(["smaug-bpe", "dbrx"], _Splitting(_LLAMA3.patterns)),
@@ -64,7 +64,7 @@ class Tokenizer:
             self._inner, bos = _sentencepiece(vocabulary, self._space_prefix), True
         else:
             splitting = _splitting(keys)
-            self._inner, bos = _byte_level(vocabulary, splitting), splitting.bos
+            self._inner, bos = _from_merges(vocabulary, splitting), splitting.bos
 
         self._bos = None
         if keys.flag("add_bos_token", bos):
@@ -93,7 +93,7 @@ class Tokenizer:
         return self._inner.decode(kept, skip_special_tokens=False)
 
 
-def _faulty(keys: Keys, detail: str) -> ModelFileError:
+def faulty(keys: Keys, detail: str) -> ModelFileError:
     return ModelFileError(keys.file.path, f"has a faulty tokenizer ({detail})", CONVERT_AGAIN)
 
 
@@ -107,32 +107,39 @@ def _splitting(keys: Keys) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+def token_ids(vocabulary: Vocabulary) -> dict[str, int]:
     keys, types = vocabulary.keys, vocabulary.types
     ids = {token: index for index, token in enumerate(vocabulary.tokens) if types[index] != UNUSED}
     if not ids or len(ids) != len(types) - types.count(UNUSED):
-        raise _faulty(keys, "a token appears twice" if ids else "it has no tokens")
+        raise faulty(keys, "a token appears twice" if ids else "it has no tokens")
     try:
         "".join(ids).encode()
     except UnicodeEncodeError:
-        raise _faulty(keys, "a token is not UTF-8") from None
+        raise faulty(keys, "a token is not UTF-8") from None
     embedding = keys.file.tensors.get(EMBEDDING)
     if embedding is not None and embedding.shape[:1] <= (max(ids.values()),):
-        raise _faulty(keys, "it has more tokens than the embedding has rows")
+        raise faulty(keys, "it has more tokens than the embedding has rows")
     return ids
 
 
-def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
-    ids, merges = _ids(vocabulary), []
+def _from_merges(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
+    ids, merges = token_ids(vocabulary), []
     for merge in vocabulary.keys.array("merges", str):
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
-            raise _faulty(vocabulary.keys, f"the merge {merge[:80]!r} needs a token that it lacks")
+            raise faulty(vocabulary.keys, f"the merge {merge[:80]!r} needs a token that it lacks")
         merges.append((left, right))
-    built = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignore_merges))
+    built = byte_level(ids, merges, splitting.patterns, splitting.ignore_merges)
     if splitting.nfc:
         built.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    return built
+
+
+def byte_level(
+    ids: dict[str, int], merges: list[tuple[str, str]], patterns: Sequence[str], ignore_merges: bool
+) -> tokenizers.Tokenizer:
+    built = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=ignore_merges))
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     built.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
     built.decoder = decoders.ByteLevel()
@@ -140,15 +147,15 @@ def _byte_level(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tok
 
 
 def _sentencepiece(vocabulary: Vocabulary, space_prefix: bool) -> tokenizers.Tokenizer:
-    ids, unknown = _ids(vocabulary), vocabulary.text_of("unknown")
+    ids, unknown = token_ids(vocabulary), vocabulary.text_of("unknown")
     if unknown not in ids:
-        raise _faulty(vocabulary.keys, "its token for unknown text is marked as unused")
+        raise faulty(vocabulary.keys, "its token for unknown text is marked as unused")
     model = models.BPE(ids, _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
     built = tokenizers.Tokenizer(model)
     # Text after a control token gets a space unless it has one. That suits both Llama 2's "<s>[INST]" and Mistral's
     # "[INST] Hello", and a file does not record which convention its original had.
-    built.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always" if space_prefix else "never", split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    built.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "always" if space_prefix else "never", split=False)
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     built.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(space_prefix))])
     return built
 
@@ -162,7 +169,7 @@ def _merges_by_score(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     entries = zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
     pieces = {token: score for token, score, kind in entries if kind == NORMAL}
     if max(map(len, pieces), default=0) > 512:  # SentencePiece's own limit; the search below is quadratic in it
-        raise _faulty(vocabulary.keys, "a token is longer than 512 characters")
+        raise faulty(vocabulary.keys, "a token is longer than 512 characters")
     ranked = sorted(
         (-score, -cut, token[:cut], token[cut:])
         for token, score in pieces.items()

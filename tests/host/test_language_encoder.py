@@ -16,8 +16,9 @@ from comfy_extras.nodes_textgen import TextGenerate
 from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import GGUFFile, ModelFileError
-from comfy_sear.host import language_encoder, text_encoder
+from comfy_sear.host import loading, text_encoder
 from comfy_sear.host import ops as layers
+from comfy_sear.host.encoders import classes
 from comfy_sear.host.locate import require_comfyui
 from comfy_sear.host.packed import is_packed
 from support import DEVICE, GPU, HALVES, assert_triton_ran, error, language, noise, ops, oracle_weights, write_file
@@ -45,7 +46,7 @@ CASES = {
 @pytest.fixture(scope="module", autouse=True)
 def miniatures_pass():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(language_encoder, "TOKENS", dict.fromkeys(language_encoder.TOKENS, VOCABULARY))
+        patch.setattr(classes, "BUNDLED_TOKENS", dict.fromkeys(classes.BUNDLED_TOKENS, VOCABULARY))
         patch.setattr(layers, "MIN_PACKED_TOKENS", VOCABULARY)
         patch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: False)  # as the host generates
         # Each of these takes longer to load than a miniature.
@@ -161,7 +162,7 @@ def test_yarn_is_honoured(tmp_path):
 def test_matrices_too_small_to_stay_packed_are_unrotated_at_load(tmp_path, monkeypatch):
     monkeypatch.setattr(layers, "MIN_PACKED_TOKENS", VOCABULARY + 1)
     options = {"width": 1024, "heads": 1, "ffn": 128, "rotated": 128, "type_name": "Q1_0", "tied": True}
-    monkeypatch.setattr(language_encoder.loading, "SMALL_BYTES", 20 << 10)
+    monkeypatch.setattr(loading, "SMALL_BYTES", 20 << 10)
     path, twin = language.miniature(tmp_path, "qwen3", **SMALL | options)
     ours = load(path)
     assert not any(map(is_packed, ours.cond_stage_model.parameters()))
@@ -213,7 +214,7 @@ def test_a_partly_loaded_encoder_keeps_its_rotation(pair, monkeypatch):
 def test_an_image_is_refused(pair):
     ours, _ = pair("qwen35")
     image = {"type": "image", "data": torch.zeros(1, 64, 64, 3)}
-    with pytest.raises(ModelFileError, match="has no vision tower"):
+    with pytest.raises(ModelFileError, match="cannot read images, because it has no vision sidecar"):
         ours.generate({"qwen35_08b": [[(1, 1.0), (image, 1.0)]]})
 
 
@@ -234,7 +235,9 @@ def test_what_the_host_has_no_class_for_is_refused(tmp_path):
     elsewhere, fitting = ".*Sear Load Language Model", made("fitting")
     for message, attempt in {
         f"'narrow.gguf' is a qwen3 model with a width of 256{elsewhere}": lambda: load(made("narrow", width=256)),
-        f"with heads of 64{elsewhere}": lambda: load(made("heads", head_size=64)),
+        f"with heads of 128 and RoPE on 64{elsewhere}": lambda: load(
+            made("heads", metadata={"qwen3.rope.dimension_count": 64})
+        ),
         f"with 300 tokens instead of at least 320{elsewhere}": lambda: load(made("tokens", vocabulary=300)),
         f"with the tensor 'blk.0.ffn_up.bias'{elsewhere}": lambda: load(with_a_bias(fitting)),
         "has 1 layers, and type flux2 reads layer 27": lambda: load(made("short", width=2560), "flux2"),

@@ -95,7 +95,7 @@ def test_a_lora_on_the_encoder(t5_file):
 
 
 def test_what_cannot_be_loaded_is_refused_by_name(t5_file, clip_l, tmp_path):
-    gemma = write_file(tmp_path / "gemma.gguf", {"token_embd.weight": np.ones((2, 2), np.float32)}, "gemma3")
+    other = write_file(tmp_path / "phi.gguf", {"blk.0.attn_norm.weight": np.ones(2, np.float32)}, "phi3")
     rotated = write_file(
         tmp_path / "rotated.gguf",
         {"enc.blk.0.attn_k.weight": np.ones((2, 2), np.float32)},
@@ -103,17 +103,14 @@ def test_what_cannot_be_loaded_is_refused_by_name(t5_file, clip_l, tmp_path):
         lambda writer: writer.add_uint32("prism.hadamard.version", 1),
     )
     holed = {name: shape for name, shape in models.miniature_t5().items() if "block.1.layer.1.layer_norm" not in name}
-    scaled = tmp_path / "scaled.safetensors"
-    safetensors.torch.save_file({"scaled_fp8": torch.ones(1)}, scaled)
     for message, attempt in {
-        r"'gemma.gguf' is not a T5 encoder, or one of llama, .* \(its architecture is gemma3": lambda: load(gemma),
+        r"'phi.gguf' has an architecture for which ComfyUI has no text encoder .*phi3": lambda: load(other),
         "'rotated.gguf' holds rotated weights": lambda: load(rotated),
         "'holed.gguf' lacks the T5 tensor 'encoder.block.1.layer.1.layer_norm.weight'": lambda: load(
             weights.write_gguf(tmp_path / "holed.gguf", holed, "Q4_0")
         ),
-        "'t5.gguf' needs UMT5's tokenizer": lambda: load(t5_file, type="wan"),
+        "'t5.gguf' is a T5 encoder, and type wan needs UMT5": lambda: load(t5_file, type="wan"),
         "'t5.gguf' is a T5 encoder, which type sdxl does not use": lambda: load(t5_file, clip_l, type="sdxl"),
-        "'scaled.safetensors' is a quantised safetensors file": lambda: load(t5_file, scaled, type="flux"),
         "set mmproj to none": lambda: load(t5_file, mmproj="mmproj.gguf"),
     }.items():
         with pytest.raises(ModelFileError, match=message):

@@ -1,0 +1,65 @@
+"""Finds the vision sidecar that belongs to a text encoder, among the files of its folder."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from . import shards
+from .errors import ModelFileError
+from .reader import GGUFFile
+from .vision import Sidecar, read_sidecar
+
+# What file names add to the model's: a shard's place, a precision, or words for a sidecar.
+_ADDITIONS = re.compile(
+    r"-\d{5}-of-\d{5}|(?<![a-z0-9])"
+    r"(?:mmproj|model|ud|i1|(?:b?f|fp)(?:8|16|32)|(?:i|t|p|pt)?q\d(?:_(?:[01]|[ksml]|x+[sl]|nl))*|[mn][xv]fp4)"
+    r"(?![a-z0-9])"
+)
+
+
+@dataclass(frozen=True)
+class Search:
+    sidecar: Sidecar | None
+    rivals: tuple[str, ...]  # other files that fit as well; with no `sidecar`, all of them
+    faults: tuple[ModelFileError, ...]  # of the files that could not be read
+
+
+def nearby(path: str) -> list[str]:
+    """The files beside `path` that are named as sidecars are."""
+    folder, own = os.path.split(path)
+    try:
+        names = [name for name in os.listdir(folder or ".") if name != own]
+    except OSError:
+        return []
+    named = (name for name in names if "mmproj" in name.lower() and name.lower().endswith(".gguf"))
+    return [os.path.join(folder, name) for name in shards.listed_once(named)]
+
+
+def _model_name(path: str) -> str:
+    stem = os.path.basename(path).lower().removesuffix(".gguf")
+    return re.sub(r"[\W_]+", "", _ADDITIONS.sub("", stem))
+
+
+def find(path: str, family: str, width: int) -> Search:
+    """Of those that fit: one with the encoder's name, or else one with no model's name, or else any.
+
+    Among files whose names differ only in the precision, the largest is taken. No other tie is broken.
+    """
+    fitting, faults = [], []
+    for other in nearby(path):
+        try:
+            sidecar = read_sidecar(GGUFFile(other))
+        except ModelFileError as fault:
+            faults.append(fault)
+            continue
+        if (sidecar.family, sidecar.width) == (family, width):
+            fitting.append(sidecar)
+
+    def rank(sidecar: Sidecar) -> int:
+        own, name = _model_name(path), _model_name(sidecar.file.path)
+        return 0 if name == own else 1 if name and own and (own in name or name in own) else 3 if name else 2
+
+    least = min(map(rank, fitting), default=0)
+    best = sorted((sidecar for sidecar in fitting if rank(sidecar) == least), key=lambda one: -one.file.nbytes)
+    chosen = best.pop(0) if len({_model_name(sidecar.file.path) for sidecar in best}) == 1 else None
+    return Search(chosen, tuple(os.path.basename(sidecar.file.path) for sidecar in best), tuple(faults))

@@ -1,0 +1,58 @@
+"""One GGUF file among those of a text encoder."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import comfy.model_management
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ...dispatch import Settings
+from ...gguf import GGUFFile, ModelFileError
+from ...gguf.encoder import bare_names
+from .. import loading
+from . import tokenizers
+
+RIGHT_TYPE = "choose the type that matches your diffusion model"
+_CLIP_PROJECTION = "text_projection.weight"
+
+
+class Part:
+    """By itself, a file with the host's names that the host's class takes as it is, such as CLIP."""
+
+    noun = "a text encoder"
+
+    def __init__(self, file: GGUFFile, type_name: str, settings: Settings) -> None:
+        self.file, self.type_name, self.settings = file, type_name, settings
+        self.files = [file]
+
+    def shown(self) -> dict[str, Tensor]:
+        """The state dict for the host to choose a class and a tokenizer by."""
+        names = {name: key for name, key in bare_names(self.file.tensors).items() if key not in tokenizers.KEYS}
+        return loading.read_weights(self.file, names, self.settings) | tokenizers.stored(self.file)
+
+    def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:
+        """The host is about to load `weights`, from `shown`, into `wrapper.transformer`. Both may be changed."""
+        if weights.keys().isdisjoint(name for name, _ in wrapper.transformer.named_parameters()):
+            self.refuse_type()
+        # CLIP-L and H are published without a projection, and most types do not use theirs.
+        self._projects = "text_model.encoder.layers.30.mlp.fc1.weight" in weights
+
+    def finish(self, wrapper: Any, missing: Sequence[str], unused: Sequence[str]) -> None:
+        loading.refuse_missing(self.file.path, [key for key in missing if key != _CLIP_PROJECTION or self._projects])
+
+    def refuse_type(self) -> NoReturn:
+        cause = f"is {self.noun}, which type {self.type_name} does not use with this set of files"
+        raise ModelFileError(self.file.path, cause, RIGHT_TYPE)
+
+
+def markers(shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
+    """Tensors that only have a shape. They are float32, which the host takes as the dtype of the norms."""
+    return {key: torch.empty(tuple(shape), dtype=torch.float32, device="meta") for key, shape in shapes.items()}
+
+
+def as_built(module: Module) -> Module:
+    """What the host does to a model between building and filling it."""
+    comfy.model_management.archive_model_dtypes(module)
+    return module.eval().requires_grad_(False)

@@ -1,0 +1,58 @@
+"""The tokenizers that the host expects to find in a state dict, as tensors of bytes."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import comfy.text_encoders.flux
+import torch
+from torch import Tensor
+
+from ...gguf import GGUFFile, ModelFileError
+from ...gguf.encoder import bare_names
+from ...gguf.metadata import CONVERT_AGAIN
+from ...llm import rebuilt
+from .. import loading
+
+KEYS = frozenset(key for key, _ in rebuilt.FORMATS.values())
+
+
+def stored(file: GGUFFile) -> dict[str, Tensor]:
+    """GGUF has no unsigned bytes, so converters store signed ones, or a float for each."""
+    found = {}
+    for name, key in bare_names(file.tensors).items():
+        if key in KEYS:
+            values = loading.decoded(file, name).flatten()
+            signed = values.to(torch.int16)
+            whole = len(values) and torch.equal(signed.to(values.dtype), values)
+            if not whole or signed.min() < -128 or signed.max() > 255 or file.tensors[name].type.plain_dtype is None:
+                raise ModelFileError(file.path, f"has a damaged tokenizer in the tensor '{name}'", CONVERT_AGAIN)
+            found[key] = signed.to(torch.uint8)
+    return found
+
+
+def needed(file: GGUFFile, kind: str) -> dict[str, Tensor]:
+    """For this kind of model: the file's own tensor, or else one made from its vocabulary. The host bundles some."""
+    if kind not in rebuilt.FORMATS:
+        return {}
+    (key, rebuild), found = rebuilt.FORMATS[kind], stored(file)
+    return {key: found[key] if key in found else torch.frombuffer(bytearray(rebuild(file)), dtype=torch.uint8)}
+
+
+@contextlib.contextmanager
+def mistral_mended() -> Iterator[None]:
+    """ComfyUI 0.30 reads Mistral's tokenizer through a class whose arguments transformers 5 has since changed."""
+    host = comfy.text_encoders.flux
+    original: Any = getattr(host, "load_mistral_tokenizer", None)
+
+    def either(data: Tensor) -> Any:
+        try:
+            return original(data)
+        except (TypeError, ImportError):
+            return {"tokenizer_object": rebuilt.from_tekken(data.numpy().tobytes()), "legacy": False}
+
+    with contextlib.ExitStack() as stack:
+        if original is not None:
+            host.load_mistral_tokenizer = either
+            stack.callback(setattr, host, "load_mistral_tokenizer", original)
+        yield
