@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings
+from ..dispatch.policy import PRECISIONS
 from ..fused.sample import Sampling
 from ..host.language import LanguageClip
 from . import language_models, measure
@@ -50,13 +52,15 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         recipe = make_recipe(job.miniature)
         path = language_models.write(job.scratch / "language.gguf", recipe, job.device)
         ids = random.Random(0).choices(range(recipe.config.vocabulary), k=lengths.long)
-        reference = _logits(_load(path, Settings(backend="torch"), False), ids[: lengths.prompt])
+        reference, rounded = (
+            _logits(_load(path, Settings(precision, "torch"), False), ids[: lengths.prompt]) for precision in PRECISIONS
+        )
         texts = []
         for case in cases:
             DISPATCHER.forget()
             measure.release_models()
             trial = _Trial(f"{name}, {recipe.type_name}{'' if case.repack else ', no repack'}", job, lengths, ids)
-            yield from trial.rows(_load(path, Settings("fast"), case.repack), case, reference)
+            yield from trial.rows(_load(path, Settings("fast"), case.repack), case, reference, rounded)
             texts.append(trial.text)
         if texts[-1] != texts[0]:
             raise measure.WrongResult(f"{name}: the repack changed the text")
@@ -70,7 +74,7 @@ def _load(path: Path, settings: Settings, repack: bool) -> LanguageClip:
     return clip
 
 
-def _logits(clip: LanguageClip, ids: list[int]) -> torch.Tensor:
+def _logits(clip: LanguageClip, ids: list[int]) -> Tensor:
     """After the prompt's last token, which is read by a token step."""
     clip.generate(ids, max_length=2)
     session = clip.engine.session(len(ids))
@@ -101,7 +105,8 @@ class _Trial:
         self._work, self._job, self._lengths, self._ids = work, job, lengths, ids
         self.text: list[int] = []
 
-    def rows(self, clip: LanguageClip, case: Case, reference: torch.Tensor) -> Iterator[measure.Row]:
+    def rows(self, clip: LanguageClip, case: Case, reference: Tensor, rounded: Tensor) -> Iterator[measure.Row]:
+        """`reference` and `rounded` are the torch path's logits under strict and under fast."""
         lengths, device, prompt = self._lengths, self._job.device, self._ids[: self._lengths.prompt]
 
         def fill_the_cache() -> None:
@@ -111,7 +116,9 @@ class _Trial:
         first_peak = measure.with_peak(fill_the_cache)[1]
         clip.engine.unload()
         peak = measure.with_peak(fill_the_cache)[1]
-        error = float((_logits(clip, prompt) - reference).norm() / reference.norm())
+        error, torch_error = (
+            float((y - reference).norm() / reference.norm()) for y in (_logits(clip, prompt), rounded)
+        )
         if not error <= measure.MAX_LOSSY_MODEL_ERROR:
             raise measure.WrongResult(f"{self._work}: the logits are {error:.3e} from float32's")
         self.text = clip.generate(prompt, max_length=lengths.tokens, **SAMPLING)
@@ -120,8 +127,8 @@ class _Trial:
 
         def row(phase: str, baseline: str, ms: float, baseline_ms: float, tokens: int, **more: Any) -> measure.Row:
             return measure.Row(
-                f"{self._work}, {phase}", baseline, ms, baseline_ms, error, None, tokens_per_s=tokens / ms * 1e3,
-                ops=measure.ops_used(device), **more,
+                f"{self._work}, {phase}", baseline, ms, baseline_ms, error, torch_error,
+                tokens_per_s=tokens / ms * 1e3, ops=measure.ops_used(device), **more,
             )  # fmt: skip
 
         def decode_row(phase: str, ms: float, context: int, **more: Any) -> measure.Row:

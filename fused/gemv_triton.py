@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..gguf import BLOCK_TYPES
 from .decode_triton import reading, table_for
-from .launch_triton import Launch, await_inputs, prefetch
+from .launch_triton import Launch, await_inputs
 from .words_triton import PTX, code_values, one_per_thread, quad, sixteen, split4, widened, word
 
 
@@ -77,20 +77,16 @@ def gemv_kernel(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     ADD: tl.constexpr,
-    PREFETCH_BYTES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """x is either values, or the bytes that `quantise_kernel` made of them. Each step takes UNITS of each row.
 
-    A PLAIN type counts as blocks of 16. Given a block's size as PREFETCH_BYTES, W is on its way before x is ready.
+    A PLAIN type counts as blocks of 16.
     """
     first_n, first_m = tl.program_id(0) * ROWS, tl.program_id(1) * TOKENS
     t, s = one_per_thread(raw, ROWS * UNITS), one_per_thread(raw, TOKENS * UNITS)
     first = tl.minimum(first_n + t // UNITS, N - 1) * (K // BLOCK)
     x_row = tl.minimum(first_m + s // UNITS, M - 1) * (K // 16)
-    if PREFETCH_BYTES:
-        row_bytes = (K // BLOCK * PREFETCH_BYTES).to(tl.int64)
-        prefetch(raw, first_n * row_bytes, ROWS * row_bytes, N * row_bytes, CHAINED)
     ready = await_inputs(CHAINED)
     raw, x = raw + ready, x + ready
 
@@ -161,18 +157,17 @@ def quantise_kernel(
     store_digits(out, values, tl.program_id(0) * GROUPS, groups)
 
 
-AHEAD = True
 _quantise = Launch(quantise_kernel, GROUPS=8, num_warps=1)
 
 
 @functools.cache
-def _gemv(type_name: str, tokens: int, rows: int, add: bool = False, ahead: bool = False) -> Launch:
+def _gemv(type_name: str, tokens: int, rows: int, add: bool = False) -> Launch:
     # On an H100, 17408x5120 in Q4_K at one token takes 29.4 us with 32 units, and 27.3 with 64.
     units = 64 if tokens == 1 else 32
     block = max(BLOCK_TYPES[type_name].block_size, 16)
     return Launch(
         gemv_kernel, **reading(type_name) | {"BLOCK": block}, TOKENS=tokens, ROWS=rows, UNITS=units, ADD=add,
-        PREFETCH_BYTES=BLOCK_TYPES[type_name].nbytes(block) * ahead, num_warps=1, num_stages=1,
+        num_warps=1, num_stages=1,
     )  # fmt: skip
 
 
@@ -187,9 +182,9 @@ def _multiply(out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias:
 def multiply_token(
     out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias: Tensor | None, add: bool, rows: int
 ) -> None:
-    """For a chain of short kernels. x is one row of k values, or what `store_digits` made of them."""
+    """x is one row of k values, or what `store_digits` made of them."""
     n = raw.shape[0]
-    _gemv(type_name, 1, rows, add, AHEAD)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
+    _gemv(type_name, 1, rows, add)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
 
 
 def gemv(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:

@@ -16,9 +16,6 @@ from .gemv_triton import dot16
 from .launch_triton import Launch, await_inputs, prefetch
 from .words_triton import Several, as_half, constant, join4, one_per_thread, pick_bytes, quad, word
 
-AHEAD = True
-WARPS = 0
-
 
 @triton.jit
 def store_block_digits(
@@ -105,7 +102,6 @@ def ternary_kernel(
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
     WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """A thread takes ROWS rows, so one fetch of x serves them all, and a program four times as many."""
@@ -114,8 +110,8 @@ def ternary_kernel(
     first_n = tl.program_id(0) * (4 * ROWS)
     t, s = one_per_thread(raw, ROWS * THREADS), one_per_thread(raw, THREADS)
     first = tl.minimum(first_n + t // THREADS * 4 + t // 8 % 4, N - 1) * BLOCKS
-    if AHEAD:
-        prefetch(raw, first_n * (BLOCKS * BYTES), 4 * ROWS * BLOCKS * BYTES, N * (BLOCKS * BYTES), CHAINED)
+    # On an H100 this takes a Bonsai 27B layer from 83 us to 76. The same in gemv_triton.py slows Qwen3-8B by 7%.
+    prefetch(raw, first_n * (BLOCKS * BYTES), 4 * ROWS * BLOCKS * BYTES, N * (BLOCKS * BYTES), CHAINED)
     ready = await_inputs(CHAINED)
     raw, digits = raw + ready, digits + ready
 
@@ -151,10 +147,10 @@ TYPES = {"PTQ1_0": (ptq1_0, 1), "PQ2_0": (pq2_0, 4)}
 @functools.cache
 def _ternary(type_name: str, n: int, k: int, digits: int, add: bool, rows: int) -> Launch:
     turns = -(-k // 1024)
-    warps = WARPS or (1 if n > 8192 or turns < 2 else 2 if turns < 12 else 4)
+    warps = 1 if n > 8192 or turns < 2 else 2 if turns < 12 else 4
     return Launch(
         ternary_kernel, DECODE=TYPES[type_name][0], BYTES=BLOCK_TYPES[type_name].block_bytes, K=k, DIGITS=digits,
-        ADD=add, ROWS=rows, WARPS=warps, AHEAD=AHEAD, num_warps=warps, num_stages=1,
+        ADD=add, ROWS=rows, WARPS=warps, num_warps=warps, num_stages=1,
     )  # fmt: skip
 
 

@@ -11,7 +11,7 @@ import torch
 
 from ..dispatch import Settings
 from ..fused.sample import Sampling
-from ..gguf import ModelFileError
+from ..gguf import ModelFileError, identity
 from ..llm.chat import ChatTemplate
 from ..llm.engine import Engine
 from ..llm.tokenizer import Tokenizer
@@ -68,6 +68,7 @@ class LanguageClip:
 
     def __init__(self, path: str, decode: str, settings: Settings) -> None:
         self.path, file = path, loading.open_model(path, rotated=True)
+        identity.refuse_other_kind(path, file.tensors, identity.LANGUAGE_MODEL)
         # Even with --lowvram: streaming packed weights to the GPU is far quicker than decoding them on the CPU.
         self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)
         self.tokenizer, self._template = Tokenizer(file), ChatTemplate(file)

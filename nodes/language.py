@@ -37,7 +37,11 @@ class SearLoadLanguageModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp(folders.language_models(), model_name) if model_name else None
+        return folders.stamp(folders.language_models(), model_name)
+
+    @classmethod
+    def validate_inputs(cls, model_name: str | None = None) -> bool | str:
+        return folders.check(folders.language_models(), model_name)
 
     @classmethod
     def execute(

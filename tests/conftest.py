@@ -62,3 +62,11 @@ def pytest_runtest_setup(item):
 def fresh_dispatcher(monkeypatch, tmp_path):
     monkeypatch.setenv("SEAR_CACHE_DIR", str(tmp_path / "choices"))
     DISPATCHER.forget()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def patches_in_float32():
+    """On a GPU the host merges them in fp16, whose error of 1e-3 would hide ours."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("comfy.model_management.lora_compute_dtype", lambda device: torch.float32)
+        yield

@@ -9,6 +9,7 @@ import pytest
 import torch
 from comfy_extras.nodes_textgen import TextGenerate
 
+from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.ops import prism
 from comfy_sear.gguf import GGUFFile, ModelFileError
@@ -115,6 +116,12 @@ def test_nodes_for_encoders_say_which_loader_they_need(clip):
     assert not hasattr(clip, "cond_stage_model")
 
 
+def test_a_diffusion_model_is_sent_to_its_own_loader(tmp_path):
+    path = weights.write_gguf(tmp_path / "flux.gguf", models.flux(True), "Q8_0", "llama")
+    with pytest.raises(ModelFileError, match="Sear Load Diffusion Model"):
+        LanguageClip(str(path), "auto", Settings())
+
+
 def test_a_scale_that_is_not_finite_is_an_error_and_not_gibberish(tmp_path):
     path, _ = miniature(tmp_path, "qwen3", rotated=256, type_name="PTQ1_0", **SMALL)
     offset = GGUFFile(path).tensors["blk.1.ffn_up.weight"].offset
@@ -135,14 +142,14 @@ def test_a_file_that_shrank_is_not_read(tmp_path):
 
 
 def test_comfyui_counts_it_evicts_it_and_brings_it_back(clip, model):
-    expected, patcher, weights = run(clip), clip.patcher, sum(t.nbytes for t in GGUFFile(model[0]).tensors.values())
+    expected, patcher, size = run(clip), clip.patcher, sum(t.nbytes for t in GGUFFile(model[0]).tensors.values())
     assert patcher in comfy.model_management.loaded_models()
-    assert patcher.loaded_size() == patcher.model_size() == weights + clip.engine.spare_bytes > weights
+    assert patcher.loaded_size() == patcher.model_size() == size + clip.engine.spare_bytes > size
     held = torch.cuda.memory_allocated() - patcher.loaded_size() if GPU else 0
     comfy.model_management.free_memory(1e30, DEVICE)
     assert patcher.loaded_size() == 0 and patcher not in comfy.model_management.loaded_models()
     assert not GPU or torch.cuda.memory_allocated() <= held
-    assert run(clip) == expected and patcher.loaded_size() > weights
+    assert run(clip) == expected and patcher.loaded_size() > size
 
 
 def test_the_cache_goes_before_any_weight(clip):
