@@ -3,6 +3,8 @@
 import copy
 
 import comfy.hooks
+import comfy.ldm.flux.math
+import comfy.ldm.modules.attention
 import pytest
 import torch
 from comfy_extras.nodes_torch_compile import TorchCompileModel
@@ -19,7 +21,9 @@ TYPES = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "F16", "Q5_1", "IQ2_S", "BF16", "Q3_K
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    # The attention that the host picks for a CPU breaks the graph itself.
+    monkeypatch.setattr(comfy.ldm.flux.math, "optimized_attention", comfy.ldm.modules.attention.attention_pytorch)
     torch.compiler.reset()
     counters.clear()
 
@@ -36,7 +40,7 @@ def test_one_graph_serves_mixed_types_and_any_patches_with_tuned_kernels(mixed):
     model = diffusion.load(str(mixed), Settings())
     for layer in list(model.model.sear_packed.layers.values())[::3]:
         layer.bias = None
-    (compiled,) = TorchCompileModel.execute(model, "inductor" if GPU else "cudagraphs").args  # quick on a CPU
+    (compiled,) = TorchCompileModel.execute(model, "inductor" if GPU else "eager").args  # quick on a CPU
     first = sample(compiled)
     assert {op["key"].split()[0] for op in ops("linear")} >= set(TYPES)
     assert {op["source"] for op in ops()} == {"timed" if GPU else "only candidate"}
