@@ -95,3 +95,10 @@ def refuse_other_kind(path: str, names: Iterable[str], *wanted: Kind) -> None:
     if found and not found.keys() & wanted:
         kind, family = next(iter(found.items()))
         raise ModelFileError(path, f"is {phrase(kind, family)}, not {wanted[0].noun}", kind.advice())
+
+
+def refuse_rotated(path: str, keys: Iterable[str]) -> None:
+    """For any file but a language model's."""
+    if any(key.startswith("prism.hadamard.") for key in keys):
+        cause = "holds rotated weights, which Sear runs only in language models"
+        raise ModelFileError(path, cause, "use an unrotated file")

@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from . import identity, language, prism, safetensors_file, t5
+from . import encoder, identity, language, prism, safetensors_file, t5, vision
 from .errors import DOWNLOAD_AGAIN, ModelFileError, printable, sentence
 from .identity import Kind
+from .metadata import CONVERT_AGAIN
 from .reader import GGUFFile
 from .safetensors_file import SafetensorsFile
 
@@ -102,13 +103,29 @@ def _odd_one_out(names: Iterable[str]) -> str | None:
 
 
 def _check_gguf(file: GGUFFile, found: dict[Kind, str], report: dict[str, Any]) -> None:
-    if identity.LANGUAGE_MODEL in found:
-        if rotation := prism.read_rotation(file):
-            matrices = len(rotation.forward)
-            report["rotation"] = {"block": rotation.block, "matrices": matrices, "embedding": rotation.inverse}
-        language.read_config(file)
-    elif any(key.startswith("prism.hadamard.") for key in file.metadata):
-        cause = "holds rotated weights, which Sear runs only in language models"
-        raise ModelFileError(file.path, cause, "use an unrotated file")
+    """Those of the loaders' own checks that need no ComfyUI."""
+    main = next(iter(found), None)
+    if main is identity.LANGUAGE_MODEL:
+        _check_language_model(file, report)
+        return
+    identity.refuse_rotated(file.path, file.metadata)
+    if main is identity.VISION_SIDECAR:
+        vision.read_sidecar(file)
     elif names := t5.encoder_names(list(file.tensors)):
         t5.encoder_config(file.path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)
+
+
+def _check_language_model(file: GGUFFile, report: dict[str, Any]) -> None:
+    if rotation := prism.read_rotation(file):
+        report["rotation"] = {"block": rotation.block, "matrices": len(rotation.forward), "embedding": rotation.inverse}
+    try:
+        language.read_config(file)
+    except ModelFileError as refusal:
+        # The text encoders take more families than the decoder does.
+        if (layout := encoder.read_layout(file)) is None:
+            raise
+        for name in language.tensor_shapes(layout.config) if layout.config else ():
+            if name not in file.tensors:
+                raise ModelFileError(file.path, f"lacks the tensor '{name}'", CONVERT_AGAIN) from refusal
+        content = report["contents"][0]
+        content["loaders"] = [each for each in content["loaders"] if each["node"] != identity.LANGUAGE_NODE.node]

@@ -4,7 +4,7 @@ import os
 
 import folder_paths
 
-from ..gguf import safetensors_file, shards
+from ..gguf import safetensors_file, shards, sidecars
 
 # ComfyUI's own lists also offer pickles.
 _SUFFIXES = {".gguf", *safetensors_file.SUFFIXES}
@@ -67,6 +67,13 @@ def stamp(folder: str, name: str | None) -> list[tuple[int, int] | None]:
     """Changes when any shard does. A loaded model maps its files, so it must not outlive their contents."""
     chosen = folder_paths.get_full_path(_key(folder), name) if name else None
     return [_file_stamp(shard) for shard in shards.paths(chosen)] if chosen else []
+
+
+def encoder_stamp(name: str | None) -> list[tuple[int, int] | None]:
+    """Also changes with the sidecars from which a GGUF encoder would choose its own."""
+    chosen = folder_paths.get_full_path(_key("text_encoders"), name) if name and is_gguf(name) else None
+    beside = sidecars.nearby(chosen) if chosen else []
+    return [*stamp("text_encoders", name), *(_file_stamp(shard) for file in beside for shard in shards.paths(file))]
 
 
 def _file_stamp(file: str) -> tuple[int, int] | None:

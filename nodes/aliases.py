@@ -88,7 +88,7 @@ class _EncoderAlias(_Alias):
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> Any:
-        return [folders.stamp(_ENCODERS, inputs.get(name)) for name in cls._files]
+        return [folders.encoder_stamp(inputs.get(name)) for name in cls._files]
 
 
 def _load_clip(type_name: str, *names: str) -> tuple[Any]:

@@ -86,7 +86,7 @@ class SearLoadTextEncoder(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
         files = ("clip_name1", "clip_name2", "clip_name3", "clip_name4", "mmproj")
-        return [folders.stamp("text_encoders", inputs.get(name)) for name in files]
+        return [folders.encoder_stamp(inputs.get(name)) for name in files]
 
     @classmethod
     def execute(

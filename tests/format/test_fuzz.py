@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import struct
 import tempfile
 import unicodedata
@@ -13,16 +14,24 @@ import pytest
 import torch
 from hypothesis import HealthCheck, configuration, given, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 from comfy_sear.gguf import GGUFFile, ModelFileError, dequantize
 from comfy_sear.gguf.blocks import STORED_TYPES
 from comfy_sear.gguf.header import SCALAR_CODES, LazyArray
 from comfy_sear.gguf.inspection import inspect
+from support import language
 from support.headers import entry, header, text
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="sear-fuzz-", ignore_cleanup_errors=True)
 configuration.set_hypothesis_home_dir(SCRATCH.name)
 SERIAL = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def same_examples_in_any_process(monkeypatch):
+    """Hypothesis would also draw the constants of every module that happens to be imported, ComfyUI's included."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
 def seeded(examples):
@@ -38,14 +47,14 @@ def strings_in(value):
             yield from strings_in(item)
 
 
-def outcome(content, suffix=".gguf"):
-    """Reads all that there is to read."""
+def outcome(content, suffix, read):
+    """`read`: also every array and tensor."""
     path = Path(SCRATCH.name, f"{next(SERIAL)}{suffix}")
     path.write_bytes(content)
     report = inspect(str(path))
     json.dumps(report, allow_nan=False, ensure_ascii=False).encode()
     assert all(c.isprintable() or unicodedata.category(c) == "Zs" for c in set("".join(strings_in(report))))
-    if suffix == ".gguf":
+    if read:
         with contextlib.nullcontext() if report["format"] else pytest.raises(ModelFileError):
             file = GGUFFile(path)
             for value in file.metadata.values():
@@ -59,8 +68,15 @@ EDGES = [0, 1, 2, 3, 4, 8, 9, 31, 32, 64, 255, 256, 2**15, 2**31, 2**32 - 1, 2**
 edges = st.sampled_from(EDGES)
 small = st.sampled_from([0, 1, 2, 3, 4, 8, 32, 256])
 KEYS = ["general.alignment", "general.architecture", "split.count", "split.no", "split.tensors.count"]
-KEYS += ["comfy.gguf.orig_shape.t", "prism.hadamard.version", "t5.block_count"]
+KEYS += [
+    "comfy.gguf.orig_shape.t",
+    "prism.hadamard.version",
+    "t5.block_count",
+    "llama.block_count",
+    "clip.projector_type",
+]
 NAMES = ["t", "token_embd.weight", "enc.blk.0.attn_k.weight", "head.modulation", "x.lora_a", "v.patch_embd.weight"]
+NAMES += ["blk.0.attn_norm.weight"]
 
 
 def names(known):
@@ -106,13 +122,14 @@ def damaged(draw, sources):
     return content[: draw(st.sampled_from([None, None, None, -1, length - 1, length // 2]))]
 
 
-def fuzz(examples, strategy, suffix=".gguf"):
+def fuzz(examples, strategy, suffix=".gguf", read=True):
+    examples *= int(os.environ.get("SEAR_FUZZ_FACTOR", 1))
     seen = Counter()
 
     @seeded(examples)
     @given(strategy)
     def run(content):
-        seen[outcome(content, suffix)] += 1
+        seen[outcome(content, suffix, read)] += 1
 
     run()
     return seen
@@ -123,12 +140,31 @@ def test_generated_gguf_files():
     assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 10, seen
 
 
+@pytest.mark.parametrize("architecture", ["llama", "qwen35"])
+def test_a_rotated_language_model_with_any_value_in_any_key(tmp_path, architecture):
+    """The inspector then runs the loaders' checks of the metadata."""
+    path, _ = language.miniature(tmp_path, architecture, rotated=64, type_name="Q1_0")
+    content, file = path.read_bytes(), GGUFFile(path)
+    keys = [key for key, value in file.metadata.items() if type(value) in (int, float) and "tokenizer" not in key]
+
+    def with_value(key, value):
+        at = content.index(text(key.encode())) + 8 + len(key)
+        return content[:at] + value + content[at + 8 :]
+
+    four_bytes = st.tuples(st.sampled_from([4, 5, 6]), small | edges.map(lambda edge: edge % 2**32))
+    strategy = st.builds(with_value, st.sampled_from(keys), four_bytes.map(lambda pair: struct.pack("<II", *pair)))
+    seen = fuzz(40, strategy, read=False)
+    assert seen["faulty"] >= 10 and not seen["refused"], seen
+
+
 def test_generated_safetensors_files():
-    junk = st.recursive(st.none() | st.floats() | edges | st.just(-1) | st.text(max_size=3), st.lists, max_leaves=4)
+    junk = st.recursive(
+        st.none() | st.floats() | edges | st.just(-1) | st.sampled_from(["", "F4", "\x1b"]), st.lists, max_leaves=4
+    )
     sound = {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 8]}
     tensor = st.dictionaries(st.sampled_from(list(sound)), junk, max_size=1).map(sound.__or__)
     entries = st.dictionaries(st.sampled_from([*NAMES, "__metadata__", "\ud800"]), tensor | junk, max_size=2)
     headers = st.sampled_from([{}, {"t": sound}]) | entries
     sources = headers.map(lambda value: text(json.dumps(value).encode())).map(lambda h: (h + b"\x01" * 8, len(h)))
-    seen = fuzz(150, damaged(sources), ".safetensors")
+    seen = fuzz(150, damaged(sources), ".safetensors", read=False)
     assert min(seen[key] for key in ("refused", "faulty", "sound")) >= 3, seen

@@ -129,6 +129,19 @@ def test_language_models_are_known(tmp_path, architecture, family):
     assert (report["rotation"], report["warnings"], report["fault"]) == (None, [], None)
 
 
+def test_a_family_that_the_decoder_lacks_goes_to_the_encoder_node_only(tmp_path):
+    names = ["token_embd.weight", "blk.0.post_ffw_norm.weight", "blk.0.attn_q_norm.weight"]
+    report = named(tmp_path / "gemma.gguf", names, "gemma3", lambda writer: writer.add_block_count(1))
+    assert (contents(report), report["fault"]) == ([("language_model", "Gemma 3")], None)
+    assert nodes(report) == ["SearLoadTextEncoder"]
+    assert "(phi3)" in named(tmp_path / "phi.gguf", names, "phi3")["fault"]["cause"]
+
+
+def test_a_language_model_that_lacks_a_tensor_is_faulty(tmp_path):
+    path, _ = language.miniature(tmp_path, "llama", metadata={"llama.block_count": 9})
+    assert "lacks the tensor 'blk." in inspect(str(path))["fault"]["cause"]
+
+
 def test_a_rotation_is_described_or_is_a_fault(tmp_path):
     path, _ = language.miniature(tmp_path, "qwen3", rotated=64)
     listed = gguf.GGUFReader(path).fields["prism.hadamard.weight_names"].contents()

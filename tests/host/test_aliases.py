@@ -80,7 +80,7 @@ def test_the_folder_keys_list_gguf_files_wherever_the_host_looks(install, tmp_pa
     assert encoders == sorted([*models, *folder_paths.get_filename_list("text_encoders")])
 
 
-def test_other_packs_can_call_load_unet(install, tmp_path, float32_models):
+def test_other_packs_can_call_load_unet(install, tmp_path, float32_models, exact_float32):
     path = weights.write_gguf(tmp_path / "diffusion_models/flux.gguf", FLUX.shapes, "Q8_0", "flux")
     registered, expected = install(SEAR), diffusion.sample(diffusion.twin(path, FLUX), FLUX)
     for result in (
@@ -129,7 +129,7 @@ def parameters(method):
 
 @needs_incumbent
 @pytest.mark.parametrize("step", [1, -1], ids=["sear-first", "sear-last"])
-def test_both_packs_work_side_by_side(install, tmp_path, float32_models, step):
+def test_both_packs_work_side_by_side(install, tmp_path, float32_models, exact_float32, step):
     path = weights.write_gguf(tmp_path / "diffusion_models/flux.gguf", FLUX.shapes, "Q8_0", "flux")
     registered = install(*(SEAR, Path(INCUMBENT))[::step])
     assert not {registered[name] for name in IDS} & set(aliases.ALIASES)

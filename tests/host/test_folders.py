@@ -45,6 +45,15 @@ def test_the_stamp_follows_every_shard_also_while_one_is_missing(vae):
     assert len(set(map(tuple, stamps))) == 4
 
 
+def test_an_encoders_stamp_follows_the_sidecars_beside_it(vae):
+    folder_paths.folder_names_and_paths["text_encoders"] = ([str(vae)], set())
+    stamps = []
+    for name in ("qwen.gguf", "other.gguf", "mmproj-F16.gguf"):
+        (vae / name).touch()
+        stamps.append(folders.encoder_stamp("qwen.gguf"))
+    assert stamps[0] == stamps[1] != stamps[2]
+
+
 def test_no_name_reaches_outside_the_folder(vae, tmp_path):
     (tmp_path / "outside.gguf").touch()
     (vae / "sub").mkdir()

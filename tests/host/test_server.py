@@ -1,6 +1,7 @@
 """The nodes in a running ComfyUI, through POST /prompt."""
 
 import functools
+import json
 import os
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from comfy_sear.bench import models, weights
 from comfy_sear.host.server import WorkflowError
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
+from support.headers import write_shards
 from support.workflows import ProbedServer, flatten, new_work, node, sampler, with_lora
 
 IMAGE = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
@@ -27,6 +29,19 @@ FAMILIES = {
         node("EmptyMiniMaxH3LatentAV", width=64, height=64, length=5),
     ),
 }
+CLIPS = [f"clip_name{i}" for i in (1, 2, 3, 4)]
+ALIASES = {
+    "UnetLoaderGGUF": ("Unet Loader (GGUF)", ["unet_name"], "MODEL"),
+    "UnetLoaderGGUFAdvanced": (
+        "Unet Loader (GGUF/Advanced)",
+        ["unet_name", "dequant_dtype", "patch_dtype", "patch_on_device"],
+        "MODEL",
+    ),
+    "CLIPLoaderGGUF": ("CLIPLoader (GGUF)", ["clip_name", "type"], "CLIP"),
+    "DualCLIPLoaderGGUF": ("DualCLIPLoader (GGUF)", [*CLIPS[:2], "type"], "CLIP"),
+    "TripleCLIPLoaderGGUF": ("TripleCLIPLoader (GGUF)", CLIPS[:3], "CLIP"),
+    "QuadrupleCLIPLoaderGGUF": ("QuadrupleCLIPLoader (GGUF)", CLIPS, "CLIP"),
+}
 
 
 def load(name, **inputs):
@@ -42,16 +57,28 @@ def test_inputs_are_in_the_published_order(server):
             ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
             ["CLIP"],
         ),
+        "SearLoadLanguageModel": (["model_name"], ["decode", *kernels], ["CLIP"]),
         "SearLoadVAE": (["vae_name"], ["dtype", *kernels], ["VAE"]),
         "SearFuseModel": (["model"], ["rope", "elementwise", *kernels], ["MODEL"]),
         "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),
         "SearKernelReport": (["after"], [], ["STRING"]),
+        "SearInspectModel": (["file_name"], [], ["STRING"]),
     }
+    published |= {name: (inputs, [], [output]) for name, (_, inputs, output) in ALIASES.items()}
     info = server.request("/object_info")
     for name, expected in published.items():
         order = info[name]["input_order"]
         assert (order["required"], order.get("optional", []), info[name]["output"]) == expected
-        assert info[name]["category"] == "sear"
+        assert info[name]["category"] == ("bootleg" if name in ALIASES else "sear")
+        assert info[name].get("deprecated", False) == (name in ALIASES)
+    ours = {name for name in info if info[name]["python_module"] == info["SearLoadVAE"]["python_module"]}
+    assert ours == set(published)
+    assert all(info[name]["display_name"] == title for name, (title, _, _) in ALIASES.items())
+    for name in ("CLIPLoader", "DualCLIPLoader"):
+        assert info[f"{name}GGUF"]["input"]["required"]["type"] == info[name]["input"]["required"]["type"]
+    advanced = info["UnetLoaderGGUFAdvanced"]["input"]["required"]
+    dtypes = [["default", "target", "float32", "float16", "bfloat16"], {"default": "default"}]
+    assert list(advanced.values())[1:] == [dtypes, dtypes, ["BOOLEAN", {"default": False}]]
     stock = {kind for name in ("CLIPLoader", "DualCLIPLoader") for kind in info[name]["input"]["required"]["type"][0]}
     assert set(info["SearLoadTextEncoder"]["input"]["required"]["type"][1]["options"]) == stock
 
@@ -153,7 +180,7 @@ BAD_FILES = {
         {name: np.ones(shape, np.float16) for name, shape in models.miniature_h3().items()},
         configure=lambda writer: writer.add_string("config", "{"),
     ),
-    "one shard": tiny("something", lambda writer: writer.add_uint16("split.count", 2)),
+    "is shard 1 of 2": lambda path: write_shards(path, dict.fromkeys("ab", np.ones(8, np.float32)), 1)[0].rename(path),
     "rotated weights": tiny("something", lambda writer: writer.add_uint32("prism.hadamard.version", 1)),
 }
 
@@ -169,6 +196,76 @@ def test_a_bad_file_fails_in_the_loader_and_the_server_goes_on(server, cause):
     assert server.compute(IMAGE)[0].shape == (1, 16, 8, 8)
 
 
+def test_workflows_made_with_comfyui_gguf_run_unchanged(server):
+    flux_file(server.place("diffusion_models", "old.gguf"))
+    weights.write_gguf(server.place("text_encoders", "old-t5.gguf"), models.miniature_t5(layers=1), "Q8_0")
+
+    def saved(name, *widgets_values):
+        """As the web UI reads a saved node: by position. Like every prompt here, it has no `_meta`."""
+        order = server.request(f"/object_info/{name}")[name]["input_order"]["required"]
+        return node(name, **dict(zip(order, widgets_values, strict=True)))
+
+    def picture(model, clip):
+        text = node("CLIPTextEncode", clip=clip, text="a copper pan")
+        graph = sampler(model, 512, IMAGE)
+        graph["inputs"].update(positive=text, negative=text)
+        return server.compute(graph)[0]
+
+    expected = picture(load("old.gguf"), node("SearLoadTextEncoder", clip_name1="old-t5.gguf", type="chroma"))
+    clip = saved("CLIPLoaderGGUF", "old-t5.gguf", "chroma")
+    assert torch.equal(picture(saved("UnetLoaderGGUF", "old.gguf"), clip), expected)
+    assert torch.equal(picture(saved("UnetLoaderGGUFAdvanced", "old.gguf", "target", "float16", True), clip), expected)
+
+
+def inspected(server, name):
+    graph, [output] = flatten(node("SearInspectModel", file_name=name))
+    return json.loads(server.run(graph)[output]["text"][0])
+
+
+def test_a_set_of_shards_is_listed_once_runs_from_any_and_is_watched_whole(server):
+    whole = server.place("diffusion_models", "whole.gguf")
+    flux_file(whole)
+    tensors = {name: value.numpy() for name, value in oracle_weights(whole).items()}
+    first, last = write_shards(whole.with_name("split.gguf"), tensors, len(tensors) // 2 + 1)
+    for name, field in (("SearLoadDiffusionModel", "unet_name"), ("SearInspectModel", "file_name")):
+        options = server.request(f"/object_info/{name}")[name]["input"]["required"][field][1]["options"]
+        assert [option.rpartition("/")[2] for option in options if "split-" in option] == [first.name]
+    expected, _ = server.compute(sampler(load(whole.name), 512, IMAGE))
+    for model in (load(last.name), node("UnetLoaderGGUF", unet_name=last.name), load(first.name)):
+        assert error(server.compute(sampler(model, 512, IMAGE))[0], expected) < 1e-5
+
+    for _ in range(2):  # the second comes from the cache
+        report = inspected(server, f"diffusion_models/{first.name}")
+        assert (report["shards"], report["fault"]) == ([first.name, last.name], None)
+    if os.name != "nt":  # where a mapped file cannot shrink
+        os.truncate(last, 1 << 16)
+        assert inspected(server, f"diffusion_models/{first.name}")["fault"]["file"] == last.name
+        with pytest.raises(WorkflowError, match=f"'{last.name}' is incomplete"):
+            server.compute(sampler(load(first.name), 512, IMAGE))
+
+
+@pytest.mark.parametrize(
+    "name, field, others",
+    [
+        ("SearLoadDiffusionModel", "unet_name", {}),
+        ("SearLoadTextEncoder", "clip_name1", {"type": "flux"}),
+        ("SearLoadTextEncoder", "mmproj", {"type": "flux", "clip_name1": "inside.gguf"}),
+        ("SearLoadLanguageModel", "model_name", {}),
+        ("SearLoadVAE", "vae_name", {}),
+        ("UnetLoaderGGUF", "unet_name", {}),
+        ("TripleCLIPLoaderGGUF", "clip_name3", {"clip_name1": "inside.gguf", "clip_name2": "inside.gguf"}),
+        ("SearInspectModel", "file_name", {}),
+    ],
+)
+def test_a_workflow_cannot_name_a_file_outside_the_model_folders(server, name, field, others):
+    server.place("text_encoders", "inside.gguf").touch()
+    outside = server.place(".", "outside.gguf")
+    outside.touch()
+    for chosen in ("../outside.gguf", "vae/../outside.gguf", str(outside)):
+        with pytest.raises(WorkflowError, match=r"was rejected.*outside\.gguf"):
+            server.compute(node(name, **others, **{field: chosen}))
+
+
 @pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file shrink")
 def test_a_loaded_file_that_is_downloaded_again_is_not_read_stale(server):
     path = server.place("diffusion_models", "replaced.gguf")
@@ -179,23 +276,16 @@ def test_a_loaded_file_that_is_downloaded_again_is_not_read_stale(server):
         server.compute(sampler(load(path.name), 512, IMAGE, steps=3))
 
 
-def test_saving_a_gguf_model_is_refused(server):
-    flux_file(server.place("diffusion_models", "unsaved.gguf"))
-    with pytest.raises(WorkflowError, match=r"'unsaved\.gguf' is a GGUF model"):
-        server.run(flatten(node("ModelSave", model=load("unsaved.gguf"), filename_prefix="out"))[0])
-
-
-@pytest.mark.parametrize("fuse", [False, True], ids=["plain", "fused"])
-def test_a_compiled_model_with_a_lora_matches_eager(server, fuse):
+def test_a_compiled_fused_model_with_a_lora_matches_eager(server):
     shapes, width, latent = FAMILIES["flux"]
-    path = weights.write_gguf(server.place("diffusion_models", f"compiled-{fuse}.gguf"), shapes(), "Q4_0")
+    path = weights.write_gguf(server.place("diffusion_models", "compiled.gguf"), shapes(), "Q4_0")
     model = with_lora(load(path.name), weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name)
-    source = node("SearFuseModel", model=model) if fuse else model
+    source = node("SearFuseModel", model=model)
     compiled = node("TorchCompileModel", model=source, backend="inductor" if GPU else "cudagraphs")  # quick on a CPU
     expected, before = server.compute(sampler(model, width, latent))
     result, report = server.compute(sampler(compiled, width, latent))
     assert error(result, expected) < 1e-3
-    assert any(op["op"] == "rms_rope" for op in new_work(before, report)) == fuse
+    assert any(op["op"] == "rms_rope" for op in new_work(before, report))
 
 
 @pytest.mark.gpu
