@@ -3,8 +3,10 @@
 from typing import Any
 
 import comfy.ops
+import torch
 from torch import Tensor
 
+from .opaque import packed_layer
 from .ops import Operations, PackedLayer
 
 
@@ -19,9 +21,15 @@ class PackedConv2d(PackedLayer, Operations.Conv2d):
         module._declare(*declared)
 
     def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-        weight, bias, lease = self._fetch(input.device, input.dtype)
+        if self._ticket is not None and torch.compiler.is_compiling():
+            traced = self._conv_forward(input, input.new_empty(self.declared_shapes["weight"]), None)  # for its shape
+            return packed_layer(input, self._ticket, traced.shape, input.dtype)
+        return self.forward_packed(input, input.dtype)
+
+    def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
+        weight, bias, lease = self._fetch(input.device, dtype)
         try:
-            output: Tensor = self._conv_forward(input, self._dense(weight, input.dtype), bias)
+            output: Tensor = self._conv_forward(input, self._dense(weight, dtype), bias)
             return output
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)

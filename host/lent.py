@@ -1,27 +1,27 @@
 """A packed weight as `Module.state_dict` hands it out.
 
-The host's Control-LoRAs and SD3.5 ControlNets take their weights from there, so it has the logical shape and decodes
-when used. The host's accounting sums `nbytes` there, so that is the packed size.
+The host's Control-LoRAs, SD3.5 ControlNets and LoRA extraction take weights from there, so it has the logical shape
+and decodes when used. The host's accounting sums `nbytes` there, so that is the packed size.
 """
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .packed import expand, repack
-
 aten = torch.ops.aten
 
 
 class LentWeight(Tensor):
     packed: Any
+    decode: Callable[[torch.device], Tensor]
 
     @staticmethod
-    def __new__(cls, packed: Any) -> "LentWeight":
+    def __new__(cls, packed: Any, decode: Callable[[torch.device], Tensor]) -> "LentWeight":
         lent: LentWeight = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype, device=packed.device)
-        lent.packed = packed
+        lent.packed, lent.decode = packed, decode
         return lent
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -41,7 +41,7 @@ class LentWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
-            return cls(args[0].packed)
+            return cls(args[0].packed, args[0].decode)
         if func is aten.empty_like.default:
             dtype, device = kwargs.get("dtype") or args[0].dtype, kwargs.get("device") or args[0].device
             return torch.empty(args[0].shape, dtype=dtype, device=device)
@@ -52,7 +52,7 @@ class LentWeight(Tensor):
         target = args[0].device if func is aten.copy_.default else kwargs.get("device")
 
         def decoded(lent: LentWeight) -> Tensor:
-            return expand(repack(lent.packed, lent.packed._qdata.to(target or lent.device)), lent.dtype)
+            return lent.decode(target or lent.device).to(lent.dtype)
 
         args, kwargs = tree_map_only(cls, decoded, (args, kwargs))
         return func(*args, **kwargs)

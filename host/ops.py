@@ -1,7 +1,8 @@
 """The Linear and Embedding that ComfyUI builds a GGUF model from. Their weights may be packed or dense."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -12,6 +13,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
+from ..gguf import GGUFFile
+from .lent import LentWeight
 from .lora import LayerPatches
 from .opaque import packed_layer, ticket_for
 from .packed import LAYOUT, as_dense, expand, is_packed, multiply, repack
@@ -27,6 +30,7 @@ class PackedLayer(torch.nn.Module):
     weight_function: list[Callable[[Tensor], Tensor]]
     bias_function: list[Callable[[Tensor], Tensor]]
     sear_patches: LayerPatches | None = None
+    files: Sequence[GGUFFile] = ()  # those of its model
     _pinned: Tensor | None = None
     _ticket: Tensor | None = None  # while the weight is packed; with it, `packed_layer` calls `forward_packed`
 
@@ -68,7 +72,7 @@ class PackedLayer(torch.nn.Module):
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         unexpected_keys += [prefix + name for name in own if name not in self.declared_shapes]
         for name, shape in self.declared_shapes.items():
-            value = getattr(own.get(name), "sear_stands_for", own.get(name))  # see text_encoder._pose_as_xxl
+            value = own.get(name)
             if value is None:
                 missing_keys.append(prefix + name)
             elif tuple(value.shape) != shape:
@@ -105,11 +109,12 @@ class PackedLayer(torch.nn.Module):
             self.weight = weight
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        # Raw bytes, as the host's quantised layers give: safetensors would read a packed tensor's
-        # logical size out of its smaller buffer.
         for name in self.declared_shapes:
-            if (value := getattr(self, name)) is not None:
-                destination[prefix + name] = value._qdata if is_packed(value) else value if keep_vars else value.data
+            if is_packed(value := getattr(self, name)):
+                patches = self.sear_patches
+                destination[prefix + name] = LentWeight(value, functools.partial(self.decoded, patches=patches))
+            elif value is not None:
+                destination[prefix + name] = value if keep_vars else value.data
 
     def convert_weight(self, weight: Any, **kwargs: Any) -> Tensor:
         """The host calls this before it computes with a weight, as when merging this model into another."""
@@ -121,6 +126,8 @@ class PackedLayer(torch.nn.Module):
 
     def decoded(self, device: torch.device, patches: LayerPatches | None) -> Tensor:
         """The whole weight as the host would hold it with these patches merged."""
+        for file in self.files:
+            file.check_unchanged()
         weight = self.weight if is_packed(self.weight) and self.weight.device == device else self.stored()
         weight = repack(weight, weight._qdata.to(device))
         if patches is None:

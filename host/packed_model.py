@@ -1,11 +1,8 @@
 """What all clones of a GGUF model's patcher share: its files, its packed layers, and the patches now on them."""
 
-import collections
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import torch
 
 from ..gguf import GGUFFile
 from .lora import LayerPatches
@@ -22,6 +19,8 @@ class PackedModel:
         self.path = path
         self.files = tuple(files)  # those that the weights are mapped from
         self.layers = layers  # by the key of their packed weight
+        for layer in layers.values():
+            layer.files = self.files
         self.attached_uuid: Any = None
         self.base: Patches = {}
         self.hooked: Patches = {}  # these include the base patches of their keys
@@ -62,22 +61,6 @@ class PackedModel:
         finally:
             for key, weight in weights.items():
                 self.layers[key].weight = weight
-
-
-class DecodingStateDict(collections.UserDict[str, torch.Tensor]):
-    """Decodes a packed weight, with its present patches, when it is read. Most callers only want the keys."""
-
-    def __init__(self, raw: dict[str, torch.Tensor], model: PackedModel, device: torch.device) -> None:
-        super().__init__(raw)
-        self._model, self._device = model, device
-
-    def __getitem__(self, key: str) -> torch.Tensor:
-        value = self.data[key]
-        if value.dtype != torch.uint8 or not self._model.holds(key):
-            return value
-        self._model.check_unchanged()
-        layer = self._model.layers[key]
-        return layer.decoded(self._device, layer.sear_patches).to(value.device)
 
 
 class MergeSource(tuple[Any, Any]):

@@ -22,7 +22,7 @@ import torch
 from ..gguf import ModelFileError
 from .lora import LayerPatches, effective
 from .packed import as_dense
-from .packed_model import DecodingStateDict, MergeSource, PackedModel, Patches
+from .packed_model import MergeSource, PackedModel, Patches
 
 __all__ = ["PackedModel", "PackedPatcher", "adopt"]
 
@@ -137,7 +137,6 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         if layer is None or (key in self._plan().resized and not return_weight):
             return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
         if return_weight:
-            self._packed.check_unchanged()
             patches = self.patches.get(key)
             return layer.decoded(device_to or layer.weight.device, self._on_layer(key, patches) if patches else None)
         self._attach()  # for packs that apply the patches themselves, key by key
@@ -169,9 +168,6 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
             patches[0] = MergeSource(patches[0] if layer is None else (layer.stored(), as_dense))
             patches[0].files = self._packed.files
         return found
-
-    def model_state_dict(self, *args: Any, **kwargs: Any) -> DecodingStateDict:
-        return DecodingStateDict(super().model_state_dict(*args, **kwargs), self._packed, self.load_device)
 
     def model_state_dict_for_saving(self, model: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
         self._packed.check_unchanged()

@@ -56,7 +56,7 @@ USES = {
     "a later run": lambda: sample(cut(used(fresh()))),
     "the next step": lambda: sample(fresh(), steps=2, callback=lambda *_: cut()),
     "saving": lambda: ModelSave().save(cut(fresh()), "model"),
-    "reading a weight": lambda: cut(fresh()).model_state_dict()[f"{LAYER}.weight"],
+    "reading a weight": lambda: cut(fresh()).model_state_dict()[f"{LAYER}.weight"].sum(),
     "patching a weight": lambda: cut(fresh()).patch_weight_to_device(f"{LAYER}.weight", return_weight=True),
     "a merge into a GGUF model": lambda: sample(cut(merged_into(diffusion.load("whole.gguf", SETTINGS)))),
     "a merge into a stock model": lambda: sample(

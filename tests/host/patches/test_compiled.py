@@ -7,14 +7,18 @@ import comfy.ldm.flux.math
 import comfy.ldm.modules.attention
 import pytest
 import torch
+import torch.nn.functional as F
 from comfy_extras.nodes_torch_compile import TorchCompileModel
 from torch._dynamo.utils import counters
 
 from comfy_sear.bench import weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.host import diffusion
+from comfy_sear.host.convolution import PackedConv2d
 from comfy_sear.host.opaque import packed_layer
-from support import DEVICE, GPU, assert_triton_ran, error, noise, ops
+from comfy_sear.host.ops import Operations
+from comfy_sear.host.packed import pack, repack
+from support import DEVICE, GPU, assert_triton_ran, error, noise, ops, oracle_decode
 from support.patching import DORA, LAYER, LORA, SHAPES, adapt, run, sample
 
 TYPES = ["Q4_K", "Q6_K", "Q8_0", "IQ4_XS", "F16", "Q5_1", "IQ2_S", "BF16", "Q3_K", "TQ2_0"]
@@ -70,6 +74,19 @@ def test_layers_compiled_one_by_one_share_their_code_wherever_their_weights_are(
     call, x = torch.compile(lambda layer, x: layer(x) * 2, backend="eager", fullgraph=True), noise(3, 256)
     assert all(torch.equal(call(layer, x), layer(x) * 2) for layer in (*layers, twin))
     assert counters["stats"]["unique_graphs"] == 1
+
+
+def test_a_packed_convolution_at_two_sizes(exact_float32):
+    layer = Operations.Conv2d(32, 16, 3, stride=2, padding=1, bias=False)
+    PackedConv2d.take_over(layer)
+    rows = weights.random_packed("w", (18, 256), "Q8_0")
+    layer.load_state_dict(
+        {"weight": repack(pack(rows, "Q8_0", torch.float32, Settings()), rows, orig_shape=(16, 32, 3, 3))}
+    )
+    compiled, weight = torch.compile(layer, backend="aot_eager", fullgraph=True), oracle_decode(rows, "Q8_0")
+    for x in (noise(1, 32, 9, 8), noise(1, 32, 12, 7)):
+        assert error(compiled(x), F.conv2d(x.cpu(), weight.view(16, 32, 3, 3), stride=2, padding=1)) < 1e-5
+    assert sum(op["calls"] for op in ops("decode")) == 2
 
 
 def test_the_layers_op_and_a_packed_embedding(ours, our_clip):

@@ -202,7 +202,7 @@ def test_an_unloaded_weight_is_the_files_own_bytes_again(ours):
         ours.detach()
         layer.to("cpu", torch.bfloat16)
     assert is_packed(layer.weight) and layer.weight.dtype == torch.bfloat16 and layer.weight.data_ptr() == address
-    assert ours.model.state_dict()[f"{LAYER}.weight"].dtype == torch.uint8
+    assert ours.model.state_dict()[f"{LAYER}.weight"].nbytes == layer.weight.nbytes
 
 
 def test_a_reloaded_clone_keeps_its_lora(ours):
