@@ -1,6 +1,7 @@
 """Connects the dispatcher to ComfyUI's memory manager, Cancel button and user folder."""
 
 import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import comfy.model_patcher
 import folder_paths
 import torch
 
-from ..dispatch import DISPATCHER, HostHooks
+from ..dispatch import DISPATCHER, HostHooks, environment
+
+log = logging.getLogger("sear")
 
 
 @functools.cache
@@ -28,6 +31,8 @@ def connect() -> None:
         # Dynamic VRAM may evict weights inside any allocation, which a capture does not survive.
         may_capture=lambda: not comfy.memory_management.aimdo_enabled,
     )
+    if comfy.model_management.get_torch_device().type == "cuda" and (problem := environment.triton_problem()):
+        log.warning("Sear runs on its slower torch paths, because it %s.", problem)
 
 
 def report() -> dict[str, Any]:
