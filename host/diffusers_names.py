@@ -5,12 +5,13 @@ A packed weight cannot be written. So the host's conversion runs on row numbers,
 
 import bisect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import comfy.model_detection
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..gguf import ModelFileError
 from ..gguf.errors import DOWNLOAD_AGAIN
@@ -18,25 +19,32 @@ from . import fitting, loading
 from .packed import expand, is_packed, repack
 
 
+class _MarkUnwritten(TorchFunctionMode):
+    """Where the file lacks a part, the host would leave uninitialised memory."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.fill_(-1) if func in (torch.empty, torch.empty_like) else result
+
+
 def convert(path: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """The same model with the host's names, or None if the host knows no such conversion for it."""
     tensors = list(weights.values())
-    starts = [0, *itertools.accumulate(max(tensor.shape[:1] or (1,)) or 1 for tensor in tensors)]
+    starts = [0, *itertools.accumulate(len(tensor) if tensor.dim() and tensor.numel() else 1 for tensor in tensors)]
     numbers = {
         key: torch.arange(*span, dtype=torch.int32)
         for key, span in zip(weights, itertools.pairwise(starts), strict=True)
     }
-    layout = comfy.model_detection.convert_diffusers_mmdit(numbers, "")
+    with _MarkUnwritten():
+        layout = comfy.model_detection.convert_diffusers_mmdit(numbers, "")
     if not layout:
         return None
     loading.refuse_missing(path, list(fitting.lone_biases(weights).values()))
 
-    converted, taken = {}, torch.zeros(starts[-1], dtype=torch.bool)
+    converted = {}
     for key, rows in layout.items():
-        # Where the file lacks a part, the host leaves uninitialised memory.
-        if rows.min() < 0 or rows.max() >= len(taken) or taken[rows].any() or len(rows.unique()) < len(rows):
+        if rows.min() < 0:
             raise ModelFileError(path, f"lacks one of the tensors that make up '{key}'", DOWNLOAD_AGAIN)
-        taken[rows] = True
         parts, at = [], 0
         while at < len(rows):
             source = bisect.bisect_right(starts, first := int(rows[at])) - 1

@@ -50,14 +50,15 @@ def _load_gguf(path: str, settings: Settings, disable_dynamic: bool) -> Any:
     loading.refuse_rotated(file)
     names, metadata = _own_names(file.tensors), loading.scalar_metadata(file)
     mended = shapes.for_detection({key: file.tensors[name].shape for name, key in names.items()})
-    options = {} if native.is_native(file) else {"custom_operations": Operations}
+    on_our_layers = not native.is_native(file)
+    options = {"custom_operations": Operations} if on_our_layers else {}
 
     with Fitting(path) as fitting, _building(path):
         weights = loading.read_weights(file, names, settings, mended)
-        _stack_halves(weights)
-        if not options:
+        if not on_our_layers:
             metadata.pop("_quantization_metadata", None)  # describes the file that this one was made from
             native.convert(file, names, weights, comfy.memory_management.aimdo_enabled and not disable_dynamic)
+        _stack_halves(weights)
         ltx2.supply_config(path, mended, metadata)
         fitting.absent = ltx2.absent_connectors(path, mended)
         if comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
@@ -70,7 +71,7 @@ def _load_gguf(path: str, settings: Settings, disable_dynamic: bool) -> Any:
     if patcher is None:
         _refuse_unknown(path)
     loading.refuse_missing(path, fitting.missing or fitting.lost)
-    if options:
+    if on_our_layers:
         loading.settle(path, patcher, [file])
         _stop_needless_casts(patcher.model)
     return patcher

@@ -4,8 +4,6 @@ By then the host has detected the family and renamed the tensors, so nothing her
 """
 
 import contextlib
-import logging
-import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -15,7 +13,6 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..gguf import BLOCK_TYPES, ModelFileError
-from ..gguf.mapped import size_text
 from . import loading, shapes
 from .convolution import PackedConv2d
 from .ops import Operations, PackedLayer
@@ -23,7 +20,6 @@ from .packed import expand, is_packed
 
 # Real models have about two modules for each tensor. A damaged `config` can ask for millions.
 _MODULES_PER_TENSOR, _SPARE_MODULES = 16, 10_000
-log = logging.getLogger("sear")
 
 
 class Fitting(contextlib.ExitStack):
@@ -75,11 +71,8 @@ class Fitting(contextlib.ExitStack):
                     self.missing.append(key)  # the host's quantised layers report none
             elif not (name == "weight" and key.removesuffix(name) + "comfy_quant" in weights):
                 weights[key] = self._suited(self._shaped(key, weights[key], shape), module, name, dtype)
-        if self._decoded:
-            message = "Sear: %d quantised tensors of %s cannot stay packed, and take %s decoded."
-            size = size_text(sum(tensor.nbytes for tensor in self._decoded))
-            log.info(message, len(self._decoded), os.path.basename(self.path), size)
-            self._decoded.clear()
+        loading.log_decoded(self.path, self._decoded)
+        self._decoded.clear()
 
     def _shaped(self, key: str, value: Any, shape: shapes.Shape) -> Any:
         stored = tuple(value.shape)

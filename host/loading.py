@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,9 +16,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..dispatch import Settings
-from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, ModelFileError, TensorInfo, dequantize
+from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, ModelFileError, TensorInfo, dequantize, identity
 from ..gguf.errors import DOWNLOAD_AGAIN
 from ..gguf.header import LazyArray
+from ..gguf.mapped import size_text
 from ..gguf.safetensors_file import SUFFIXES, SafetensorsFile
 from .ops import PackedLayer
 from .packed import expand, is_packed, pack, repack
@@ -42,9 +44,7 @@ def open_model(path: str, rotated: bool = False) -> GGUFFile:
 
 
 def refuse_rotated(file: GGUFFile) -> None:
-    if any(key.startswith("prism.hadamard.") for key in file.metadata):
-        cause = "holds rotated weights, which Sear runs only in language models"
-        raise ModelFileError(file.path, cause, "use an unrotated file")
+    identity.refuse_rotated(file.path, file.metadata)
 
 
 def open_plain(path: str) -> SafetensorsFile:
@@ -60,7 +60,7 @@ def open_plain(path: str) -> SafetensorsFile:
 def read_plain(path: str) -> tuple[dict[str, Tensor], Any]:
     """The weights and metadata of a safetensors file."""
     open_plain(path)
-    with reading(path):
+    with _naming(path, "cannot be read", DOWNLOAD_AGAIN):
         weights, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
     return weights, metadata
 
@@ -68,6 +68,12 @@ def read_plain(path: str) -> tuple[dict[str, Tensor], Any]:
 def _log_warnings(file: GGUFFile | SafetensorsFile) -> None:
     for warning in file.warnings():
         log.warning("Sear: %s", warning)
+
+
+def log_decoded(path: str, tensors: Sequence[Tensor]) -> None:
+    if tensors:
+        message = "Sear: %s has quantised tensors that cannot stay packed: %d, which take %s decoded."
+        log.info(message, os.path.basename(path), len(tensors), size_text(sum(tensor.nbytes for tensor in tensors)))
 
 
 def scalar_metadata(file: GGUFFile) -> dict[str, Any]:
@@ -162,10 +168,6 @@ def _naming(path: str, cause: str, remedy: str) -> Iterator[None]:
         raise ModelFileError(path, f"{cause} ({type(error).__name__}: {detail})", remedy) from error
 
 
-def reading(path: str) -> contextlib.AbstractContextManager[None]:
-    return _naming(path, "cannot be read", DOWNLOAD_AGAIN)
-
-
 @contextlib.contextmanager
 def building_from(path: str) -> Iterator[None]:
     """Surrounds the host's building and filling of a model, and names the file if that fails."""
@@ -179,11 +181,6 @@ def refuse_missing(path: str, missing: Sequence[str]) -> None:
         others = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         remedy = f"{DOWNLOAD_AGAIN}, or update ComfyUI if the model is new"
         raise ModelFileError(path, f"lacks the tensor '{missing[0]}'{others}", remedy)
-
-
-def refuse_missing_tensors(path: str, model: torch.nn.Module) -> None:
-    layers = (layer for layer in model.modules() if isinstance(layer, PackedLayer))
-    refuse_missing(path, sorted({key for layer in layers for key in layer.load_missed}))
 
 
 def settle(path: str, patcher: Any, files: Sequence[GGUFFile] = ()) -> None:

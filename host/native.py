@@ -28,11 +28,13 @@ def is_native(file: GGUFFile) -> bool:
 def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], dynamic: bool) -> None:
     """Make `weights` what the safetensors version of the file would give."""
     copies: dict[Any, mmap.mmap] = {}
+    decoded = []
     for name, key in names.items():
         info = file.tensors[name]
         if info.type.plain_dtype is None:
             if is_packed(weights[key]):
                 weights[key] = expand(weights[key], torch.bfloat16)
+                decoded.append(weights[key])
         elif info.nbytes > loading.SMALL_BYTES:
             raw = weights[key]._qdata if is_packed(weights[key]) else weights[key]
             if not dynamic:  # this patcher writes into its weights, which our read-only mapping would not survive
@@ -41,6 +43,7 @@ def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], d
                     copies[handle] = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
                 raw = torch.frombuffer(copies[handle], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
             weights[key] = raw.view(info.type.plain_dtype).view(weights[key].shape)
+    loading.log_decoded(file.path, decoded)
     for name, key in names.items():
         if PREFIX + name in file.metadata:
             _describe_layer(file, name, key, weights)

@@ -5,11 +5,10 @@ import json
 import math
 import os
 
-import comfy.lora
-import comfy.model_management
 import comfy.sd
 import comfy.utils
 import pytest
+import safetensors.torch
 import torch
 
 from comfy_sear.bench import models, weights
@@ -29,9 +28,11 @@ from support.diffusion import (
     write_flattened,
     write_sparse,
 )
+from support.workflows import node, sampler
 
 pytestmark = pytest.mark.usefixtures("exact_float32", "float32_models")
 PREFIX = "model.diffusion_model."
+SIZE = {"width": 64, "height": 64, "batch_size": 1}
 
 
 def packed_keys(model):
@@ -78,6 +79,24 @@ def test_flattened_convolutions_and_linears_stay_packed_and_take_a_lora(name, tm
     assert error(*adapted) < 1e-5 and error(adapted[0], sample(ours, family)) > 0.02
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "write", "latent", "bound"),
+    [
+        (FULL_WIDTH["SD 1.5"], write_flattened, node("EmptyLatentImage", **SIZE), 5e-3),  # convolves in TF32
+        (FAMILIES["Wan"], write_careless, node("EmptyHunyuanLatentVideo", **SIZE, length=5), 1e-5),
+    ],
+    ids=["flattened", "careless"],
+)
+def test_such_files_under_dynamic_vram(server, family, write, latent, bound):
+    path = write(server.place("diffusion_models", f"stored-{family.host}.gguf"), family)
+    safetensors.torch.save_file(twin_weights(path, family.shapes), path.with_suffix(".safetensors"))
+    ours = node("SearLoadDiffusionModel", unet_name=path.name)
+    stock = node("UNETLoader", unet_name=f"{path.stem}.safetensors", weight_dtype="default")
+    results = [server.compute(sampler(model, family.text_width, latent))[0] for model in (ours, stock)]
+    assert error(*results) < bound
+
+
 DIFFUSERS_NAMES = {
     "Flux 1": lambda: comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256}),
     "SD3": lambda: comfy.utils.mmdit_to_diffusers({"depth": 4}),
@@ -103,7 +122,7 @@ def test_separate_q_k_and_v_are_joined_packed_or_decoded_if_their_types_differ(n
     stock = comfy.sd.load_diffusion_model_state_dict(twin_weights(path, shapes))
     assert error(sample(ours, family), sample(stock, family)) < 1e-5
     joined = {key for key in family.shapes if key.endswith(("qkv.weight", "linear1.weight"))}
-    assert len(joined - packed_keys(ours)) == 1 and "1 quantised tensors of model.gguf cannot stay" in caplog.text
+    assert len(joined - packed_keys(ours)) == 1 and "cannot stay packed: 1, which take" in caplog.text
 
 
 @pytest.mark.parametrize(

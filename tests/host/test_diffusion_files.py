@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from comfy_sear.bench import models, weights
+from comfy_sear.bench import measure, models, weights
 from comfy_sear.gguf import GGUFFile, ModelFileError
 from comfy_sear.host.packed import is_packed
 from comfy_sear.host.shapes import holds
@@ -31,9 +31,8 @@ def wan(tmp_path_factory):
     """A small file, as (bytes, type name) by tensor name, and what the stock loader samples from its twin."""
     path = weights.write_gguf(tmp_path_factory.mktemp("wan") / "wan.gguf", WAN.shapes, "Q4_0", "wan")
     tensors = {t.name: (np.array(t.data), t.tensor_type.name) for t in gguf.GGUFReader(path).tensors}
-    with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
+    with pytest.MonkeyPatch.context() as patch, torch.inference_mode(), measure.exact_float32():
         patch.setattr(comfy.model_management.args, "fp32_unet", True)
-        patch.setattr(torch.backends.cudnn, "allow_tf32", False)
         return tensors, sample(twin(path, WAN), WAN)
 
 

@@ -140,7 +140,8 @@ FULL_WIDTH = {
 
 def quantised(shape):
     """The type that a converter which spares nothing gives a tensor."""
-    return "Q4_K" if shape[-1] % 256 == 0 else "Q8_0" if shape[-1] % 32 == 0 else "BF16"
+    width = shape[-1]
+    return "F32" if not width else "Q4_K" if width % 256 == 0 else "Q8_0" if width % 32 == 0 else "BF16"
 
 
 def as_converters_do(shapes, type_name):
@@ -156,13 +157,13 @@ def as_ggml_stores_it(name, shape):
         return (*shape[:2], 1, 1)
     while len(shape) > 1 and shape[0] == 1:
         shape = shape[1:]
-    return (shape[0] * shape[1], *shape[2:]) if len(shape) == 5 else shape
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) == 5 else shape or (1,)
 
 
 def write_careless(path, family, prefix=""):
     """Every tensor quantised or BF16, in ggml's shapes, and no key but `config`."""
     stored = {prefix + name: as_ggml_stores_it(name, shape) for name, shape in family.shapes.items()}
-    types = {name: quantised(shape) if all(shape) else "F32" for name, shape in stored.items()}
+    types = {name: quantised(shape) for name, shape in stored.items()}
     return weights.write_gguf(path, stored, "Q4_K", None, metadata=family.metadata, other_types=types)
 
 
