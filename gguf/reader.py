@@ -26,7 +26,6 @@ class GGUFFile:
         parts = _open_set(self.path)
         self._files = [part.file for part in parts]
         self.paths = [file.path for file in self._files]
-        self.handle = self._files[0].handle
         self.metadata: dict[str, Any] = {}
         for part in parts:
             self.metadata.update({key: value for key, value in part.metadata.items() if key not in self.metadata})

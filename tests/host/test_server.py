@@ -198,7 +198,7 @@ def test_a_bad_file_fails_in_the_loader_and_the_server_goes_on(server, cause):
 
 def test_workflows_made_with_comfyui_gguf_run_unchanged(server):
     flux_file(server.place("diffusion_models", "old.gguf"))
-    weights.write_gguf(server.place("text_encoders", "old-t5.gguf"), models.miniature_t5(layers=1), "Q8_0")
+    weights.write_gguf(server.place("text_encoders", "old-t5.GGUF"), models.miniature_t5(layers=1), "Q8_0")
 
     def saved(name, *widgets_values):
         """As the web UI reads a saved node: by position. Like every prompt here, it has no `_meta`."""
@@ -211,8 +211,8 @@ def test_workflows_made_with_comfyui_gguf_run_unchanged(server):
         graph["inputs"].update(positive=text, negative=text)
         return server.compute(graph)[0]
 
-    expected = picture(load("old.gguf"), node("SearLoadTextEncoder", clip_name1="old-t5.gguf", type="chroma"))
-    clip = saved("CLIPLoaderGGUF", "old-t5.gguf", "chroma")
+    expected = picture(load("old.gguf"), node("SearLoadTextEncoder", clip_name1="old-t5.GGUF", type="chroma"))
+    clip = saved("CLIPLoaderGGUF", "old-t5.GGUF", "chroma")
     assert torch.equal(picture(saved("UnetLoaderGGUF", "old.gguf"), clip), expected)
     assert torch.equal(picture(saved("UnetLoaderGGUFAdvanced", "old.gguf", "target", "float16", True), clip), expected)
 
