@@ -15,6 +15,7 @@ _ADDITIONS = re.compile(
     r"(?:mmproj|model|ud|i1|(?:b?f|fp)(?:8|16|32)|(?:i|t|p|pt)?q\d(?:_(?:[01]|[ksml]|x+[sl]|nl))*|[mn][xv]fp4)"
     r"(?![a-z0-9])"
 )
+_SAME, _ALIKE, _NAMELESS, _OTHER = range(4)
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Search:
     sidecar: Sidecar | None
     rivals: tuple[str, ...]  # other files that fit as well; with no `sidecar`, all of them
     faults: tuple[ModelFileError, ...]  # of the files that could not be read
+    borrowed: bool  # the best ones are named after another model
 
 
 def nearby(path: str) -> list[str]:
@@ -57,9 +59,13 @@ def find(path: str, family: str, width: int) -> Search:
 
     def rank(sidecar: Sidecar) -> int:
         own, name = _model_name(path), _model_name(sidecar.file.path)
-        return 0 if name == own else 1 if name and own and (own in name or name in own) else 3 if name else 2
+        if not name:
+            return _NAMELESS
+        return _SAME if name == own else _ALIKE if own and (own in name or name in own) else _OTHER
 
     least = min(map(rank, fitting), default=0)
     best = sorted((sidecar for sidecar in fitting if rank(sidecar) == least), key=lambda one: -one.file.nbytes)
     chosen = best.pop(0) if len({_model_name(sidecar.file.path) for sidecar in best}) == 1 else None
-    return Search(chosen, tuple(os.path.basename(sidecar.file.path) for sidecar in best), tuple(faults))
+    return Search(
+        chosen, tuple(os.path.basename(sidecar.file.path) for sidecar in best), tuple(faults), least == _OTHER
+    )

@@ -132,5 +132,5 @@ def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
 
 def _read_plain(path: str) -> dict[str, torch.Tensor]:
     weights, metadata = loading.read_plain(path)
-    with loading.reading(path):
+    with loading.building_from(path):
         return dict(comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)[0])

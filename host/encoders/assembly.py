@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import comfy.ops
@@ -16,7 +15,7 @@ from ...gguf import ModelFileError
 from .. import loading
 from ..fitting import Fitting
 from ..ops import Operations, PackedLayer
-from .part import RIGHT_TYPE, Part, as_built
+from .part import RIGHT_TYPE, Part, as_built, belongs
 
 _TAG = "sear_file"
 _QUANTISED = "comfy_quant"
@@ -57,6 +56,8 @@ class Assembly(contextlib.ExitStack):
             self._refuse_type(*source)
         self._filled[wrapper] = source
         if part is None:
+            if not belongs(weights, transformer):
+                self._refuse_type(*source)
             _quantised_layers(transformer, weights)
         else:
             with loading.building_from(fitting.path):
@@ -76,10 +77,12 @@ class Assembly(contextlib.ExitStack):
     def check(self, encoder: Module) -> None:
         """The host would run on zeros where it got no weights."""
         inside = {layer for wrapper in self._filled for layer in wrapper.transformer.modules()}
-        layers = (item for item in encoder.named_modules() if isinstance(item[1], PackedLayer))
-        empty: Sequence[str] = [name for name, layer in layers if layer.weight is None and layer not in inside]
+        others = {name: m for name, m in encoder.named_modules() if isinstance(m, PackedLayer) and m not in inside}
+        empty = [f"{name}.{own}" for name, m in others.items() for own in m.declared_shapes if getattr(m, own) is None]
         idle = [source for source in self._sources if source not in self._filled.values()]
         if empty and idle:
+            if any(layer.weight is not None for layer in others.values()):
+                loading.refuse_missing(idle[0][0], empty)
             self._refuse_type(*idle[0])
         if empty:
             cause = f"is in a set of files that lacks the '{empty[0].split('.')[0]}' of type {self.type_name}"

@@ -19,7 +19,7 @@ from .. import loading
 from ..basis import Basis, Hadamard
 from ..packed import is_packed, repack
 from . import classes, tokenizers, towers
-from .part import Part, as_built, markers
+from .part import Part, as_built, guard_rows, markers
 from .sizes import Shapes, text_sizes
 
 _TABLE, _HEAD = "model.embed_tokens.weight", "model.lm_head.weight"
@@ -146,7 +146,8 @@ class LanguagePart(Part):
                 _logits, head if model.config.lm_head else head.project, model.config
             )
         if self.family == "gemma3":  # llama.cpp leaves out the row of <image_soft_token>
-            model.embed_tokens.register_forward_pre_hook(functools.partial(_refuse_other_tokens, self.file.path))
+            remedy = "connect an image for each <image_soft_token> in the prompt, or remove it"
+            guard_rows(model.embed_tokens, self.file.path, remedy)
         self._add_towers(wrapper)
 
     def _scale_rope(self, model: Any) -> None:
@@ -206,10 +207,3 @@ def _logits(head: Any, config: Any, x: Tensor) -> Tensor:
     if banned := [token for token in getattr(config, "suppress_tokens", ()) if token < logits.shape[-1]]:
         logits[..., banned] = torch.finfo(logits.dtype).min
     return logits
-
-
-def _refuse_other_tokens(path: str, table: Any, inputs: tuple[Tensor, ...]) -> None:
-    """On a GPU, a row past the end would stop every later prompt too."""
-    if inputs[0].numel() and (token := int(inputs[0].max())) >= table.num_embeddings:
-        remedy = "connect an image for each <image_soft_token> in the prompt, or remove it"
-        raise ModelFileError(path, f"has no embedding for token {token}", remedy)

@@ -1,5 +1,6 @@
 """One GGUF file among those of a text encoder."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -34,7 +35,7 @@ class Part:
 
     def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:
         """The host is about to load `weights`, from `shown`, into `wrapper.transformer`. Both may be changed."""
-        if weights.keys().isdisjoint(name for name, _ in wrapper.transformer.named_parameters()):
+        if not belongs(weights, wrapper.transformer):
             self.refuse_type()
         # CLIP-L and H are published without a projection, and most types do not use theirs.
         self._projects = "text_model.encoder.layers.30.mlp.fc1.weight" in weights
@@ -45,6 +46,21 @@ class Part:
     def refuse_type(self) -> NoReturn:
         cause = f"is {self.noun}, which type {self.type_name} does not use with this set of files"
         raise ModelFileError(self.file.path, cause, RIGHT_TYPE)
+
+
+def belongs(weights: Mapping[str, Any], transformer: Module) -> bool:
+    """The host gives a file that it does not expect to whichever encoder is left."""
+    return any(name in weights for name, _ in transformer.named_parameters())
+
+
+def guard_rows(table: Module, path: str, remedy: str) -> None:
+    """For an embedding that the tokenizer may exceed. On a GPU, a row past the end would stop later prompts too."""
+    table.register_forward_pre_hook(functools.partial(_refuse_other_tokens, path, remedy))
+
+
+def _refuse_other_tokens(path: str, remedy: str, table: Any, inputs: tuple[Tensor, ...]) -> None:
+    if inputs[0].numel() and (token := int(inputs[0].max())) >= table.num_embeddings:
+        raise ModelFileError(path, f"has no embedding for token {token}", remedy)
 
 
 def markers(shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:

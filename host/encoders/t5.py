@@ -12,7 +12,7 @@ from ...gguf import GGUFFile, ModelFileError, t5
 from ...gguf.encoder import bare_names
 from .. import loading
 from . import tokenizers
-from .part import RIGHT_TYPE, Part, as_built, markers
+from .part import RIGHT_TYPE, Part, as_built, guard_rows, markers
 
 _UMT5_TYPES = ("wan", "ace")
 # Types whose T5 is not the XXL one. The host takes any small T5 for theirs.
@@ -20,6 +20,7 @@ _SMALL_TYPES = ("stable_audio", "ace", "hunyuan_image", "hunyuan_video_15")
 # The host knows the large ones by the height of these tensors.
 _GATED, _UNGATED = (f"encoder.block.23.layer.1.DenseReluDense.{name}.weight" for name in ("wi_1", "wi"))
 _XXL, _PILE_XL = 10240, 5120
+_BUNDLED_TOKENS = 32100
 
 
 def t5_names(file: GGUFFile) -> dict[str, str]:
@@ -69,3 +70,5 @@ class T5Part(Part):
 
     def finish(self, wrapper: Any, missing: Sequence[str], unused: Sequence[str]) -> None:
         loading.refuse_missing(self.file.path, missing)
+        if self.config["vocab_size"] < _BUNDLED_TOKENS:  # such as ByT5, under another type than its own
+            guard_rows(wrapper.transformer.shared, self.file.path, RIGHT_TYPE)

@@ -39,7 +39,9 @@ def find_sidecar(path: str, family: str, width: int) -> Sidecar | tuple[str, str
     if search.sidecar is not None:
         name = os.path.basename(search.sidecar.file.path)
         others = f", and not {rivals}; set mmproj to choose" if rivals else ""
-        level = logging.WARNING if rivals else logging.INFO
+        if search.borrowed and not rivals:
+            others = ", which fits it but has another model's name; set mmproj to choose"
+        level = logging.WARNING if others else logging.INFO
         log.log(level, "Sear: '%s' reads images with '%s'%s.", os.path.basename(path), name, others)
         for warning in search.sidecar.file.warnings():
             log.warning("Sear: %s", warning)
@@ -104,6 +106,7 @@ def take_out(transformer: Any) -> dict[str, Any]:
     if type(transformer) is comfy.text_encoders.llama.Gemma3_4B:
         # The host's wrapper for the class with a tower can only generate, and this class drops images unseen.
         transformer.__class__ = comfy.text_encoders.llama.Gemma3_4B_Vision
+        transformer.image_size = comfy.text_encoders.llama.GEMMA3_VISION_CONFIG["image_size"]
         return {"vision_model": None, "multi_modal_projector": None}
     return {name: transformer._modules.pop(name) for name in IMAGE_PARTS + SOUND_PARTS if name in transformer._modules}
 

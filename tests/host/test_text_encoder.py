@@ -78,6 +78,25 @@ def test_flux_takes_a_safetensors_clip_beside_the_t5(t5_file, clip_l):
     assert clip.patcher.model_size() < 1.02 * (t5_file.stat().st_size + clip_l.stat().st_size)
 
 
+def test_clip_l_as_gguf(t5_file, clip_l, tmp_path):
+    values = safetensors.torch.load_file(clip_l)
+    tensors = {f"text_encoders.clip_l.transformer.{name}": value.numpy() for name, value in values.items()}
+    clip, stock = load(t5_file, write_file(tmp_path / "l.GGUF", tensors, "pig"), type="flux"), load(clip_l)
+    got = clip.encode_from_tokens(clip.tokenize(PROMPT), return_pooled=True)[1]
+    assert error(got, stock.encode_from_tokens(stock.tokenize(PROMPT), return_pooled="unprojected")[1]) < 1e-5
+    assert "clip_l.transformer.text_model.embeddings.token_embedding.weight" in clip.patcher.model.sear_packed.layers
+
+    del tensors["text_encoders.clip_l.transformer.text_model.encoder.layers.3.layer_norm1.bias"]
+    with pytest.raises(
+        ModelFileError, match=r"'holed.gguf' lacks the tensor 'text_model.encoder.layers.3.layer_norm1.b"
+    ):
+        load(write_file(tmp_path / "holed.gguf", tensors))
+    with pytest.raises(
+        ModelFileError, match=r"'clip_l.safetensors' is not a file that type flux uses beside the others"
+    ):
+        load(tmp_path / "l.GGUF", clip_l, type="flux")
+
+
 def test_a_lora_on_the_encoder(t5_file):
     shapes = {name: shape for name, shape in models.miniature_t5().items() if "relative" not in name}
     lora, values = weights.random_lora(shapes, "text_encoders.t5xxl.transformer."), oracle_weights(t5_file)

@@ -1,0 +1,69 @@
+"""Running miniature text encoders, whose vocabularies are smaller than the host's tokenizers."""
+
+import functools
+
+import comfy.model_management
+import pytest
+import torch
+import transformers
+
+from comfy_sear.dispatch import Settings
+from comfy_sear.host import ops as layers
+from comfy_sear.host import text_encoder
+from comfy_sear.host.encoders import classes
+from support import converted
+
+IDS = [2, *range(300, 312)]
+
+
+@pytest.fixture(scope="module")
+def miniatures(tmp_path_factory):
+    """`converted.miniature` by name, made once. Also lets the loader take such small vocabularies."""
+    make = functools.cache(lambda name: converted.miniature(tmp_path_factory.mktemp("encoder"), name))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(classes, "BUNDLED_TOKENS", dict.fromkeys(classes.BUNDLED_TOKENS, converted.VOCABULARY))
+        patch.setattr(layers, "MIN_PACKED_TOKENS", converted.VOCABULARY)
+        patch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: False)  # as the host generates
+        # Each of these takes longer to load than a miniature.
+        for name in ("Qwen2Tokenizer", "T5TokenizerFast", "CLIPTokenizer", "LlamaTokenizerFast"):
+            tokenizer = getattr(transformers, name)
+            patch.setattr(tokenizer, "from_pretrained", functools.cache(tokenizer.from_pretrained))
+        yield make
+    make.cache_clear()
+
+
+def load(*paths, type="stable_diffusion", mmproj=None):
+    return text_encoder.load([str(path) for path in paths], type, mmproj and str(mmproj), False, Settings())
+
+
+def transformer(clip):
+    return next(module.transformer for module in clip.cond_stage_model.modules() if hasattr(module, "transformer"))
+
+
+def picture(height, width):
+    return torch.rand(1, height, width, 3, generator=torch.Generator().manual_seed(1))
+
+
+def image_token(image):
+    return {"type": "image", "data": image}
+
+
+def tokens_of(clip, ids):
+    return {key: [[(token, 1.0) for token in ids]] for key in clip.tokenize("a")}
+
+
+def last_hidden(clip, ids=IDS):
+    """The model's own output, whichever layers and positions the type then takes."""
+    seen = []
+    with transformer(clip).model.register_forward_hook(lambda _, inputs, output: seen.append(output[0])):
+        clip.encode_from_tokens(tokens_of(clip, ids))
+    return seen[0][:1]
+
+
+def generated(clip, run):
+    """What `run` returns, and the logits from which it chose each token."""
+    model, seen = transformer(clip), []
+    sample = model.sample_token
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model, "sample_token", lambda x, *args, **kwargs: seen.append(x) or sample(x, *args, **kwargs))
+        return run(), torch.cat(seen)
