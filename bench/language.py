@@ -22,7 +22,7 @@ from ..fused.sample import Sampling
 from ..host.language import LanguageClip
 from . import language_models, measure
 
-SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05, "seed": 0}
+SAMPLING: dict[str, Any] = dict(temperature=0.7, top_k=64, top_p=0.95, min_p=0.05, repetition_penalty=1.05, seed=0)
 ROUNDS = 5
 
 

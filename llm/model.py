@@ -65,7 +65,7 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        return sum(item.nbytes for item in (*self.matrices, *self._vectors.values()))
+        return sum(matrix.nbytes for matrix in self.matrices) + sum(vector.nbytes for vector in self._vectors.values())
 
     @property
     def resident_bytes(self) -> int:

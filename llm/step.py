@@ -33,9 +33,10 @@ class TokenDecoder(Decoder):
         scratch = self.buffer("staged", *x.shape), self.buffer("digits", 4 * x.shape[1], dtype=torch.uint8)
         for index, matrix in enumerate(group):
             out = self.buffer(f"projected {index}", 1, sum(matrix.heights)) if onto is None else onto
+            signs, block, grouped = self.model.rotating(matrix)
             call = Projection(
                 out, x, matrix.on(self.device), matrix.type_name, *scratch, self.model.bias(matrix), onto is not None,
-                norm, self.config.eps, gate, *self.model.rotating(matrix),
+                norm, self.config.eps, gate, signs, block, grouped,
             )  # fmt: skip
             if call.signs is None:
                 project.run(self.settings, *call)
