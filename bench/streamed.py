@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
+import comfy.sd
 import safetensors.torch
 import torch
 
@@ -31,8 +33,6 @@ TIMED_STEPS = 8
 
 @dataclass(frozen=True)
 class Steps:
-    """What streamed_node.py measured."""
-
     result: torch.Tensor
     step_ms: float
     dynamic: bool
@@ -46,8 +46,21 @@ class Steps:
         return {name: getattr(self, name) for name in ("model_bytes", "resident_bytes", "pinned_bytes")}
 
 
+def timed(model: Any, side: int, text_width: int, timed_steps: int) -> Steps:
+    sampler = Sampler((1, 16, side, side), text_width, timed_steps)
+    # Besides loading the model: on an H100, torch runs a process's first attention with another kernel than the rest.
+    sampler.sample(model)
+    step_ms, added_gib = measure.with_peak(lambda: sampler.step_ms(model))
+    return Steps(
+        sampler.sample(model).cpu(), step_ms, model.is_dynamic(), model.model_size(), model.loaded_size(),
+        comfy.model_management.TOTAL_PINNED_MEMORY,
+        None if added_gib is None else added_gib + model.loaded_size() / measure.GIB,
+        measure.ops_used(model.load_device),
+    )  # fmt: skip
+
+
 def steps(server: Server, chain: Sequence[dict[str, Any]], **sizes: int) -> Steps:
-    """Measure the model that these nodes make, each from the one before."""
+    """`timed` in the server, on the model that these nodes make, each from the one before."""
     workflow = {}
     for at, node in enumerate([*chain, {"class_type": "SearBenchSteps", "inputs": sizes}]):
         workflow[str(at)] = {**node, "inputs": node["inputs"] | ({"model": [str(at - 1), 0]} if at else {})}
@@ -72,45 +85,51 @@ def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limite
     return error
 
 
-def _rows(job: measure.Job, base: Path, manager: str, resident: torch.Tensor, **sizes: int) -> Iterator[measure.Row]:
-    gpu = job.device.type == "cuda"
-    limited = gpu and not job.miniature
+def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limited: bool) -> measure.Row:
+    work = f"Flux.1 step, half of Q4_K, {manager}, {name}"
+    error = _check(work, ours, theirs, resident, limited)
+    return measure.Row(
+        work, f"streamed {name}", ours.step_ms, theirs.step_ms, 0.0, error, ours.peak_gib, theirs.peak_gib,
+        max_ratio=1.0, ops=ours.ops, cases=[ours.memory(), theirs.memory()],
+    )  # fmt: skip
+
+
+def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes: int) -> Iterator[measure.Row]:
     loader = [{"class_type": "SearLoadDiffusionModel", "inputs": {"unet_name": "flux.gguf"}}]
-    with Server(base, MANAGERS[manager] if gpu else ["--cpu"], [NODE]) as server:
-        reserve = 0
-        if limited:
+    with Server(base, MANAGERS[manager], [NODE]) as server:
+        reserve, half = 0, int(SHARE * resident.model_bytes)
+        if not job.miniature:
             # The managers set aside different amounts for activations, so a first run finds the limit that leaves half.
-            half = SHARE * (base / "models/diffusion_models/flux.gguf").stat().st_size
-            reserve = max(int(torch.cuda.mem_get_info(job.device)[0] - half - measure.GIB), 0)
-            trial = steps(server, loader, timed_steps=1, reserve=reserve, **sizes)
-            reserve = max(int(reserve + trial.resident_bytes - half), 0)
-        sizes |= {"timed_steps": 1 if job.miniature else TIMED_STEPS, "reserve": reserve}
-        ours = steps(server, loader, **sizes)
+            reserve = max(torch.cuda.mem_get_info(job.device)[0] - half - measure.GIB, 0)
+            trial = steps(server, loader, **sizes | {"timed_steps": 1, "reserve": reserve})
+            reserve = max(reserve + trial.resident_bytes - half, 0)
+        ours = steps(server, loader, reserve=reserve, **sizes)
         if ours.dynamic != (manager == "dynamic VRAM"):
             print("Dynamic VRAM is not available here, so its rows are left out.")
             return
-        for name, dtype in list(BASELINES.items())[: 2 if gpu else 1]:
+        for name, dtype in BASELINES.items():
             stock = {"class_type": "UNETLoader", "inputs": {"unet_name": "flux.safetensors", "weight_dtype": dtype}}
-            theirs, work = steps(server, [stock], **sizes), f"Flux.1 step, half of Q4_K, {manager}, {name}"
-            error = _check(work, ours, theirs, resident, limited)
-            yield measure.Row(
-                work, f"streamed {name}", ours.step_ms, theirs.step_ms, 0.0, error, ours.peak_gib, theirs.peak_gib,
-                max_ratio=1.0, ops=ours.ops, cases=[ours.memory(), theirs.memory()],
-            )  # fmt: skip
+            theirs = steps(server, [stock], reserve=reserve, **sizes)
+            yield _row(name, manager, ours, theirs, resident.result, not job.miniature)
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
     base = job.scratch / "streamed"
     (folder := base / "models/diffusion_models").mkdir(parents=True)
-    shapes = models.flux(job.miniature)
+    shapes, fp8 = models.flux(job.miniature), folder / "flux.safetensors"
     path = weights.write_gguf(folder / "flux.gguf", shapes, "Q4_K", "flux", job.device)
-    _write_fp8(GGUFFile(path), path.with_suffix(".safetensors"), job.device)
+    _write_fp8(GGUFFile(path), fp8, job.device)
+    side, timed_steps = (8, 1) if job.miniature else (128, TIMED_STEPS)
+    sizes = {"side": side, "text_width": shapes["txt_in.weight"][1], "timed_steps": timed_steps}
 
     # The servers find this run's choices in the cache, so streaming has to give the same bytes.
     DISPATCHER.forget()
-    side, text_width = 8 if job.miniature else 128, shapes["txt_in.weight"][1]
-    resident = Sampler((1, 16, side, side), text_width).sample(diffusion.load(str(path), Settings())).cpu()
+    resident = timed(diffusion.load(str(path), Settings()), **sizes)
     measure.release_models()
-    for manager in MANAGERS if job.device.type == "cuda" else ["classic"]:
-        yield from _rows(job, base, manager, resident, side=side, text_width=text_width)
+    if job.device.type == "cuda":
+        for manager in MANAGERS:
+            yield from _served(job, base, manager, resident, **sizes)
+    else:  # a CPU has nothing to stream from, and needs no server
+        theirs = timed(comfy.sd.load_diffusion_model(str(fp8), {"dtype": torch.float8_e4m3fn}), **sizes)
+        yield _row("fp8", "on the CPU", resident, theirs, resident.result, False)
     shutil.rmtree(base, ignore_errors=True)  # Windows keeps a file for as long as it is mapped

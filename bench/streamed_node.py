@@ -13,11 +13,6 @@ import folder_paths
 import safetensors.torch
 
 
-def _pack(module: str) -> Any:
-    name = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
-    return importlib.import_module(f"{name}.{module}")
-
-
 class SearBenchSteps:
     RETURN_TYPES = ()
     FUNCTION = "run"
@@ -32,29 +27,16 @@ class SearBenchSteps:
     def IS_CHANGED(cls, **_: Any) -> float:
         return float("nan")
 
-    def run(self, model: Any, side: int, text_width: int, timed_steps: int, reserve: int) -> dict[str, Any]:
-        host, measure = comfy.model_management, _pack("bench.measure")
-        host.unload_all_models()
-        host.EXTRA_RESERVED_VRAM = reserve  # with the next lines, what --reserve-vram sets
+    def run(self, model: Any, reserve: int, **sizes: int) -> dict[str, Any]:
+        comfy.model_management.unload_all_models()
+        comfy.model_management.EXTRA_RESERVED_VRAM = reserve  # with the next lines, what --reserve-vram sets
         if comfy.memory_management.aimdo_enabled:
             comfy_aimdo.control.lib.set_simple_vram_headroom(reserve)
-
-        sampler = _pack("bench.sampling").Sampler((1, 16, side, side), text_width, timed_steps)
-        result = sampler.sample(model)
-        step_ms, added_gib = measure.with_peak(lambda: sampler.step_ms(model))
-        path = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        safetensors.torch.save_file({"result": result.contiguous()}, path)
-        facts = {
-            "path": path,
-            "step_ms": step_ms,
-            "dynamic": model.is_dynamic(),
-            "model_bytes": model.model_size(),
-            "resident_bytes": model.loaded_size(),
-            "pinned_bytes": host.TOTAL_PINNED_MEMORY,
-            "peak_gib": None if added_gib is None else added_gib + model.loaded_size() / measure.GIB,
-            "ops": measure.ops_used(model.load_device),
-        }
+        pack = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
+        facts = dict(vars(importlib.import_module(f"{pack}.bench.streamed").timed(model, **sizes)))
+        facts["path"] = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
+        os.makedirs(folder_paths.get_output_directory(), exist_ok=True)
+        safetensors.torch.save_file({"result": facts.pop("result").contiguous()}, facts["path"])
         return {"ui": {"facts": [facts]}}
 
 

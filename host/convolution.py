@@ -1,5 +1,6 @@
 """A convolution whose weight stays packed. Two thirds of SD 1.5's weights are in these."""
 
+from collections.abc import Callable
 from typing import Any
 
 import comfy.ops
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor
 
 from .opaque import packed_layer
-from .ops import Operations, PackedLayer
+from .ops import PackedLayer
 
 
-class PackedConv2d(PackedLayer, Operations.Conv2d):
+class PackedConv2d(PackedLayer, comfy.ops.manual_cast.Conv2d):
     """Decodes its weight on every call, which takes far less than the convolution."""
+
+    _conv_forward: Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
     @classmethod
     def take_over(cls, module: Any) -> None:
@@ -29,7 +32,6 @@ class PackedConv2d(PackedLayer, Operations.Conv2d):
     def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
         weight, bias, lease = self._fetch(input.device, dtype)
         try:
-            output: Tensor = self._conv_forward(input, self._dense(weight, dtype), bias)
-            return output
+            return self._conv_forward(input, self._dense(weight, dtype), bias)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)

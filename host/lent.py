@@ -24,7 +24,7 @@ class LentWeight(Tensor):
         lent.packed, lent.decode = packed, decode
         return lent
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LentWeight({self.packed!r})"
 
     @property

@@ -43,8 +43,6 @@ class PackedLayer(torch.nn.Module):
         self.declared_dtype = dtype or torch.get_default_dtype()
         if self.declared_dtype.itemsize == 1:
             self.declared_dtype = torch.bfloat16
-        # torch's own list of the keys that a load missed anywhere in the model; see loading.refuse_missing_tensors.
-        self.load_missed: list[str] = []
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -68,7 +66,6 @@ class PackedLayer(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        self.load_missed = missing_keys
         own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         unexpected_keys += [prefix + name for name in own if name not in self.declared_shapes]
         for name, shape in self.declared_shapes.items():

@@ -64,11 +64,14 @@ class PackedModel:
 
 
 class MergeSource(tuple[Any, Any]):
-    """The host's (weight, convert function) for a weight in another model's patches, which outlive this patcher."""
+    """The host's (weight, convert function) for a weight in another model's patches. Each use checks the files."""
 
     files: Sequence[GGUFFile] = ()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __iter__(self) -> Iterator[Any]:
         for file in self.files:
             file.check_unchanged()
-        return super().__getitem__(index)
+        return super().__iter__()
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(iter(self))[index]
