@@ -50,11 +50,11 @@ def _load_gguf(path: str, settings: Settings, disable_dynamic: bool) -> Any:
     loading.refuse_rotated(file)
     names, metadata = _own_names(file.tensors), loading.scalar_metadata(file)
     mended = shapes.for_detection({key: file.tensors[name].shape for name, key in names.items()})
+    weights = loading.read_weights(file, names, settings, mended)
     on_our_layers = not native.is_native(file)
     options = {"custom_operations": Operations} if on_our_layers else {}
 
     with Fitting(path) as fitting, _building(path):
-        weights = loading.read_weights(file, names, settings, mended)
         if not on_our_layers:
             metadata.pop("_quantization_metadata", None)  # describes the file that this one was made from
             native.convert(file, names, weights, comfy.memory_management.aimdo_enabled and not disable_dynamic)
