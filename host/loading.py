@@ -124,6 +124,9 @@ def decoded(file: GGUFFile, name: str, dtype: torch.dtype | None = None) -> Tens
 def _tagged(file: GGUFFile, info: TensorInfo, lock: threading.Lock) -> Tensor:
     """With these tags, dynamic VRAM reads from the disk straight into its own buffers."""
     raw = file.raw(info.name)
+    # Without an offload stream that read stops at the host's buffer, and the GPU computes on whatever it held.
+    if comfy.memory_management.aimdo_enabled and comfy.model_management.NUM_STREAMS == 0:
+        return raw
     storage: Any = raw.untyped_storage()
     storage._comfy_tensor_file_slice = comfy.memory_management.TensorFileSlice(
         file.handle_of(info.name), lock, info.offset, info.nbytes

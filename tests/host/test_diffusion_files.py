@@ -5,6 +5,7 @@ import os
 import re
 import tracemalloc
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.sd
 import gguf
@@ -14,7 +15,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from comfy_sear.bench import measure, models, weights
+from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import GGUFFile, ModelFileError
+from comfy_sear.host import loading
 from comfy_sear.host.packed import is_packed
 from comfy_sear.host.shapes import holds
 from support import error, write_file
@@ -168,6 +171,15 @@ def test_shards_load_from_either_and_a_missing_one_is_named(wan, tmp_path):
     alone.write_bytes(first.read_bytes())
     with pytest.raises(ModelFileError, match=f"lacks '{second.name}'"):
         load(alone)
+
+
+def test_without_an_offload_stream_dynamic_vram_is_not_sent_to_the_disk(wan, tmp_path, monkeypatch):
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", True)
+    file, key = GGUFFile(write_file(tmp_path / "wan.gguf", wan[0])), "blocks.0.ffn.0.weight"
+    for streams in (0, 2):
+        monkeypatch.setattr(comfy.model_management, "NUM_STREAMS", streams)
+        weight = loading.read_weights(file, {key: key}, Settings())[key]
+        assert hasattr(weight._qdata.untyped_storage(), "_comfy_tensor_file_slice") == bool(streams)
 
 
 def test_a_blank_end_is_warned_of(wan, tmp_path, caplog):
