@@ -75,9 +75,7 @@ def _total(first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tensor) 
 
 
 @triton.jit
-def _crossing(
-    first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tensor, limit: tl.tensor
-) -> tl.tensor:
+def _crossing(first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """The highest rank from which the total passes `limit`."""
     found = tl.full((), LOWEST_RANK, tl.int32)
     for bit in range(31, -1, -1):
