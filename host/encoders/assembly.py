@@ -28,7 +28,7 @@ class Assembly(contextlib.ExitStack):
         super().__init__()
         self.type_name = type_name
         self._sources: list[tuple[str, Part | None]] = []
-        self._filled: dict[Module, tuple[str, Part | None]] = {}
+        self._filled: dict[Any, tuple[str, Part | None]] = {}
         self._thread = threading.get_ident()
 
     def __enter__(self) -> "Assembly":

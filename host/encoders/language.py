@@ -69,7 +69,7 @@ class LanguagePart(Part):
             tokens = classes.BUNDLED_TOKENS.get(self.type_name, tokens)
         if rows < tokens:
             self._refuse(f"{rows} tokens instead of at least {tokens}")
-        heights = classes.COMMON_MARKERS | host.markers
+        heights = {**classes.COMMON_MARKERS, **host.markers}
         if self.layers >= classes.WHOLE_MISTRAL[0]:
             heights[classes.WHOLE_MISTRAL[1]] = 1
         return markers({key: [height] for key, height in heights.items()}) | tokenizers.needed(
@@ -78,7 +78,7 @@ class LanguagePart(Part):
 
     def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:
         transformer = wrapper.transformer
-        default = getattr(getattr(transformer, "model", None), "config", None)
+        default: Any = getattr(getattr(transformer, "model", None), "config", None)
         if not classes.computes(default, self.family, self.width):
             self.refuse_type()
         layers, config = self._depth(wrapper), copy.copy(default)
@@ -135,8 +135,9 @@ class LanguagePart(Part):
     def finish(self, wrapper: Any, missing: Sequence[str], unused: Sequence[str]) -> None:
         """Give the host's model what its config cannot express."""
         loading.refuse_missing(self.file.path, [self.layout.stored_name(key) for key in missing])
-        # Old checkpoints keep RoPE's frequencies.
-        if extra := [key for key in unused if not key.endswith("inv_freq")]:
+        # Checkpoints may hold parts beside the layers, and old ones RoPE's frequencies.
+        own = "model." if self.layout.converted else "model.layers."
+        if extra := [key for key in unused if key.startswith(own) and not key.endswith("inv_freq")]:
             self._refuse(f"the tensor '{self.layout.stored_name(extra[0])}'")
         transformer, model = wrapper.transformer, wrapper.transformer.model
         self._scale_rope(model)

@@ -41,7 +41,7 @@ class Shapes:
 
 def text_sizes(shapes: Shapes, family: str, layers: int, stated: Mapping[str, Any], host: Any) -> dict[str, Any]:
     """What to change in `host`, the config that the host's class has by itself."""
-    sizes = {key: value for key, value in stated.items() if key != "sliding_window"} | {
+    sizes: dict[str, Any] = {key: value for key, value in stated.items() if key != "sliding_window"} | {
         "vocab_size": shapes.size("model.embed_tokens.weight"),
         "intermediate_size": shapes.size("model.layers.0.mlp.gate_proj.weight"),
         "num_hidden_layers": layers,

@@ -132,7 +132,7 @@ class _Builder:
     def __init__(self, wrapper: Any, host: Mapping[str, Any], shapes: Shapes, sidecar: Sidecar | None) -> None:
         self.transformer, self.host, self.shapes, self.sidecar = wrapper.transformer, host, shapes, sidecar
         self.config, self.operations = wrapper.transformer.model.config, wrapper.operations
-        self.placing = {"dtype": torch.float32, "device": torch.device("cpu")}
+        self.placing: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
 
     def _stated(self, key: str, default: int) -> int:
         if self.sidecar is None or key not in (keys := Keys(self.sidecar.file, "clip.")):

@@ -3,6 +3,7 @@
 import dataclasses
 
 import comfy.clip_model
+import comfy.model_management
 import comfy.sd
 import pytest
 import sentencepiece
@@ -137,9 +138,14 @@ def test_qwen3_vl_generates_with_and_without_an_image(made, monkeypatch):
     assert error(last_hidden(clip, tokens), states(model.twin, ids, **inputs).last_hidden_state) < 1e-4
     assert_generates(clip, tokens_of(clip, tokens), model.twin, ids, **inputs)
 
-    head, decode = transformer(clip).model.embed_tokens.weight, packed._decode
-    monkeypatch.setattr(packed, "_decode", lambda raw, *rest: decode(raw, *rest) if len(raw) < len(head) else None)
-    assert_generates(clip, tokens_of(clip, IDS), model.twin, IDS)  # and never decodes the whole head for it
+    assert_generates(clip, tokens_of(clip, IDS), model.twin, IDS)
+
+    # In bfloat16, as on a GPU, the host's own head would decode its whole weight for each token.
+    rows, decode = [], packed._decode
+    monkeypatch.setattr(packed, "_decode", lambda raw, *rest: rows.append(len(raw)) or decode(raw, *rest))
+    monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
+    clip.generate(tokens_of(clip, IDS), do_sample=False, max_length=2)
+    assert rows == [len(IDS), 1, 1]
 
 
 def test_minimax_h3_reads_the_bare_output_of_the_first_layers(made, monkeypatch):

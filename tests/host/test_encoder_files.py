@@ -138,6 +138,18 @@ def test_shards_with_an_upper_case_suffix_and_a_borrowed_label(made, tmp_path):
     assert torch.equal(last_hidden(load(rewritten(model.path, tmp_path / "cow.gguf", label="cow"))), expected)
 
 
+@pytest.mark.parametrize("name", ["gemma3-4b", "qwen3-vl-4b"])
+def test_weights_that_are_assigned_as_under_dynamic_vram(made, monkeypatch, name):
+    def assigning(clip, weights):
+        for module in clip.cond_stage_model.modules():
+            module.can_assign_sd = True
+        return clip.cond_stage_model.load_sd(weights)
+
+    expected = last_hidden(load(made(name).path), WITH_IMAGE)
+    monkeypatch.setattr(comfy.sd.CLIP, "load_sd", assigning)
+    assert error(last_hidden(load(made(name).path), WITH_IMAGE), expected) < 1e-6
+
+
 def with_host_names(model, target, label, **extra):
     """The source's tensors as they are, but for 5-D ones, whose first axes ggml merges."""
     tensors = {}
@@ -159,7 +171,10 @@ def test_umt5_with_the_hosts_names_and_its_tokenizer_as_a_tensor(made, tmp_path,
 def test_language_models_with_the_hosts_names(made, tmp_path):
     """No norm is offset and no row moved in these, and they state no constants."""
     pieces = np.frombuffer(converted.gemma_pieces(), np.int8)
-    for name, extra in (("gemma2", {"spiece_model": pieces}), ("qwen3.5", {})):
+    for name, extra in (
+        ("gemma2", {"spiece_model": pieces}),
+        ("qwen3.5", {"model.draft.weight": np.ones(2, np.float32)}),
+    ):
         model = made(name)
         if name == "gemma2":  # nothing in such a file tells the size of a head but the host's class
             config = model.twin.config.to_dict() | {"head_dim": 256, "query_pre_attn_scalar": 256}

@@ -22,6 +22,7 @@ from comfy_sear.host.encoders import classes
 from comfy_sear.host.locate import require_comfyui
 from comfy_sear.host.packed import is_packed
 from support import DEVICE, GPU, HALVES, assert_triton_ran, error, language, noise, ops, oracle_weights, write_file
+from support.encoders import generated, transformer
 from support.workflows import flatten, node
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
@@ -95,10 +96,6 @@ def pair(tmp_path_factory):
     make.cache_clear()
 
 
-def transformer(clip):
-    return next(module.transformer for module in clip.cond_stage_model.modules() if hasattr(module, "transformer"))
-
-
 def lora_for(dense):
     matrices = {key: value.shape for key, value in dense.cond_stage_model.state_dict().items() if "visual" not in key}
     return weights.random_lora(matrices, "text_encoders.")
@@ -110,12 +107,7 @@ def adapt(clip, lora):
 
 def generate(clip):
     """TextGenerate's text, and the logits that it came from."""
-    model, seen = transformer(clip), []
-    sample = model.sample_token
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model, "sample_token", lambda x, *args, **kwargs: seen.append(x) or sample(x, *args, **kwargs))
-        text = TextGenerate.execute(clip, PROMPT, 3, {"sampling_mode": "off"}).args[0]
-    return text, torch.cat(seen)
+    return generated(clip, lambda: TextGenerate.execute(clip, PROMPT, 3, {"sampling_mode": "off"}).args[0])
 
 
 @pytest.mark.parametrize("case", CASES)

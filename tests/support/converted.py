@@ -87,7 +87,8 @@ def _trained(**options):
 
 @functools.cache
 def umt5_pieces():
-    return _trained(model_type="unigram", vocab_size=VOCABULARY - 8, user_defined_symbols=["▁<extra_id_1>"])
+    options = {"user_defined_symbols": ["▁<extra_id_1>"], "normalization_rule_name": "identity"}
+    return _trained(model_type="unigram", vocab_size=VOCABULARY - 8, **options)
 
 
 GEMMA_SYMBOLS = [
