@@ -1,3 +1,4 @@
+import functools
 import gc
 
 import comfy.model_management
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from comfy_sear.bench import measure
+from support import converted, encoders
 from support.workflows import ProbedServer
 
 
@@ -13,6 +15,15 @@ def server(tmp_path_factory):
     # float32 on a GPU too, so that results can be compared closely. Dynamic VRAM is on there, by default.
     with ProbedServer(tmp_path_factory.mktemp("comfyui"), "--fp32-unet") as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """`converted.miniature` by name, made once."""
+    make = functools.cache(lambda name: converted.miniature(tmp_path_factory.mktemp("encoder"), name))
+    with encoders.small_vocabularies(converted.VOCABULARY):
+        yield make
+    make.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -18,26 +18,11 @@ from comfy_sear.host.encoders import classes
 from comfy_sear.host.encoders.part import markers
 from support import DEVICE, converted, error, noise
 from support.converted import IMAGE, IMAGE_START
-from support.encoders import (  # noqa: F401
-    IDS,
-    generated,
-    image_token,
-    last_hidden,
-    load,
-    miniatures,
-    picture,
-    tokens_of,
-    transformer,
-)
+from support.encoders import IDS, generated, image_token, last_hidden, load, picture, tokens_of, transformer
 
-pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "miniatures")]
+pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "made")]
 PROMPT = "the  copper pan\n\n一只狐狸 🦊"
 STEPS = 3
-
-
-@pytest.fixture
-def made(request):
-    return request.getfixturevalue("miniatures")
 
 
 def assert_generates(clip, tokens, twin, ids, **inputs):

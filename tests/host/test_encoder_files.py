@@ -17,26 +17,11 @@ from comfy_sear.bench import models, weights
 from comfy_sear.gguf import ModelFileError, sidecars
 from comfy_sear.host.packed import is_packed
 from support import converted, error, oracle_weights, write_file
-from support.encoders import (  # noqa: F401
-    IDS,
-    generated,
-    image_token,
-    last_hidden,
-    load,
-    miniatures,
-    picture,
-    tokens_of,
-    transformer,
-)
+from support.encoders import IDS, generated, image_token, last_hidden, load, picture, tokens_of, transformer
 from support.workflows import flatten, node
 
-pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "miniatures")]
+pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "made")]
 WITH_IMAGE = [*IDS, image_token(picture(64, 64)), 5]
-
-
-@pytest.fixture
-def made(request):
-    return request.getfixturevalue("miniatures")
 
 
 def rewritten(source, target, rename=lambda name: name, keys=None, label=None):

@@ -18,11 +18,10 @@ from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import GGUFFile, ModelFileError
 from comfy_sear.host import loading, text_encoder
 from comfy_sear.host import ops as layers
-from comfy_sear.host.encoders import classes
 from comfy_sear.host.locate import require_comfyui
 from comfy_sear.host.packed import is_packed
 from support import DEVICE, GPU, HALVES, assert_triton_ran, error, language, noise, ops, oracle_weights, write_file
-from support.encoders import generated, transformer
+from support.encoders import generated, small_vocabularies, transformer
 from support.workflows import flatten, node
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
@@ -46,13 +45,7 @@ CASES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def miniatures_pass():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(classes, "BUNDLED_TOKENS", dict.fromkeys(classes.BUNDLED_TOKENS, VOCABULARY))
-        patch.setattr(layers, "MIN_PACKED_TOKENS", VOCABULARY)
-        patch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: False)  # as the host generates
-        # Each of these takes longer to load than a miniature.
-        for tokenizer in (transformers.Qwen2Tokenizer, transformers.T5TokenizerFast):
-            patch.setattr(tokenizer, "from_pretrained", functools.cache(tokenizer.from_pretrained))
+    with small_vocabularies(VOCABULARY):
         yield
 
 

@@ -1,5 +1,6 @@
 """Running miniature text encoders, whose vocabularies are smaller than the host's tokenizers."""
 
+import contextlib
 import functools
 
 import comfy.model_management
@@ -11,25 +12,21 @@ from comfy_sear.dispatch import Settings
 from comfy_sear.host import ops as layers
 from comfy_sear.host import text_encoder
 from comfy_sear.host.encoders import classes
-from support import converted
 
 IDS = [2, *range(300, 312)]
 
 
-@pytest.fixture(scope="module")
-def miniatures(tmp_path_factory):
-    """`converted.miniature` by name, made once. Also lets the loader take such small vocabularies."""
-    make = functools.cache(lambda name: converted.miniature(tmp_path_factory.mktemp("encoder"), name))
+@contextlib.contextmanager
+def small_vocabularies(size):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(classes, "BUNDLED_TOKENS", dict.fromkeys(classes.BUNDLED_TOKENS, converted.VOCABULARY))
-        patch.setattr(layers, "MIN_PACKED_TOKENS", converted.VOCABULARY)
+        patch.setattr(classes, "BUNDLED_TOKENS", dict.fromkeys(classes.BUNDLED_TOKENS, size))
+        patch.setattr(layers, "MIN_PACKED_TOKENS", size)
         patch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: False)  # as the host generates
         # Each of these takes longer to load than a miniature.
         for name in ("Qwen2Tokenizer", "T5TokenizerFast", "CLIPTokenizer", "LlamaTokenizerFast"):
             tokenizer = getattr(transformers, name)
             patch.setattr(tokenizer, "from_pretrained", functools.cache(tokenizer.from_pretrained))
-        yield make
-    make.cache_clear()
+        yield
 
 
 def load(*paths, type="stable_diffusion", mmproj=None):
