@@ -112,7 +112,8 @@ def test_encodes_as_stock_does_with_and_without_a_lora(pair, case):
     assert error(ours.encode(PROMPT), plain) < 1e-4
     assert ours.patcher.model_size() < os.path.getsize(ours.patcher.model.sear_packed.path)
     if GPU:
-        assert_triton_ran(ops("linear") + ops("decode"))
+        # A delta net's gates are unquantised, and torch has nothing to decode there.
+        assert_triton_ran([op for op in ops("linear") + ops("decode") if not op["key"].startswith("F32")])
 
 
 @pytest.mark.parametrize("case", ["qwen3 rotated, tied", "qwen35 rotated"])
