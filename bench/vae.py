@@ -82,7 +82,7 @@ def _own_file(job: measure.Job, path: str) -> Iterator[measure.Row]:
     label = family_of(loading.load(path))
     family = next((family for family in vaes.FAMILIES.values() if family.label == label), None)
     if family is None:
-        raise ModelFileError(path, "is not a VAE that Sear fuses", "see docs/models.md for those that it does")
+        raise ModelFileError(path, "is not a VAE that Sear fuses", "see docs/fusion.md for those that it does")
     yield from _rows(job, family, lambda dtype: loading.load(path, "float32" if dtype else "default"))
 
 
