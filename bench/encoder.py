@@ -62,7 +62,8 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         errors = measure.checked_errors(work, encode(clip), stock, reference, precision)
         runs = {"ours": functools.partial(encode, clip), "dense": functools.partial(encode, dense)}
         peak, dense_peak = (measure.with_peak(run)[1] for run in runs.values())
-        times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, 5)
+        timers = {name: functools.partial(measure.elapsed, run) for name, run in runs.items()}
+        times = compare(timers, 1 if job.miniature else 5)
         yield measure.Row(
             work, "dense bf16", times["ours"], times["dense"], *errors, peak, dense_peak,
             max_ratio=max_ratio, incumbent_ms=theirs, ops=measure.ops_used(job.device),

@@ -83,7 +83,8 @@ class _Suite:
             work = f"Flux.1 step, {pixels}x{pixels}, {self._type_name}, {precision}"
             rows[precision] = self._checked(work, sampler, model, precision, stock, reference)
         field = {**self._ours, "dense": self._dense}
-        times = compare({name: functools.partial(sampler.step_ms, model) for name, model in field.items()}, ROUNDS)
+        timers = {name: functools.partial(sampler.step_ms, model) for name, model in field.items()}
+        times = compare(timers, 1 if self._job.miniature else ROUNDS)
         packed_gib = sum(info.nbytes for info in self._file.tensors.values()) / measure.GIB
         theirs = self._incumbent_ms(sampler, [], reference)
         for precision, row in rows.items():

@@ -39,7 +39,7 @@ def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor
     del result, expected
     once, peak = measure.with_peak(lambda: measure.elapsed(lambda: node(ours)))
     runs = {"ours": functools.partial(node, ours), "stock": functools.partial(node, stock)}
-    rounds = ROUNDS if stock.device.type != "cuda" else min(max(ROUNDS, int(MIN_TIMED_MS / once) | 1), 21)
+    rounds = 1 if stock.device.type != "cuda" else min(max(ROUNDS, int(MIN_TIMED_MS / once) | 1), 21)
     times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, rounds)
     return measure.Row(
         work, "stock", times["ours"], times["stock"], *errors, peak, stock_peak, first_peak,

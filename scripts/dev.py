@@ -3,6 +3,7 @@
     python scripts/dev.py demo
     python scripts/dev.py test [pytest arguments]
     python scripts/dev.py lint
+    python scripts/dev.py setup
 
 Everything that it installs or fetches goes into .venv/ and .dev/. Needs only the standard library.
 """
@@ -16,7 +17,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import threading
 import venv
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).absolute().parent.parent
@@ -40,6 +43,7 @@ TOOLS = [
     *("scikit-image", "protobuf"),
 ]
 UNNEEDED = re.compile(r"comfyui-workflow-templates|torch(vision|audio)?$")  # large media, and what TORCH pins
+_fetching = threading.Lock()
 
 
 def call(*command: str | Path, cwd: Path = ROOT) -> None:
@@ -65,6 +69,8 @@ def fetch(requirement: str, folder: str, target: Path) -> None:
 
 def set_up() -> None:
     DEV.mkdir(exist_ok=True)
+    # Compiling every module takes pip half its time. Each is compiled on first use instead, and must then be kept.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     locate = runpy.run_path(str(ROOT / "host" / "locate.py"))
     try:
         host: Path | None = locate["find_comfyui"]()
@@ -84,14 +90,15 @@ def set_up() -> None:
     stamp, digest = VENV / "sear-installed", hashlib.sha256(repr((packages, own, ROOT)).encode()).hexdigest()
     if not (stamp.exists() and stamp.read_text() == digest):
         print(f"Installing torch and ComfyUI's requirements into {VENV} (several GB)", flush=True)
-        call(PYTHON, "-m", "pip", "install", "--quiet", *packages, "--editable", ROOT, cwd=DEV)
+        call(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *packages, "--editable", ROOT, cwd=DEV)
         stamp.write_text(digest)
     os.environ["COMFYUI_PATH"] = str(host)
 
 
 def run_with_converter(script: str, *arguments: str | Path) -> None:
-    if not (DEV / "llama.cpp").exists():
-        fetch(LLAMA_ARCHIVE, LLAMA_FOLDER, DEV / "llama.cpp")
+    with _fetching:
+        if not (DEV / "llama.cpp").exists():
+            fetch(LLAMA_ARCHIVE, LLAMA_FOLDER, DEV / "llama.cpp")
     call(PYTHON, ROOT / "scripts" / script, DEV / "llama.cpp", *arguments, cwd=DEV)
 
 
@@ -104,13 +111,13 @@ def make_real_files() -> None:
     """Trained weights for the tests that are skipped without them."""
     absent = [program for program in LLAMA_PROGRAMS if shutil.which(program) is None]
     quantised = [] if absent else ["smollm2-wide-Q4_K_M.gguf"]
-    make_smollm2(SMOLLM2.name, "expected.json", *quantised)
-    if (DEV / "real").exists():
-        return
-    if absent:
-        print(f"llama.cpp's {absent[0]} is not on PATH, so the tests on quantised trained weights will be skipped.")
-    else:
-        run_with_converter("real_t5.py", DEV / "real")
+    with ThreadPoolExecutor() as pool:
+        smollm2 = pool.submit(make_smollm2, SMOLLM2.name, "expected.json", *quantised)
+        if absent:
+            print(f"llama.cpp's {absent[0]} is not on PATH, so the tests on quantised trained weights will be skipped.")
+        elif not (DEV / "real").exists():
+            run_with_converter("real_t5.py", DEV / "real")
+        smollm2.result()
 
 
 def in_parallel() -> list[str]:
@@ -126,7 +133,7 @@ def lint() -> None:
     call(PYTHON, "-m", "ruff", "format", "--check", ROOT, cwd=DEV)
     # mypy needs the package in a folder of its import name.
     with tempfile.TemporaryDirectory() as folder:
-        skip = shutil.ignore_patterns(".*", "tests", "build", "*.egg-info")
+        skip = shutil.ignore_patterns(".*", "__pycache__", "tests", "build", "*.egg-info")
         shutil.copytree(ROOT, Path(folder, "comfy_sear"), ignore=skip)
         shutil.move(Path(folder, "comfy_sear", "scripts"), folder)
         options = ["--config-file", str(ROOT / "pyproject.toml"), "--cache-dir", str(ROOT / ".mypy_cache")]
@@ -135,7 +142,7 @@ def lint() -> None:
 
 def main() -> None:
     command, *arguments = sys.argv[1:] or [""]
-    if command not in ("demo", "test", "lint") or (arguments and command != "test"):
+    if command not in ("demo", "test", "lint", "setup") or (arguments and command != "test"):
         sys.exit(__doc__)
     set_up()
     if command == "demo":
@@ -144,7 +151,7 @@ def main() -> None:
     elif command == "test":
         make_real_files()
         call(PYTHON, "-m", "pytest", *(arguments or in_parallel()))
-    else:
+    elif command == "lint":
         lint()
 
 

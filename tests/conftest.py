@@ -30,7 +30,14 @@ import_comfyui(Path(BASE.name))
 fast_interpreter.install()
 
 # Processes end together if the longest files start first, and the shortest come last.
-FIRST = ["test_other_cards.py", "test_vae_families.py", "test_commands.py", "test_server.py", "test_real_t5.py"]
+FIRST = [
+    "test_other_cards.py",
+    "test_vae_families.py",
+    "test_commands.py",
+    "test_real_smollm2.py",
+    "test_server.py",
+    "test_real_t5.py",
+]
 LAST_FOLDERS = ["dispatch", "format"]
 
 
@@ -54,6 +61,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("slow") and not (torch.cuda.is_available() or os.environ.get("SEAR_SLOW_TESTS")):
+        pytest.skip("needs a CUDA GPU, or SEAR_SLOW_TESTS=1")
     if item.get_closest_marker("cpu") and torch.cuda.is_available():
         pytest.skip("needs a machine without a GPU")
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import os
 
 import comfy.sd
 import comfy.utils
@@ -56,7 +55,7 @@ def test_a_file_with_no_label_and_ggml_shapes_and_nothing_spared_matches_its_twi
         assert torch.equal(own[key].cpu(), expected[key].cpu()), key
 
 
-@pytest.mark.skipif(not os.environ.get("SEAR_FULL_WIDTH"), reason="needs SEAR_FULL_WIDTH=1; takes minutes on a CPU")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FULL_WIDTH)
 def test_the_same_at_the_widths_that_the_host_fixes(name, tmp_path):
     assert_matches_twin(write_careless(tmp_path / "model.gguf", FULL_WIDTH[name]), FULL_WIDTH[name])

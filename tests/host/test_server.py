@@ -13,7 +13,7 @@ from comfy_sear.bench import models, weights
 from comfy_sear.host.server import WorkflowError
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
 from support.headers import write_shards
-from support.workflows import ProbedServer, flatten, new_work, node, sampler, with_lora
+from support.workflows import ProbedServer, flatten, fusion_states, new_work, node, sampler, with_lora
 
 IMAGE = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
 FAMILIES = {
@@ -126,7 +126,7 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
         assert error(result, expected) < 1e-5
     used = [op for op in new_work(before, report) if op["backend"] == "triton"]
     assert {op["op"] for op in used} >= {"rms_rope", "add_norm"} and diffs
-    assert {block["status"] for block in report["blocks"]} == {"fused"}
+    assert fusion_states(report) == {"fused"}
     if GPU:
         assert_triton_ran(used)
 

@@ -153,7 +153,9 @@ def test_the_tiled_entry_points(family):
     assert calls() > encoding > 0
 
 
-@pytest.mark.parametrize("family, size", [("h3", (1, 32, 32)), ("wan2.1", (5, 8, 16))])
+@pytest.mark.parametrize(
+    "family, size", [("h3", (1, 32, 32)), pytest.param("wan2.1", (5, 8, 16), marks=pytest.mark.slow)]
+)
 def test_the_triton_kernels_stay_within_strict(family, size, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     half = miniature(family, torch.float16)

@@ -15,7 +15,7 @@ from comfy_sear.host.server import WorkflowError
 from comfy_sear.host.vae import loading
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_decode, write_file
 from support.vaes import decoded, fused, notes, photograph
-from support.workflows import new_work, node
+from support.workflows import fusion_states, new_work, node
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
@@ -142,7 +142,7 @@ def test_through_the_server(server, family):
     )
     assert error(pixels, expected) < (3e-2 if GPU and family != "h3" else 5e-3 if GPU else 1e-5)  # bf16, fp16, fp32
     used = new_work(before, report)
-    assert used and {block["status"] for block in report["blocks"]} == {"fused"}
+    assert used and fusion_states(report) == {"fused"}
     if GPU:
         assert_triton_ran(used)
 

@@ -1,6 +1,7 @@
 """Cards that the tests do not run on still get kernels that compile and fit."""
 
 import json
+import re
 
 import pytest
 
@@ -11,13 +12,18 @@ from comfy_sear.gguf import BLOCK_TYPES
 from support import ROOT, run_python
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
+LIKE_86 = (80, 89)  # their kernels use the same instructions, and neither has less shared memory
 
 
-@pytest.mark.parametrize("sm", SHARED_KB)
-def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
-    done = run_python(tmp_path, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10)
+def compiled_for(sm, folder, first_only=False):
+    done = run_python(folder, ROOT / "tests/support/compile_for.py", sm, SHARED_KB[sm] << 10, int(first_only))
     assert done.returncode == 0, done.stderr[-3000:]
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("sm", [pytest.param(sm, marks=[pytest.mark.slow] * (sm in LIKE_86)) for sm in SHARED_KB])
+def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
+    kernels = compiled_for(sm, tmp_path)
     others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "seam", "mlp", "language"}
     assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, *others}
     if sm == 90:
@@ -27,6 +33,18 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
     language = {kernel["op"] for kernel in kernels if kernel["case"] == "language"}
     assert language == {"prism", "project", "look_up", "append", "attend", "delta", "sample"}
+    assert_sound(kernels, sm)
+
+
+@pytest.mark.parametrize("sm", LIKE_86)
+def test_one_configuration_of_each_kernel_compiles_and_fits(sm, tmp_path):
+    kernels = compiled_for(sm, tmp_path, first_only=True)
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fused").glob("*_triton.py"))
+    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    assert_sound(kernels, sm)
+
+
+def assert_sound(kernels, sm):
     for kernel in kernels:
         assert kernel["shared"] <= (kernel["declared"] or 48 << 10) <= SHARED_KB[sm] << 10, kernel
         assert not kernel["atomics"], kernel
@@ -57,7 +75,7 @@ print(json.dumps(shapes))
 """
 
 
-@pytest.mark.parametrize("name", ["triton.tma_256x192", "triton.gather_k32"])
+@pytest.mark.parametrize("name", ["triton.tma_256x192", pytest.param("triton.gather_k32", marks=pytest.mark.slow)])
 def test_each_accumulator_is_one_instruction_wide_on_hopper(name, tmp_path):
     done = run_python(tmp_path, "-c", WIDTHS, ROOT / "tests/support/compile_for.py", name)
     assert done.returncode == 0, done.stderr[-3000:]

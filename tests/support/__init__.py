@@ -105,7 +105,8 @@ def awkward_blocks(kind, rows, blocks_per_row):
 
 def run_python(folder, *arguments, **environment):
     """Run a fresh interpreter in `folder`, with a copy of the pack importable as comfy_sear."""
-    shutil.copytree(ROOT, folder / "comfy_sear", ignore=shutil.ignore_patterns(".*", "tests"), dirs_exist_ok=True)
+    skip = shutil.ignore_patterns(".*", "__pycache__", "tests")
+    shutil.copytree(ROOT, folder / "comfy_sear", ignore=skip, dirs_exist_ok=True)
     inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")]))
     inherited["COMFYUI_PATH"] = str(require_comfyui())

@@ -5,6 +5,7 @@ specialised as it would be in use. Prints one JSON record per kernel.
 """
 
 import json
+import os
 import re
 import sys
 import types
@@ -89,8 +90,9 @@ def language_calls(size):
     yield sample.OP, make.sample_call(torch.zeros(size, device=rotated.raw.device))
 
 
-def compile_instead_of_launching(sm):
-    """Returns the list that each launch then adds its compiled kernel to."""
+def compile_instead_of_launching(sm, first_only=False):
+    """Returns the list that each launch then adds its compiled kernel to, or its kernel's first configuration."""
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # quicker, and the same code
     triton.runtime.driver.set_active(
         types.SimpleNamespace(
             get_current_device=lambda: 0,
@@ -99,10 +101,12 @@ def compile_instead_of_launching(sm):
         )
     )
     torch.nn.functional.linear = lambda x, weight, bias=None: x.new_empty((len(x), len(weight)))  # slow on a CPU
-    launch, compiled = JITFunction.run, []
+    launch, compiled, first = JITFunction.run, [], {}
 
     def only_compile(self, *args, warmup, **kwargs):
-        kernel = launch(self, *args, warmup=True, **kwargs)
+        kernel = first.get(self.fn) or launch(self, *args, warmup=True, **kwargs)
+        if first_only:
+            first[self.fn] = kernel
         return kernel if warmup else compiled.append(kernel)
 
     JITFunction.run = only_compile
@@ -116,9 +120,9 @@ def registers_stay_in_use(ptx):
     return any(pending != "0" for pending in waits)
 
 
-def main(sm, shared_memory):
+def main(sm, shared_memory, first_only=False):
     card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
-    compiled, seen = compile_instead_of_launching(sm), set()
+    compiled, seen = compile_instead_of_launching(sm, first_only), set()
     for size in (16, 23):
         for case, op, args in calls(size):
             for candidate in op.challengers:
@@ -129,6 +133,8 @@ def main(sm, shared_memory):
                 candidate.run(*args)
                 while compiled:
                     kernel = compiled.pop()
+                    if first_only and kernel.hash in seen:
+                        continue
                     ptx = kernel.asm["ptx"]
                     record = {
                         "kernel": kernel.name,

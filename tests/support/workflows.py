@@ -60,3 +60,8 @@ def new_work(before, after):
     """The ops that were called between two reports."""
     earlier = [(op["op"], op["key"], op["backend"], op["calls"]) for op in before["ops"]]
     return [op for op in after["ops"] if (op["op"], op["key"], op["backend"], op["calls"]) not in earlier]
+
+
+def fusion_states(report):
+    """Of VAEs and diffusion models. The shared server may have run a language model too, with no graph on a CPU."""
+    return {block["status"] for block in report["blocks"] if block["block"] != "token graph"}
