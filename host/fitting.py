@@ -63,7 +63,7 @@ class Fitting(contextlib.ExitStack):
 
     def _fit(self, model: Module, weights: dict[str, Any], *_: Any) -> None:
         for name, error in self.absent.items():
-            setattr(model, name, _Absent(error))
+            setattr(model, name, Absent(error.path, error.cause, error.remedy))
         self._names = list(weights)
         for key, module, name, shape, dtype in _declared(model):
             if key not in weights:
@@ -117,10 +117,12 @@ class Fitting(contextlib.ExitStack):
         ]
 
 
-class _Absent(Module):
-    def __init__(self, error: ModelFileError) -> None:
+class Absent(Module):
+    """Stands for a part that the host's class always has, and that no file has weights for."""
+
+    def __init__(self, path: str, cause: str, remedy: str) -> None:
         super().__init__()
-        self.fault = error.path, error.cause, error.remedy
+        self.fault = path, cause, remedy
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ModelFileError(*self.fault)

@@ -82,12 +82,17 @@ def scalar_metadata(file: GGUFFile) -> dict[str, Any]:
 
 
 def read_weights(
-    file: GGUFFile, names: Mapping[str, str], settings: Settings, shapes: Mapping[str, Shape] | None = None
+    file: GGUFFile,
+    names: Mapping[str, str],
+    settings: Settings,
+    shapes: Mapping[str, Shape] | None = None,
+    any_width: bool = False,
 ) -> dict[str, Tensor]:
     """A state dict of the tensors in `names` (stored name to key). Large ones remain views of the file.
 
     `shapes`, by key, is for a model that a `Fitting` watches: they replace the stored shapes, and every large
-    quantised weight stays packed, also a convolution's.
+    quantised weight stays packed, also a convolution's. With `any_width`, so does an unquantised matrix whose rows no
+    kernel reads, which costs nothing in a model that casts its weights on every call.
     """
     lock, weights = threading.Lock(), {}
     for name, key in names.items():
@@ -100,7 +105,7 @@ def read_weights(
         if kind.plain_dtype is None:
             packs = in_rows(shape, kind) or (shapes is not None and len(shape) > 1)
         else:
-            packs = in_rows(shape, kind) and kind.name in BLOCK_TYPES
+            packs = (in_rows(shape, kind) or (any_width and len(shape) == 2)) and kind.name in BLOCK_TYPES
         if packs and name.endswith(".weight"):
             # The host picks its compute dtype from the weights', and takes float16 as a request for it.
             weights[key] = pack_as(raw, kind, shape, kind.plain_dtype or torch.bfloat16, settings)

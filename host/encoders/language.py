@@ -186,7 +186,7 @@ class LanguagePart(Part):
         for name in host:
             medium = "images" if name in towers.IMAGE_PARTS else "sound"
             reason, remedy = lack if lack[0] else ("its files have no weights for that", "use its safetensors version")
-            absent = towers.Absent(path, f"cannot read {medium}, because {reason}", remedy)
+            absent = towers.AbsentTower(path, f"cannot read {medium}, because {reason}", remedy)
             setattr(wrapper.transformer, name, parts.get(name, absent))
 
 

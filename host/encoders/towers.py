@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import comfy.clip_model
 import comfy.ops
@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...dispatch import Settings
-from ...gguf import GGUFFile, ModelFileError, sidecars, vision
+from ...gguf import GGUFFile, sidecars, vision
 from ...gguf.language import MAX_LAYERS
 from ...gguf.metadata import Keys
 from ...gguf.vision import Sidecar
 from .. import loading
-from ..fitting import Fitting
+from ..fitting import Absent, Fitting
 from .part import as_built
 from .sizes import Shapes
 
@@ -76,7 +76,7 @@ def sidecar_weights(sidecar: Sidecar, settings: Settings) -> dict[str, Tensor]:
             file.tensors[name], names[name] = dataclasses.replace(info, shape=(3 * info.shape[0], *info.shape[1:])), key
         else:
             weights[key] = torch.cat([loading.decoded(file, other) for other in three])
-    return weights | loading.read_weights(file, names, settings)
+    return weights | loading.read_weights(file, names, settings, any_width=True)
 
 
 def _in_a_row(file: GGUFFile, names: list[str]) -> bool:
@@ -88,17 +88,8 @@ def _in_a_row(file: GGUFFile, names: list[str]) -> bool:
     )
 
 
-class Absent(Module):
-    """Stands for a part that the host's class always has, and that no file has weights for."""
-
-    def __init__(self, path: str, cause: str, remedy: str) -> None:
-        super().__init__()
-        self.fault = path, cause, remedy
-
-    def forward(self, *_: Any, **__: Any) -> NoReturn:
-        raise ModelFileError(*self.fault)
-
-    patchify = forward  # what Gemma 4 12B calls first
+class AbsentTower(Absent):
+    patchify = Absent.forward  # what Gemma 4 12B calls first
 
 
 def take_out(transformer: Any) -> dict[str, Any]:

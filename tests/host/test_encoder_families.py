@@ -107,7 +107,9 @@ def test_qwen25_vl(made):
     model = made("qwen2.5-vl")
     clip = load(model.path, type="qwen_image")
     assert_mapped(clip, model.path, model.sidecar)
-    assert packed.is_packed(transformer(clip).visual.blocks[0].attn.qkv.weight)
+    block = transformer(clip).visual.blocks[0]
+    assert block.mlp.down_proj.in_features % 32
+    assert packed.is_packed(block.attn.qkv.weight) and packed.is_packed(block.mlp.down_proj.weight)
     tokens, ids, inputs = with_image(picture(140, 168))  # more than one window each way
     assert error(last_hidden(clip, tokens), states(model.twin, ids, **inputs).last_hidden_state) < 1e-4
     assert_generates(clip, tokens_of(clip, IDS), model.twin, IDS)
