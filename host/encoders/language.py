@@ -98,7 +98,10 @@ class LanguagePart(Part):
                 setattr(transformer.model.layers[at].self_attn, name, None)
                 unused.append(f"model.layers.{at}.self_attn.{name}.")
         names = {name: key for name, key in self.layout.names.items() if not key.startswith(tuple(unused))}
-        read = self._restored(names) if self.layout.converted else loading.read_weights(self.file, names, self.settings)
+        if self.layout.converted:
+            read = self._restored(names)
+        else:
+            read = loading.read_weights(self.file, names, self.settings, any_width=True)
         self._tower_weights = {key: read.pop(key) for key in list(read) if not key.startswith("model.")}
         weights.clear()
         weights.update(read)

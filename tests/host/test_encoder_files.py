@@ -173,6 +173,14 @@ def test_language_models_with_the_hosts_names(made, tmp_path):
     assert torch.equal(own["patch_embed.proj.weight"].cpu(), published["patch_embed.proj.weight"].cpu())
 
 
+def test_a_tower_in_the_encoders_own_file_is_not_copied(made, tmp_path):
+    model = made("qwen2.5-vl")
+    clip = load(with_host_names(model, tmp_path / "whole.gguf", "pig"), type="qwen_image")
+    layer, x = transformer(clip).visual.blocks[0].mlp.down_proj, torch.ones(2, 172)
+    assert layer.in_features % 32 and is_packed(layer.weight)
+    assert error(layer(x), model.twin.model.visual.blocks[0].mlp.down_proj(x)) < 1e-6
+
+
 def test_a_scaled_fp8_encoder_beside_a_gguf_one(made, tmp_path):
     """Hunyuan Image's pair, of which the ByT5 is the GGUF file."""
     shapes = models.miniature_t5() | {"shared.weight": (1510, 512)}
