@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import torch
+from tokenizers.pre_tokenizers import ByteLevel
 
 from ..gguf.language import EMBEDDING, DecoderConfig, DeltaNet, tensor_shapes
 from . import weights
@@ -69,8 +70,7 @@ def _model_keys(config: DecoderConfig) -> dict[str, Any]:
 
 def _tokenizer_keys(size: int) -> dict[str, Any]:
     """Bytes, one merge and then numbers. There is no stop token, so every text runs to its full length."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    tokens = [*map(chr, [*printable, *range(256, 512 - len(printable))]), "ab"]
+    tokens = [*sorted(ByteLevel.alphabet()), "ab"]
     keys = {
         "model": "gpt2",
         "pre": "qwen2",

@@ -45,7 +45,7 @@ def _load_plain(path: str, disable_dynamic: bool) -> Any:
 
 
 def _load_gguf(path: str, settings: Settings, disable_dynamic: bool) -> Any:
-    file = loading.open_model(path, rotated=True)
+    file = loading.open_model(path)
     identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
     loading.refuse_rotated(file)
     names, metadata = _own_names(file.tensors), loading.scalar_metadata(file)

@@ -67,7 +67,7 @@ class LanguageClip:
     """Methods accept unknown keywords, which later versions of TextGenerate add."""
 
     def __init__(self, path: str, decode: str, settings: Settings) -> None:
-        self.path, file = path, loading.open_model(path, rotated=True)
+        self.path, file = path, loading.open_model(path)
         identity.refuse_other_kind(path, file.tensors, identity.LANGUAGE_MODEL)
         # Even with --lowvram: streaming packed weights to the GPU is far quicker than decoding them on the CPU.
         self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)

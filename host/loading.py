@@ -23,7 +23,8 @@ from ..gguf.mapped import size_text
 from ..gguf.safetensors_file import SUFFIXES, SafetensorsFile
 from .ops import PackedLayer
 from .packed import expand, is_packed, pack, repack
-from .patcher import PackedModel, adopt
+from .packed_model import PackedModel
+from .patcher import adopt
 from .shapes import Shape
 
 # Dynamic VRAM loads modules up to this size whole, through code that expects plain tensors.
@@ -34,11 +35,9 @@ _CUTS = (Tensor.view, Tensor.reshape, Tensor.__getitem__, Tensor.chunk, Tensor.s
 log = logging.getLogger("sear")
 
 
-def open_model(path: str, rotated: bool = False) -> GGUFFile:
-    """Open a file, refusing those that would compute the wrong thing. `rotated`: the caller applies any rotation."""
+def open_model(path: str) -> GGUFFile:
+    """The caller must apply any rotation or call `refuse_rotated`: a skipped one gives gibberish and no error."""
     file = GGUFFile(path)
-    if not rotated:
-        refuse_rotated(file)
     _log_warnings(file)
     return file
 

@@ -24,8 +24,6 @@ from .lora import LayerPatches, effective
 from .packed import as_dense
 from .packed_model import MergeSource, PackedModel, Patches
 
-__all__ = ["PackedModel", "PackedPatcher", "adopt"]
-
 NO_ROOM = 0.1  # the host's budget for loading nothing; 0 means no limit
 
 

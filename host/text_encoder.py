@@ -92,7 +92,7 @@ def _load_patcher(*args: Any, **kwargs: Any) -> Any:
 
 def _open(path: str, type_name: str, settings: Settings) -> Part | None:
     """None for a safetensors file, which is the host's to read."""
-    file = loading.open_model(path, rotated=True) if folders.is_gguf(path) else loading.open_plain(path)
+    file = loading.open_model(path) if folders.is_gguf(path) else loading.open_plain(path)
     keys = bare_names(file.tensors)
     if not any(key.startswith(_LTX_PROJECTION) for key in keys.values()):  # which comes in whole checkpoints too
         identity.refuse_other_kind(path, file.tensors, identity.TEXT_ENCODER, identity.LANGUAGE_MODEL)
@@ -122,6 +122,7 @@ def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
     if not folders.is_gguf(path):
         raise ModelFileError(path, "is set as mmproj, but is not a GGUF file", "choose the model's mmproj file")
     file = loading.open_model(path)
+    loading.refuse_rotated(file)
     identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
     sidecar = read_sidecar(file)
     if not any(part.take(sidecar) for part in readers):

@@ -23,7 +23,7 @@ def _own_names(names: Any) -> dict[str, str]:
 
 
 def _read_gguf(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    file = loading.open_model(path, rotated=True)
+    file = loading.open_model(path)
     identity.refuse_other_kind(path, file.tensors, identity.VAE)
     loading.refuse_rotated(file)
     names = _own_names(file.tensors)
