@@ -40,7 +40,7 @@ def _row(op: Op, args: tuple[Any, ...]) -> measure.Row:
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
     empty = functools.partial(torch.empty, dtype=torch.bfloat16, device=job.device)
-    stream, row, clip = empty(1, 64, 256), empty(1, 1, 256), empty(1, 8, 1, 6, 6)
+    (stream, branch), rows, (clip, older, newer) = empty(2, 1, 64, 256), empty(3, 1, 1, 256), empty(3, 1, 8, 1, 6, 6)
     yield _row(linear.OP, (stream, empty(8, 144, dtype=torch.uint8), "Q4_K", empty(8), None, None))
-    yield _row(add_norm.OP, AddNorm(stream, stream, row, row, row))
-    yield _row(conv3d.OP, Conv(clip, empty(8, 8, 3, 3, 3), empty(8), empty(1, 8, 1, 4, 4), older=clip, newer=clip))
+    yield _row(add_norm.OP, AddNorm(stream, branch, *rows))
+    yield _row(conv3d.OP, Conv(clip, empty(8, 8, 3, 3, 3), empty(8), empty(1, 8, 1, 4, 4), older=older, newer=newer))

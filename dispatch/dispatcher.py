@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from . import environment, gates, selection, timing
 from .environment import Device
@@ -21,12 +20,11 @@ from .hooks import HostHooks
 from .op import Op
 from .policy import Settings
 from .records import BlockNote, Choice, Source, Verdict, winner
+from .signatures import Signatures
 from .store import Store
 from .workbench import undone_on_error
 
 REPORT_SCHEMA = 1
-# Prompt lengths and resolutions make new signatures for as long as a server runs.
-MAX_SIGNATURES = 1 << 14
 log = logging.getLogger("sear")
 
 
@@ -70,7 +68,7 @@ class Dispatcher:
     ) -> None:
         self.hooks = hooks or HostHooks()
         self._open_clock, self._describe_device, self._capturing = open_clock, describe_device, capturing
-        self._routes: dict[Any, tuple[Callable[..., Any], Choice]] = {}
+        self._routes: Signatures[tuple[Callable[..., Any], Choice]] = Signatures()
         self._choices: dict[Any, Choice] = {}
         self._blocks: dict[tuple[str, str], BlockNote] = {}
         self._stores: dict[tuple[Path, Device], Store] = {}
@@ -79,19 +77,11 @@ class Dispatcher:
         self.clearings = 0  # whoever keeps choices in a CUDA graph watches this
 
     def call(self, op: Op, settings: Settings, *args: Any) -> Any:
-        facts = [op, settings, environment.host_flags(), args[0].device]
-        for a in args:
-            if a is None or not isinstance(a, Tensor):
-                facts.append(a)
-            else:
-                facts += (a.shape, a.stride(), a.dtype, a.data_ptr() & 15)
-        if torch.is_grad_enabled():  # never in ComfyUI
-            facts.append(tuple(getattr(a, "requires_grad", False) for a in args))
-        signature = tuple(facts)
-        route = self._routes.get(signature)
+        context = op, settings, environment.host_flags(), torch.is_grad_enabled()
+        route = self._routes.find(context, args)
         if route is None:
             with self._lock:
-                return _on_device(args[0].device, self._first_call)(signature, op, settings, args)
+                return _on_device(args[0].device, self._first_call)(context, op, settings, args)
         route[1].calls += 1
         return route[0](*args)
 
@@ -127,8 +117,9 @@ class Dispatcher:
     def forget(self) -> None:
         """Drop what this process knows. Saved choices stay on disk."""
         with self._lock:
-            for known in (self._routes, self._choices, self._blocks):
-                known.clear()
+            self._routes.clear()
+            self._choices.clear()
+            self._blocks.clear()
 
     def clear(self, device: torch.device) -> int:
         """Have every kernel chosen again, and count the saved choices that were deleted."""
@@ -155,19 +146,19 @@ class Dispatcher:
             "blocks": [asdict(note) for note in list(self._blocks.values())],
         }
 
-    def _first_call(self, signature: Any, op: Op, settings: Settings, args: Sequence[Any]) -> Any:
+    def _first_call(self, context: Any, op: Op, settings: Settings, args: Sequence[Any]) -> Any:
         admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
         if (known := self._known(admission)) is not None:
             settled = known.chosen == op.established.name or self._capturing(args[0].device)
             try:
                 with undone_on_error([] if settled else [args[i] for i in op.overwrites]):
-                    return self._run_and_route(signature, admission, known, args)
+                    return self._run_and_route(context, admission, known, args)
             except Exception as error:
                 if known.chosen == op.established.name or self.hooks.is_out_of_memory(error):
                     raise
             # The remembered kernel does not run here and now, as when Triton has lost its compiler.
-            self._routes = {seen: route for seen, route in self._routes.items() if route[1] is not known}
-        return self._run_and_route(signature, admission, self._select(admission, args), args)
+            self._routes.drop(lambda route: route[1] is known)
+        return self._run_and_route(context, admission, self._select(admission, args), args)
 
     def _known(self, admission: Admission) -> Choice | None:
         choice = self._choices.get(_slot(admission))
@@ -205,14 +196,12 @@ class Dispatcher:
         self._choices[slot] = choice
         return choice
 
-    def _run_and_route(self, signature: Any, admission: Admission, choice: Choice, args: Sequence[Any]) -> Any:
+    def _run_and_route(self, context: Any, admission: Admission, choice: Choice, args: Sequence[Any]) -> Any:
         run = admission.runs[choice.chosen]
         result = run(*args)
         choice.calls += 1
         if choice.source != "undecided":
-            if len(self._routes) >= MAX_SIGNATURES:
-                self._routes.clear()
-            self._routes[signature] = (_on_device(args[0].device, run), choice)
+            self._routes.add(context, args, (_on_device(args[0].device, run), choice))
         return result
 
     def _store(self, card: Device) -> Store | None:

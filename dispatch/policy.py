@@ -1,6 +1,7 @@
 """The user's settings, and how much error each precision allows."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,14 +14,18 @@ WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4
 LOSSY_ROW_BOUND = 2e-2
 
 
+def one_of(name: str, value: str, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+
+
 class Settings(NamedTuple):
     precision: str = "strict"
     backend: str = "auto"
 
     def check(self) -> None:
-        for name, value, allowed in (("precision", self.precision, PRECISIONS), ("backend", self.backend, BACKENDS)):
-            if value not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
+        one_of("precision", self.precision, PRECISIONS)
+        one_of("backend", self.backend, BACKENDS)
 
 
 class Error(NamedTuple):

@@ -10,8 +10,9 @@ import torch
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.environment import describe_device
 from ..dispatch.hooks import free_memory
-from ..dispatch.ops.common import TENSOR_CORES, one_of
+from ..dispatch.ops.common import TENSOR_CORES
 from ..dispatch.ops.prism import DECODES
+from ..dispatch.policy import one_of
 from ..fused.sample import NOT_FINITE, Sampling
 from ..gguf import GGUFFile, ModelFileError
 from .cache import Cache, cache_bytes

@@ -5,18 +5,18 @@ import torch.nn.functional as F
 from ...fused.activate import FUNCTIONS, Activate, activate_
 from ..entry import expose
 from ..op import Candidate, Needs, Op, Probe, Traits
+from ..policy import one_of
 from .common import (
     INT32_MAX,
     UNIT_STEP,
-    ceiling,
     expect,
     holding,
-    one_of,
     present,
     sample_points,
     spread,
     triton_launcher,
     unit_step,
+    up_to,
 )
 
 
@@ -27,7 +27,7 @@ def _describe(call: Activate) -> Traits:
     expect("x", x, out.shape, out.dtype)
     expect("the factor", factor, out.shape, out.dtype)
     return Traits(
-        f"{function} of {columns}{' in place' * (x is None)}, up to {ceiling(rows)} tokens",
+        f"{function} of {columns}{' in place' * (x is None)}, {up_to(rows, 'token')}",
         out.dtype,
         {"kibi-elements": rows * -(-columns // 1024)},
         holding({UNIT_STEP: unit_step(out, x, factor)}),

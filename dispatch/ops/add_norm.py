@@ -9,7 +9,6 @@ from ..op import Candidate, Needs, Op, Probe, Traits
 from .common import (
     INT32_MAX,
     UNIT_STEP,
-    ceiling,
     expect,
     holding,
     present,
@@ -17,6 +16,7 @@ from .common import (
     spread,
     triton_launcher,
     unit_step,
+    up_to,
 )
 
 EPILOGUES = ("branch", "gate", "scale", "shift")
@@ -36,7 +36,7 @@ def _describe(call: AddNorm) -> Traits:
         if tensor is not None and not broadcasts(tensor, call.x):
             raise ValueError(f"a {name} of {tensor.dtype} {list(tensor.shape)} does not fit {call.x.dtype} {[b, s, c]}")
     return Traits(
-        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}, up to {ceiling(b * s)} tokens",
+        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}, {up_to(b * s, 'token')}",
         call.x.dtype,
         {"width": c, "tokens": b * s},
         holding({UNIT_STEP: unit_step(*call[:5])}),

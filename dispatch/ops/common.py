@@ -38,6 +38,11 @@ def ceiling(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def up_to(size: int, unit: str) -> str:
+    """A bucket's words for a size."""
+    return f"one {unit}" if size == 1 else f"up to {ceiling(size)} {unit}s"
+
+
 def phase(tokens: int) -> str:
     """A language model's two buckets, for ops whose best kernel does not depend on a prompt's length."""
     return "one token" if tokens == 1 else "a prompt"
@@ -61,11 +66,6 @@ def contiguous(*tensors: torch.Tensor | None) -> bool:
 
 def unit_step(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or tensor.stride(-1) == 1 for tensor in tensors)
-
-
-def one_of(name: str, value: str, allowed: Sequence[str]) -> None:
-    if value not in allowed:
-        raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
 
 
 def expect(name: str, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:

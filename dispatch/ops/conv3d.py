@@ -18,7 +18,6 @@ from .common import (
     REFERENCE_CHUNK,
     TENSOR_CORES,
     aligned,
-    ceiling,
     contiguous,
     expect,
     holding,
@@ -28,6 +27,7 @@ from .common import (
     spread,
     strip,
     triton_launcher,
+    up_to,
 )
 
 EPILOGUES = ("bias", "residual")
@@ -82,9 +82,7 @@ def _describe(call: Conv) -> Traits:
     around = holding({"zeros": call.zeros > 0, "carried": bool(call.carried), "repeats": call.repeats > 0})
     reach = max(b * max(clip.stride(0) // c, t * h * w) for clip in (x, *call.carried))
     return Traits(
-        ", ".join(
-            (f"{c} to {n} channels, kernel {taps}, stride {tuple(stride)}", *around, f"up to {ceiling(voxels)} voxels")
-        ),
+        ", ".join((f"{c} to {n} channels, kernel {taps}, stride {tuple(stride)}", *around, up_to(voxels, "voxel"))),
         x.dtype,
         {
             "input channels": c,

@@ -8,7 +8,7 @@ from ...gguf import BLOCK_TYPES
 from ...gguf.blocks import CHUNK_WEIGHTS
 from ..entry import expose
 from ..op import Candidate, Needs, Op, Probe, Traits
-from .common import ALIGNED, aligned, ceiling, holding, sample_points, triton_launcher
+from .common import ALIGNED, aligned, holding, sample_points, triton_launcher, up_to
 
 DENSE_ROWS = "contiguous packed rows"
 TRITON_NEEDS = Needs(multiples={"K": 32}, layout=(DENSE_ROWS, ALIGNED))
@@ -34,7 +34,7 @@ def torch_temporaries(weights: int) -> int:
 def _describe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Traits:
     n, k = raw.shape[0], row_weights(raw, type_name)
     scratch = n * k * dtype.itemsize + torch_temporaries(n * k)
-    return Traits(f"{type_name} {k} wide, up to {ceiling(n)} rows", dtype, {"K": k}, packed_layout(raw), (), scratch)
+    return Traits(f"{type_name} {k} wide, {up_to(n, 'row')}", dtype, {"K": k}, packed_layout(raw), (), scratch)
 
 
 def _probe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Probe:

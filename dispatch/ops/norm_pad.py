@@ -12,23 +12,23 @@ from ...fused import kitchen
 from ...fused.norm_pad import BORDERS, GROUP_NORMS, NORMS, NormPad, norm_pad
 from ..entry import expose
 from ..op import HALVES, Candidate, Needs, Op, Probe, Traits
+from ..policy import one_of
 from .common import (
     ALIGNED,
     DENSE_VECTORS,
     INT32_MAX,
     REFERENCE_CHUNK,
     aligned,
-    ceiling,
     contiguous,
     expect,
     holding,
     middle,
-    one_of,
     present,
     sample_points,
     spread,
     strip,
     triton_launcher,
+    up_to,
 )
 
 PER_FRAME = "a per-frame group norm with one scale, or padding alone"
@@ -64,7 +64,7 @@ def _describe(call: NormPad) -> Traits:
     }
     like_kitchens = norm == "frame" and scale is not None and scale.dim() == 1
     return Traits(
-        ", ".join((f"{c} channels", *holding(work), f"up to {ceiling(b * t * h * w)} voxels")),
+        ", ".join((f"{c} channels", *holding(work), up_to(b * t * h * w, "voxel"))),
         x.dtype,
         {"channels": c, "frames": b * t, "output voxels": b * math.prod(size), "elements of a row": size[2] * c},
         holding(

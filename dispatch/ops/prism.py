@@ -15,11 +15,11 @@ from ...gguf import BLOCK_TYPES
 from ..dispatcher import DISPATCHER
 from ..entry import expose
 from ..op import Candidate, Needs, Op, Traits
-from ..policy import Settings
+from ..policy import Settings, one_of
 from ..records import Choice
 from ..selection import MARGIN
 from . import feed, project
-from .common import aligned, contiguous, expect, holding, one_of
+from .common import aligned, contiguous, expect, holding
 
 TILES = (2, 4, 1)
 DECODES = ("auto", "unfused", *(f"tile{rows}" for rows in sorted(TILES)))

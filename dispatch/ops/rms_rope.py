@@ -12,7 +12,6 @@ from .common import (
     DENSE_VECTORS,
     INT32_MAX,
     aligned,
-    ceiling,
     contiguous,
     expect,
     holding,
@@ -20,6 +19,7 @@ from .common import (
     sample_points,
     spread,
     triton_launcher,
+    up_to,
 )
 
 TWINS = "q and k alike in strides and in having a scale, with contiguous heads"
@@ -60,7 +60,7 @@ def _describe(call: RmsRope) -> Traits:
     }
     twins = k is None or (q.stride() == k.stride() and (q_scale is None) == (k_scale is None))
     return Traits(
-        ", ".join((f"{heads} heads of {d}, {rotated} rotated", *holding(kinds), f"up to {ceiling(b * s)} tokens")),
+        ", ".join((f"{heads} heads of {d}, {rotated} rotated", *holding(kinds), up_to(b * s, "token"))),
         q.dtype,
         {"head size": d, "norm width": width, "heads in all": 2 * b * s * heads},
         holding(
