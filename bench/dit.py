@@ -9,7 +9,7 @@ from ..dispatch import DISPATCHER, PRECISIONS, Settings
 from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import diffusion, dit
-from . import measure, models, weights
+from . import ceiling, measure, models, weights
 from .sampling import Sampler, dense_twin, in_float32
 
 MAX_FLUX_RATIOS = {"dense": 0.96, "Q4_K, strict": 0.95, "Q4_K, fast": 0.80}
@@ -29,7 +29,7 @@ def _rows(
     def peak(model: Any) -> float | None:
         return measure.with_peak(functools.partial(timed.sample, model))[1]
 
-    rows, stock_peak = {}, peak(stock)
+    rows, stock_peak, products = {}, peak(stock), ceiling.products(lambda: timed.sample(stock))
     for kind, model in ours.items():
         DISPATCHER.forget()
         name, precision = f"{work}, {kind}, fused", "fast" if kind.endswith("fast") else "strict"
@@ -38,7 +38,7 @@ def _rows(
         first_peak = peak(model)
         rows[kind] = measure.Row(
             name, "stock", 0, 0, *errors, peak(model), stock_peak, first_peak, targets.get(kind),
-            ops=measure.ops_used(job.device),
+            ops=measure.ops_used(job.device), ceiling_ms=products.least_ms(job.device, dtype, precision),
         )  # fmt: skip
     timers = {kind: functools.partial(timed.step_ms, model) for kind, model in {**ours, "stock": stock}.items()}
     times = compare(timers, 1 if job.miniature else ROUNDS)

@@ -13,7 +13,7 @@ from ..dispatch import DISPATCHER, Settings
 from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import loading, text_encoder
-from . import measure, models, weights
+from . import ceiling, measure, models, weights
 
 MAX_RATIO = {"strict": 1.15, "fast": 0.5}
 # The host knows the model by its width, and reads layers 9, 18 and 27.
@@ -51,7 +51,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     weights.fill(dense.cond_stage_model.qwen3_8b.transformer, file, job.device)
     # Stock's error is that of its bf16 weights. The reference decodes them exactly, in torch.
     stock, reference = encode(dense), encode(ours(Settings(backend="torch")))
-    theirs = None
+    products, theirs = ceiling.products(lambda: encode(dense)), None
     if job.incumbent is not None:
         clip = job.incumbent.text_encoder(file.path, comfy.sd.CLIPType.FLUX2, options)
         measure.check_incumbent("Qwen3-8B", encode(clip), reference)
@@ -67,4 +67,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         yield measure.Row(
             work, "dense bf16", times["ours"], times["dense"], *errors, peak, dense_peak,
             max_ratio=max_ratio, incumbent_ms=theirs, ops=measure.ops_used(job.device),
+            ceiling_ms=products.least_ms(job.device, torch.float32, precision),
         )  # fmt: skip

@@ -15,7 +15,7 @@ from ..dispatch.gates import dtype_name
 from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import diffusion
-from . import measure, models, weights
+from . import ceiling, measure, models, weights
 from .sampling import Sampler, dense_twin, in_float32
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
@@ -75,7 +75,7 @@ class _Suite:
         sampler = self._sampler(pixels)
         reference = sampler.sample(in_float32(self._dense))
         stock, dense_peak = self._peak(sampler, self._dense)
-        rows = {}
+        products, rows = ceiling.products(lambda: sampler.sample(self._dense)), {}
         for precision, model in self._ours.items():
             work = f"Flux.1 step, {pixels}x{pixels}, {self._type_name}, {precision}"
             rows[precision] = self._checked(work, sampler, model, precision, stock, reference)
@@ -88,6 +88,7 @@ class _Suite:
             row.baseline, row.baseline_peak_gib = f"dense {dtype_name(self._dtype)}", dense_peak
             row.ours_ms, row.baseline_ms, row.incumbent_ms = times[precision], times["dense"], theirs
             row.max_ratio = MAX_RATIO.get((pixels, precision), times["strict"] / times["dense"])
+            row.ceiling_ms = products.least_ms(self._job.device, self._dtype, precision)
             row.max_peak_gib = packed_gib + MAX_EXTRA_GIB
             yield row
 
@@ -95,7 +96,7 @@ class _Suite:
         sampler, shapes = self._sampler(1024), weights.shapes_of(self._file)
         loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=self._job.device) for i in range(LORAS)]
         merged = _adapted(self._dense, loras)
-        stock = sampler.sample(merged)
+        products, stock = ceiling.products(lambda: sampler.sample(self._dense)), sampler.sample(merged)
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
         reference = sampler.sample(in_float32(_adapted(self._ours["strict"], loras)))
         theirs = self._incumbent_ms(sampler, loras, reference)
@@ -108,7 +109,7 @@ class _Suite:
             # Switching between the two reloads the model, so each is timed in one go, on both sides of the other.
             before, row.ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
             row.baseline, row.baseline_ms, row.max_ratio = "no LoRA", (before + after) / 2, MAX_LORA_RATIO[precision]
-            row.incumbent_ms = theirs
+            row.incumbent_ms, row.ceiling_ms = theirs, products.least_ms(self._job.device, self._dtype, precision)
             yield row
 
 

@@ -17,7 +17,7 @@ from ..fused.layout import channels_last
 from ..fused.norm_pad import NormPad
 from ..fused.rms_rope import RmsRope
 from ..gguf import BLOCK_TYPES
-from . import measure, weights
+from . import ceiling, measure, weights
 
 COPY = "a copy"  # of q and k
 
@@ -83,7 +83,9 @@ def _baseline(case: _Case, device: torch.device) -> tuple[str, Callable[..., Any
 def _row(case: _Case, device: torch.device) -> measure.Row:
     DISPATCHER.forget()
     settings = Settings(backend="triton" if device.type == "cuda" else "auto")
-    DISPATCHER.call(case.op, settings, *case.args)  # verifies the candidates against float64
+    result = DISPATCHER.call(case.op, settings, *case.args)  # verifies the candidates against float64
+    products = ceiling.products(lambda: case.op.established.run(*case.args)).least_ms(device, torch.float16)
+    traffic = ceiling.traffic_ms(device, (result, *case.args, *(case.args[i] for i in case.op.overwrites)))
     ops, (name, theirs) = measure.ops_used(device), _baseline(case, device)
     runs = {"ours": lambda args: DISPATCHER.call(case.op, settings, *args), "theirs": lambda args: theirs(*args)}
     with measure.graph_clock(device) as clock:
@@ -92,7 +94,7 @@ def _row(case: _Case, device: torch.device) -> measure.Row:
     return measure.Row(
         case.work if name == "torch" else f"{case.work} / {name.partition('.')[0]}", name, us["ours"] / 1e3,
         us["theirs"] / 1e3, *measure.verified_errors(ops), peaks[0], peaks[1],
-        max_ratio=case.max_ratio if name == case.baseline else None, ops=ops,
+        max_ratio=case.max_ratio if name == case.baseline else None, ops=ops, ceiling_ms=max(products, traffic),
     )  # fmt: skip
 
 

@@ -20,7 +20,7 @@ from ..dispatch import DISPATCHER, Settings
 from ..dispatch.policy import PRECISIONS
 from ..fused.sample import Sampling
 from ..host.language import LanguageClip
-from . import language_models, measure
+from . import ceiling, language_models, measure
 
 SAMPLING: dict[str, Any] = dict(temperature=0.7, top_k=64, top_p=0.95, min_p=0.05, repetition_penalty=1.05, seed=0)
 ROUNDS = 5
@@ -83,12 +83,6 @@ def _logits(clip: LanguageClip, ids: list[int]) -> Tensor:
     return session.logits.clone()
 
 
-def _copy_rate(device: torch.device) -> float:
-    """Bytes read and written in a millisecond."""
-    source, target = torch.ones((2, 1 << 30 if device.type == "cuda" else 1 << 20), dtype=torch.uint8, device=device)
-    return 2 * source.nbytes / min(measure.elapsed(lambda: target.copy_(source)) for _ in range(ROUNDS))
-
-
 def _dense_ms(clip: LanguageClip, tokens: int) -> float:
     model, total = clip.engine.model, 0.0
     inner = (matrix for matrix in model.matrices if matrix not in (*model.head, model.embedding))
@@ -128,12 +122,12 @@ class _Trial:
         def row(phase: str, baseline: str, ms: float, baseline_ms: float, tokens: int, **more: Any) -> measure.Row:
             return measure.Row(
                 f"{self._work}, {phase}", baseline, ms, baseline_ms, error, torch_error,
-                tokens_per_s=tokens / ms * 1e3, ops=measure.ops_used(device), **more,
+                tokens_per_s=tokens / ms * 1e3, ops=measure.ops_used(device), ceiling_ms=baseline_ms, **more,
             )  # fmt: skip
 
         def decode_row(phase: str, ms: float, context: int, **more: Any) -> measure.Row:
             nbytes = _step_bytes(clip, context + lengths.tokens // 2)
-            return row(phase, "a copy", ms, nbytes / _copy_rate(device), 1, gb_per_s=nbytes / ms / 1e6, **more)
+            return row(phase, "a copy", ms, nbytes / ceiling.copy_rate(device), 1, gb_per_s=nbytes / ms / 1e6, **more)
 
         first, each = self._times(clip, prompt, ROUNDS)
         memory = {"peak_gib": peak, "first_run_peak_gib": first_peak, "max_peak_gib": case.peak_gib}

@@ -12,7 +12,7 @@ from ..dispatch.environment import interpreting
 from ..dispatch.ops import linear
 from ..fused.decode import decode
 from ..gguf import BLOCK_TYPES
-from . import measure, weights
+from . import ceiling, measure, weights
 from .incumbent import Incumbent
 
 
@@ -48,6 +48,10 @@ class Layer:
     def dispatched(self, precision: str, x: Tensor, raw: Tensor) -> Tensor:
         y: Tensor = linear.run(settings(precision), *self.arguments(x, raw))
         return y
+
+    def least_ms(self, precision: str, x: Tensor) -> float:
+        products = ceiling.Products(2 * len(x) * self.n * self.k).least_ms(x.device, x.dtype, precision)
+        return max(products, ceiling.traffic_ms(x.device, (x, self.raw, x[:, :1].expand(-1, self.n))))
 
     def incumbent_us(self, incumbent: Incumbent | None, x: Tensor) -> float | None:
         """By the wall clock: its decoders copy constants from the CPU, which a CUDA graph cannot hold."""

@@ -35,5 +35,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
             yield measure.Row(
                 f"{n}x{k}, M={m}, Q4_K, {precision}", "dense", us["ours"] / 1e3, us["dense"] / 1e3,
                 *measure.verified_errors(ops), peak, dense_peak, max_ratio=max_ratio, ops=ops,
-                incumbent_ms=theirs and theirs / 1e3,
+                incumbent_ms=theirs and theirs / 1e3, ceiling_ms=layer.least_ms(precision, x),
             )  # fmt: skip

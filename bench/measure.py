@@ -56,6 +56,7 @@ class Row:
     gb_per_s: float | None = None
     min_tokens_per_s: float | None = None  # a target in place of max_ratio
     max_added_s: float | None = None  # another: the most that ours may take beyond the baseline
+    ceiling_ms: float | None = None  # the least that this GPU could take
 
     @property
     def ratio(self) -> float:

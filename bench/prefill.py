@@ -102,7 +102,9 @@ def _case(layer: Layer, m: int, job: measure.Job) -> dict[str, Any]:
         kernels[name] = {"us": us, "gops": gops, "worst_error": worst, "budget_used": share}
         figures = (f"{worst:.1e}", f"{share:.0%}") if name in checks else ("-", "-")
         print(_COLUMNS.format(layer.type_name, f"{layer.n}x{layer.k}", m, name, f"{us:.1f}", f"{gops:.0f}", *figures))
-    return {"type": layer.type_name, "n": layer.n, "k": layer.k, "m": m, "kernels": kernels, "ops": ops}
+    sizes = {"type": layer.type_name, "n": layer.n, "k": layer.k, "m": m}
+    ceilings = {precision: layer.least_ms(precision, x) for precision in PRECISIONS}
+    return {**sizes, "ceiling_ms": ceilings, "kernels": kernels, "ops": ops}
 
 
 def _mean_ms(cases: list[dict[str, Any]], name: str) -> float:
@@ -129,5 +131,6 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
                 *measure.verified_errors(ops),
                 max_ratio=max_ratio if precision == "strict" else _mean_ms(group, "strict") / dense,
                 incumbent_ms=_mean_ms(group, incumbent.NAME) if compared else None,
+                ceiling_ms=statistics.geometric_mean(case["ceiling_ms"][precision] for case in group),
                 ops=ops, cases=[{key: value for key, value in case.items() if key != "ops"} for case in group],
             )  # fmt: skip

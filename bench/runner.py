@@ -20,7 +20,8 @@ from . import Sweep, chart, incumbent
 from .measure import Job, Row, release_models
 
 SCHEMA = 1
-_COLUMNS = "{:<50}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
+_COLUMNS = "{:<50}{:>11}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
+_HEADINGS = "work", "ours ms", "base ms", "ceiling", "ratio", "error", "peak GiB", "H100 target", "calls"
 
 
 def _pair(first: float | None, second: float | None, style: str) -> str:
@@ -45,9 +46,10 @@ def _line(row: Row) -> str:
     theirs = "" if row.incumbent_ms is None else f"; {incumbent.NAME} {row.incumbent_ms:.4g} ms"
     rates = "" if row.tokens_per_s is None else f"; {row.tokens_per_s:.0f} tokens/s, {row.gb_per_s:.0f} GB/s"
     first = "" if row.first_run_peak_gib is None else f"; first run {row.first_run_peak_gib:.2f} GiB"
+    ceiling = "-" if row.ceiling_ms is None else f"{row.ceiling_ms:.4g}"
     shares = ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common())
     return _COLUMNS.format(
-        row.work, f"{row.ours_ms:.5g}", f"{row.baseline_ms:.5g}", f"{row.ratio:.3f}",
+        row.work, f"{row.ours_ms:.5g}", f"{row.baseline_ms:.5g}", ceiling, f"{row.ratio:.3f}",
         _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
         shares + first + rates + theirs,
     )  # fmt: skip
@@ -77,7 +79,7 @@ def run(
         print(report["device"]["name"], *(f"{name} {version}" for name, version in versions.items()), sep=", ")
         source = f"Random weights{' at miniature size' * miniature}" if sweep.file is None else sweep.file.name
         print(f"{source}; strict unless named. Pairs are ours / baseline.")
-        print(_COLUMNS.format("work", "ours ms", "base ms", "ratio", "error", "peak GiB", "H100 target", "calls"))
+        print(_COLUMNS.format(*_HEADINGS))
 
         rows: list[dict[str, Any]] = []
         results = {

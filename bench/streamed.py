@@ -85,12 +85,12 @@ def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limite
     return error
 
 
-def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limited: bool) -> measure.Row:
+def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: Steps, limited: bool) -> measure.Row:
     work = f"Flux.1 step, half of Q4_K, {manager}, {name}"
-    error = _check(work, ours, theirs, resident, limited)
+    error = _check(work, ours, theirs, resident.result, limited)
     return measure.Row(
         work, f"streamed {name}", ours.step_ms, theirs.step_ms, 0.0, error, ours.peak_gib, theirs.peak_gib,
-        max_ratio=1.0, ops=ours.ops, cases=[ours.memory(), theirs.memory()],
+        max_ratio=1.0, ops=ours.ops, cases=[ours.memory(), theirs.memory()], ceiling_ms=resident.step_ms,
     )  # fmt: skip
 
 
@@ -110,7 +110,7 @@ def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes
         for name, dtype in BASELINES.items():
             stock = {"class_type": "UNETLoader", "inputs": {"unet_name": "flux.safetensors", "weight_dtype": dtype}}
             theirs = steps(server, [stock], reserve=reserve, **sizes)
-            yield _row(name, manager, ours, theirs, resident.result, not job.miniature)
+            yield _row(name, manager, ours, theirs, resident, not job.miniature)
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
@@ -131,5 +131,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
             yield from _served(job, base, manager, resident, **sizes)
     else:  # a CPU has nothing to stream from, and needs no server
         theirs = timed(comfy.sd.load_diffusion_model(str(fp8), {"dtype": torch.float8_e4m3fn}), **sizes)
-        yield _row("fp8", "on the CPU", resident, theirs, resident.result, False)
+        yield _row("fp8", "on the CPU", resident, theirs, resident, False)
     shutil.rmtree(base, ignore_errors=True)  # Windows keeps a file for as long as it is mapped

@@ -14,7 +14,7 @@ from ..dispatch import DISPATCHER, Settings
 from ..dispatch.timing import compare
 from ..gguf import ModelFileError
 from ..host.vae import Fusion, family_of, fuse, loading
-from . import measure, vaes, weights
+from . import ceiling, measure, vaes, weights
 
 ROUNDS, MIN_TIMED_MS = 3, 1500  # a quick VAE gets more rounds
 
@@ -41,9 +41,10 @@ def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor
     runs = {"ours": functools.partial(node, ours), "stock": functools.partial(node, stock)}
     rounds = 1 if stock.device.type != "cuda" else min(max(ROUNDS, int(MIN_TIMED_MS / once) | 1), 21)
     times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, rounds)
+    least_ms = ceiling.products(runs["stock"]).least_ms(stock.device, stock.vae_dtype)
     return measure.Row(
         work, "stock", times["ours"], times["stock"], *errors, peak, stock_peak, first_peak,
-        ops=measure.ops_used(stock.device),
+        ops=measure.ops_used(stock.device), ceiling_ms=least_ms,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 
 def add_parser(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="check and time Sear against stock ComfyUI, on random weights")
-    bench.add_argument("suite", nargs="?", default="all", choices=["all", *SUITES], metavar="SUITE", help="%(choices)s")
+    bench.add_argument("suites", nargs="*", type=_suite, metavar="SUITE", help=f"all, or any of {', '.join(SUITES)}")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every kernel choice")
     bench.add_argument("--chart", type=Path, metavar="FILE", help="also draw the models' ratios, as SVG")
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
@@ -36,7 +36,7 @@ def _bench(options: argparse.Namespace) -> int:
     for flag, path in (("--json", options.json), ("--chart", options.chart)):
         if path is not None and (path.is_dir() or not path.parent.is_dir()):
             return fail(f"cannot write {path}: give {flag} a file in a folder that exists")
-    if options.file is not None and options.suite != "vae":
+    if options.file is not None and options.suites != ["vae"]:
         return fail("--file is for the vae suite: run `comfy-sear bench vae --file PATH`")
     if options.file is not None and not options.file.is_file():
         return fail(f"cannot read {options.file}: give --file a GGUF or safetensors VAE")
@@ -61,13 +61,19 @@ def _bench(options: argparse.Namespace) -> int:
     if unknown := set(sweep.types) - set(BLOCK_TYPES):
         return fail(f"unknown type {min(unknown)}: --types takes {', '.join(BLOCK_TYPES)}")
     try:
-        suites = SUITES if options.suite == "all" else [options.suite]
+        suites = SUITES if "all" in options.suites or not options.suites else options.suites
         runner.run(suites, options.json, options.chart, options.miniature, sweep, options.incumbent)
     except (incumbent.Unusable, ModelFileError) as error:
         return fail(str(error))
     except measure.WrongResult as error:
         return fail(f"wrong result in {error}")
     return 0
+
+
+def _suite(text: str) -> str:
+    if text not in ("all", *SUITES):  # before Python 3.12, argparse's own `choices` refuses an empty list
+        raise argparse.ArgumentTypeError(f"{text!r} is not all, or one of {', '.join(SUITES)}")
+    return text
 
 
 def _positive(text: str) -> int:

@@ -7,9 +7,10 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+import torch.nn.functional as F
 from PIL import Image
 
-from comfy_sear.bench import SUITES, chart, incumbent, measure, prefill
+from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, prefill
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.dispatch.ops import linear
@@ -44,6 +45,7 @@ def test_the_benchmark(tmp_path):
     for row in results["rows"]:
         assert row["work"] in done.stdout and row["ops"]
         assert row["ratio"] == pytest.approx(row["ours_ms"] / row["baseline_ms"])
+        assert row["suite"] in ("lookup", "startup") or row["ceiling_ms"] > 0
     drawn = [row for row in results["rows"] if row["suite"] in chart.SUITES]
     svg = ElementTree.parse(tmp_path / "a.svg")
     widths = [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]]
@@ -128,6 +130,18 @@ def test_the_benchmark_refuses_a_check_that_anything_would_pass():
         measure.checked_errors("work", torch.full((9,), 1.5), torch.full((9,), 1.5), torch.ones(9))
 
 
+def test_the_ceiling_counts_linear_layers_apart_from_other_products(monkeypatch):
+    def work():
+        F.linear(torch.ones(2, 3, 8), torch.ones(5, 8), torch.ones(5))
+        F.conv3d(torch.ones(1, 2, 3, 4, 4), torch.ones(7, 2, 3, 3, 3))
+
+    with torch.inference_mode():
+        assert ceiling.products(work) == (2 * 6 * 8 * 5, 2 * 4 * 7 * 2 * 27)
+    monkeypatch.setattr(ceiling, "gemm_rate", lambda _, dtype: 1 if dtype == torch.float32 else 10)
+    cases = [(dtype, precision) for dtype in (torch.bfloat16, torch.float32) for precision in ("strict", "fast")]
+    assert [ceiling.Products(100, 10).least_ms(DEVICE, *case) for case in cases] == [11, 6, 110, 20]
+
+
 def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
     for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/host/locate.py"):
@@ -139,7 +153,10 @@ def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
 def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
     assert main(["bench", "--json", str(tmp_path / "absent/out.json")]) == 1
     assert "a folder that exists" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["bench", "flux", "vea"])
+    assert "'vea' is not all, or one of flux" in capsys.readouterr().err
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert main(["bench", "flux"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
+    assert main(["bench", "flux", "vae"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
     assert main(["bench"]) == 1 and "which is no ComfyUI" in capsys.readouterr().err
