@@ -1,13 +1,11 @@
 """Connects the dispatcher to ComfyUI's memory manager, Cancel button, user folder and websocket."""
 
-import functools
 import logging
 from pathlib import Path
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
-import comfy.model_patcher
 import folder_paths
 import torch
 
@@ -17,10 +15,14 @@ from . import events
 log = logging.getLogger("sear")
 
 
-@functools.cache
-def _gauge(device: torch.device) -> Any:
-    # Only a patcher's get_free_memory counts what dynamic VRAM could release, and any patcher gives the same answer.
-    return comfy.model_patcher.ModelPatcher(torch.nn.Module(), device, device)
+def _scratch_budget(device: torch.device) -> float:
+    """What is free, and what dynamic VRAM could release.
+
+    ModelPatcher.get_free_memory counts the same, but inside a layer it logs a warning for each page that is in use.
+    """
+    models = (model for model in comfy.model_management.loaded_models() if model is not None and model.is_dynamic())
+    held = (m.loaded_size() - m.model.model_loaded_weight_memory for m in models if m.load_device == device)
+    return float(comfy.model_management.get_free_memory(device) + sum(held))
 
 
 def device() -> torch.device:
@@ -30,7 +32,7 @@ def device() -> torch.device:
 
 def connect() -> None:
     DISPATCHER.hooks = HostHooks(
-        scratch_budget=lambda device: _gauge(device).get_free_memory(device),
+        scratch_budget=_scratch_budget,
         check_cancel=comfy.model_management.throw_exception_if_processing_interrupted,
         is_out_of_memory=comfy.model_management.is_oom,
         cache_dir=lambda: Path(folder_paths.get_system_user_directory("sear")),

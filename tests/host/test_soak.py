@@ -153,6 +153,7 @@ def test_a_hundred_mixed_prompts(manager, tmp_path):
 
     log = server.log.read_text(encoding="utf-8").partition("got prompt")[2]  # before it, ComfyUI may lack extras
     assert cancels and log and "Traceback" not in log and "memory leak" not in log and "retrying with tiled" not in log
+    assert "pin_count" not in log  # asking dynamic VRAM for its free memory from inside a layer
     assert fusion_states(report) == {"fused"}
     assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
     if GPU:
