@@ -1,7 +1,7 @@
 """RMSNorm + RoPE in one read and one write of q and k. See rms_rope.py for the contract.
 
-A program takes some heads of one token. If the norm spans all, it takes those in turn, and reads them twice, the second
-time from the cache. Split-half heads are loaded as three pieces (the two rotated halves and the rest), which keeps
+A program takes some heads of one token. If the norm spans all, it takes those in turn, and holds them until it has their
+sum of squares. Split-half heads are loaded as three pieces (the two rotated halves and the rest), which keeps
 loads contiguous for any rotary width. Arithmetic is float32, rounded once on the store.
 """
 
@@ -13,7 +13,7 @@ import triton.language as tl
 from .launch_triton import Launch, await_inputs
 from .rms_rope import RmsRope
 
-TILE = 4096  # the most elements that a program holds
+TILE = 4096  # the most elements in a tile of heads
 
 
 @triton.jit
@@ -33,11 +33,11 @@ def _rotated(
 
 @triton.jit
 def _piece(
-    x: tl.tensor, scale: tl.tensor, i: tl.tensor, valid: tl.tensor, scale_at: tl.tensor
+    x: tl.tensor, scale: tl.tensor, i: tl.tensor, valid: tl.tensor, scale_at: tl.tensor, squares: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """Some columns times their learned scale, and each head's sum of their squares before that."""
+    """Some columns times their learned scale, and `squares` plus each head's sum of their squares before that."""
     values = tl.load(x + i, mask=valid, other=0).to(tl.float32)
-    squares = tl.sum(values * values, 1, keep_dims=True)
+    squares += tl.sum(values * values, 1, keep_dims=True)
     if scale is not None:
         values *= tl.load(scale + scale_at + i, mask=valid, other=0).to(tl.float32)
     return values, squares
@@ -62,12 +62,12 @@ def rms_rope_kernel(
     BLOCK_H: tl.constexpr,
     BLOCK: tl.constexpr,
     ACROSS: tl.constexpr,
-    WHOLE: tl.constexpr,
+    TURNS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     TABLE_PER_HEAD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """ACROSS is the number of tiles of heads that the norm spans, or 0 for one a head. WHOLE is at least D."""
+    """TURNS is the number of tiles of heads that a program takes: all of them if the norm is ACROSS heads, or one."""
     # A token's programs are neighbours, so its row of the table is fetched from memory once.
     PARTS: tl.constexpr = 1 if k is None else 2
     h_tiles, tile = 1 if ACROSS else tl.cdiv(heads, BLOCK_H), tl.program_id(0) // PARTS
@@ -83,42 +83,39 @@ def rms_rope_kernel(
     step = tl.cast(stride_h, tl.int64) * BLOCK_H
     await_inputs(CHAINED)
 
-    if ACROSS:
-        j, sums = tl.arange(0, WHOLE)[None, :], tl.zeros((BLOCK_H, WHOLE), tl.float32)
-        for turn in tl.static_range(ACROSS):
-            values = tl.load(x + turn * step + j, mask=(h + turn * BLOCK_H < heads) & (j < D), other=0).to(tl.float32)
-            sums += values * values
-        mean_square = tl.sum(sums) / (heads * D)
-
-    for _ in range(ACROSS if ACROSS else 1):
-        present, scale_at = h < heads, h * D if ACROSS else 0
+    held, squares = (), tl.zeros((BLOCK_H, 1), tl.float32)
+    for turn in tl.static_range(TURNS):
+        at, head = x + turn * step, h + turn * BLOCK_H
+        present, scale_at = head < heads, head * D if ACROSS else 0
         if INTERLEAVED:
-            whole, squares = _piece(x, scale, i, present & (i < D), scale_at)
+            whole, squares = _piece(at, scale, i, present & (i < D), scale_at, squares)
             first, second = tl.split(tl.reshape(whole, (BLOCK_H, BLOCK // 2, 2)))
         else:
-            first, squares = _piece(x, scale, i, present & (i < PAIRS), scale_at)
-            second, more = _piece(x, scale, PAIRS + i, present & (i < PAIRS), scale_at)
-            squares += more
-            if D > 2 * PAIRS:
-                rest, more = _piece(x, scale, 2 * PAIRS + i, present & (i < D - 2 * PAIRS), scale_at)
-                squares += more
-        factor = tl.rsqrt((mean_square if ACROSS else squares / D) + eps)
-
+            first, squares = _piece(at, scale, i, present & (i < PAIRS), scale_at, squares)
+            second, squares = _piece(at, scale, PAIRS + i, present & (i < PAIRS), scale_at, squares)
+        rest = second
+        if not INTERLEAVED and D > 2 * PAIRS:
+            rest, squares = _piece(at, scale, 2 * PAIRS + i, present & (i < D - 2 * PAIRS), scale_at, squares)
         if table is not None:
             if TABLE_PER_HEAD:
-                first, second = _rotated(first, second, table + (row * heads + h) * (4 * PAIRS), present, PAIRS)
+                first, second = _rotated(first, second, table + (row * heads + head) * (4 * PAIRS), present, PAIRS)
             else:
                 first, second = _rotated(first, second, table + row * (4 * PAIRS), row >= 0, PAIRS)
-        # Small tiles are replicated across warps; all must have read before any overwrites.
-        tl.debug_barrier()
+        held += ((first, second, rest),)
+    factor = tl.rsqrt((tl.sum(squares) / (heads * D) if ACROSS else squares / D) + eps)
+
+    # Small tiles are replicated across warps; all must have read before any overwrites.
+    tl.debug_barrier()
+    for turn in tl.static_range(TURNS):
+        at, present = x + turn * step, h + turn * BLOCK_H < heads
+        first, second, rest = held[turn]
         if INTERLEAVED:
-            tl.store(x + i, tl.reshape(tl.join(first, second), (BLOCK_H, BLOCK)) * factor, mask=present & (i < D))
+            tl.store(at + i, tl.reshape(tl.join(first, second), (BLOCK_H, BLOCK)) * factor, mask=present & (i < D))
         else:
-            tl.store(x + i, first * factor, mask=present & (i < PAIRS))
-            tl.store(x + PAIRS + i, second * factor, mask=present & (i < PAIRS))
+            tl.store(at + i, first * factor, mask=present & (i < PAIRS))
+            tl.store(at + PAIRS + i, second * factor, mask=present & (i < PAIRS))
             if D > 2 * PAIRS:
-                tl.store(x + 2 * PAIRS + i, rest * factor, mask=present & (i < D - 2 * PAIRS))
-        x, h = x + step, h + BLOCK_H
+                tl.store(at + 2 * PAIRS + i, rest * factor, mask=present & (i < D - 2 * PAIRS))
 
 
 @functools.cache
@@ -128,10 +125,10 @@ def _launch(heads: int, d: int, pairs: int, across: bool, interleaved: bool, per
     block = max(whole, 2) if interleaved else triton.next_power_of_2(max(pairs, d - 2 * pairs))
     # The largest power of two that divides the heads leaves no lane idle.
     block_h = min(max(heads & -heads, 8), max(1, TILE // whole))
-    tiles, warps = -(-heads // block_h), max(block_h * whole // (512 if across else 1024), 1)
+    tiles, warps = -(-heads // block_h), max(block_h * whole // (256 if across else 1024), 1)
     launch = Launch(
-        rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=tiles if across else 0,
-        WHOLE=whole, INTERLEAVED=interleaved, TABLE_PER_HEAD=per_head, num_warps=warps,
+        rms_rope_kernel, D=d, PAIRS=pairs, BLOCK_H=block_h, BLOCK=block, ACROSS=across,
+        TURNS=tiles if across else 1, INTERLEAVED=interleaved, TABLE_PER_HEAD=per_head, num_warps=warps,
     )  # fmt: skip
     return launch, 1 if across else tiles
 
