@@ -1,22 +1,28 @@
 """A file's vocabulary in the formats in which ComfyUI's text encoders take their tokenizers."""
 
-import base64
+import binascii
+import codecs
+import functools
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import tokenizers
 
 from ..gguf import GGUFFile, ModelFileError
-from .tokenizer import SPACE, TEKKEN, byte_level, faulty, token_ids
+from .tokenizer import SPACE, TEKKEN, byte_level, check_tokens, faulty
 from .vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary
 
 _UNIGRAM, _BPE = 1, 2
 _GEMMA_ROLES = {"<pad>": CONTROL, "<eos>": CONTROL, "<bos>": CONTROL, "<unk>": UNKNOWN}
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# GPT-2's alphabet, for str.translate from Latin-1: each byte that does not print takes the next code past 255.
-_LETTERS = {byte: 256 + at for at, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
-_BYTES = {letter: byte for byte, letter in _LETTERS.items()}
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+# GPT-2's alphabet, as a codec's tables: each byte that does not print takes the next code past 255.
+_LETTERS = "".join(chr(byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte)) for byte in range(256))
+_BYTES: Any = dict(enumerate([*range(256), *_UNPRINTABLE]))
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_SCORE_AND_TYPE = struct.Struct("<BfBB")
 
 _Piece = tuple[str, float, int]
 
@@ -26,16 +32,15 @@ def _vocabulary(file: GGUFFile, model: str, owner: str) -> Vocabulary:
         remedy = "use a conversion made with llama.cpp, or the safetensors version"
         raise ModelFileError(file.path, f"lacks the tokenizer of {owner}", remedy)
     vocabulary = Vocabulary(file)
-    token_ids(vocabulary)
+    check_tokens(vocabulary)
     return vocabulary
 
 
-def _pieces(vocabulary: Vocabulary) -> list[_Piece]:
+def _pieces(vocabulary: Vocabulary) -> Iterator[_Piece]:
     scores = vocabulary.keys.array("scores", float, len(vocabulary.tokens))
-    pieces = list(zip(vocabulary.tokens, scores, vocabulary.types, strict=True))
-    if len({score for _, score, kind in pieces if kind == NORMAL}) < 2:
+    if len({score for score, kind in zip(scores, vocabulary.types, strict=True) if kind == NORMAL}) < 2:
         raise faulty(vocabulary.keys, "its tokens have no scores")
-    return pieces
+    return zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
 
 
 def umt5(file: GGUFFile) -> bytes:
@@ -78,9 +83,15 @@ def _sentencepiece(pieces: list[_Piece], algorithm: int, ends: tuple[str, str], 
     model = bytearray()
     for token, score, kind in pieces:
         text = token.encode(errors="replace")
-        piece = b"\x0a" + _varint(len(text)) + text + struct.pack("<BfBB", 0x15, score, 0x18, kind & 127)
-        model += b"\x0a" + _varint(len(piece)) + piece
+        model += _piece_start(len(text)) + text + _SCORE_AND_TYPE.pack(0x15, score, 0x18, kind & 127)
     return bytes(model) + _message((2, trainer), (3, normaliser))
+
+
+@functools.lru_cache
+def _piece_start(length: int) -> bytes:
+    """What comes before a piece's text of this length."""
+    start = b"\x0a" + _varint(length)
+    return b"\x0a" + _varint(len(start) + length + _SCORE_AND_TYPE.size) + start
 
 
 def _message(*fields: tuple[int, int | bytes]) -> bytes:
@@ -108,7 +119,7 @@ def tekken(file: GGUFFile) -> bytes:
     if types[first : first + len(ordinary)].count(NORMAL) != len(ordinary):
         raise faulty(keys, "a control token stands among the ordinary ones")
     try:
-        encoded = [base64.b64encode(token.translate(_BYTES).encode("latin-1")).decode() for token in ordinary]
+        plain = [codecs.charmap_encode(token, "strict", _BYTES)[0] for token in ordinary]
     except UnicodeEncodeError:
         raise faulty(keys, "a token is not made of bytes") from None
     config = {
@@ -117,28 +128,34 @@ def tekken(file: GGUFFile) -> bytes:
         "default_vocab_size": first + len(ordinary),
         "default_num_special_tokens": first,
     }
-    described = {
-        "config": config,
-        "vocab": [{"rank": rank, "token_bytes": token} for rank, token in enumerate(encoded)],
-        "special_tokens": [{"rank": at, "token_str": tokens[at], "is_control": True} for at in range(first)],
-    }
-    return json.dumps(described).encode()
+    controls = [{"rank": at, "token_str": tokens[at], "is_control": True} for at in range(first)]
+    ranks = b",".join(
+        b'{"rank":%d,"token_bytes":"%s"}' % (rank, binascii.b2a_base64(token, newline=False))
+        for rank, token in enumerate(plain)
+    )
+    return b'{"config":%s,"vocab":[%s],"special_tokens":%s}' % (_json(config), ranks, _json(controls))
+
+
+def _json(value: object) -> bytes:
+    return _ENCODER.encode(value).encode(errors="backslashreplace")  # which escapes a surrogate as JSON does
 
 
 def from_tekken(data: bytes) -> tokenizers.Tokenizer:
     """The tokenizer of a tekken.json, which joins the neighbours that make the lowest-ranked token."""
     described = json.loads(data)
     special = {entry["token_str"]: entry["rank"] for entry in described["special_tokens"]}
+    first, size = len(special), described["config"]["default_vocab_size"]
     ids = {
-        base64.b64decode(entry["token_bytes"]).decode("latin-1").translate(_LETTERS): len(special) + entry["rank"]
-        for entry in described["vocab"]
-        if len(special) + entry["rank"] < described["config"]["default_vocab_size"]
+        codecs.charmap_decode(binascii.a2b_base64(entry["token_bytes"]), "strict", _LETTERS)[0]: first + entry["rank"]
+        for entry in described.pop("vocab")
+        if first + entry["rank"] < size
     }
+    known = set(ids)
     merges = [
-        (token[:cut], token[cut:])
+        (left, right)
         for token in sorted(ids, key=ids.__getitem__)
         for cut in range(1, min(len(token), 512))
-        if token[:cut] in ids and token[cut:] in ids
+        if (right := token[cut:]) in known and (left := token[:cut]) in known
     ]
     built = byte_level(special | ids, merges, (TEKKEN,), ignore_merges=True)
     built.add_special_tokens(list(special))
@@ -149,14 +166,11 @@ def gemma4(file: GGUFFile) -> bytes:
     """A tokenizer.json. The converter calls some of its special tokens user-defined, so that llama.cpp shows them."""
     vocabulary = _vocabulary(file, "gemma4", "Gemma 4")
     plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    model = {
-        "type": "BPE",
-        "unk_token": "<unk>",
-        "fuse_unk": True,
-        "byte_fallback": True,
-        "vocab": token_ids(vocabulary),
-        "merges": vocabulary.keys.array("merges", str),
-    }
+    # Given a dict, the encoder would list its items, and so many new tuples set off full garbage collections.
+    tokens, types = vocabulary.tokens, vocabulary.types
+    ids = ",".join(f"{_ENCODER.encode(token)}:{at}" for at, token in enumerate(tokens) if types[at] != UNUSED).encode()
+    merges = _json(vocabulary.keys.array("merges", str))
+    model = b'{"type":"BPE","unk_token":"<unk>","fuse_unk":true,"byte_fallback":true,"vocab":{%s},"merges":%s}'
     steps = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}, {"type": "ByteFallback"}]
     described = {
         "version": "1.0",
@@ -165,9 +179,8 @@ def gemma4(file: GGUFFile) -> bytes:
         ],
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": SPACE},
         "decoder": {"type": "Sequence", "decoders": [*steps, {"type": "Fuse"}]},
-        "model": model,
     }
-    return json.dumps(described).encode()
+    return b'%s,"model":%s}' % (_json(described).removesuffix(b"}"), model % (ids, merges))
 
 
 # By the kind of model: the key under which the host looks for its tokenizer, and what makes that.

@@ -107,23 +107,28 @@ def _splitting(keys: Keys) -> _Splitting:
     return _SPLITTINGS[name]
 
 
-def token_ids(vocabulary: Vocabulary) -> dict[str, int]:
+def check_tokens(vocabulary: Vocabulary) -> None:
     keys, types = vocabulary.keys, vocabulary.types
-    ids = {token: index for index, token in enumerate(vocabulary.tokens) if types[index] != UNUSED}
-    if not ids or len(ids) != len(types) - types.count(UNUSED):
-        raise faulty(keys, "a token appears twice" if ids else "it has no tokens")
+    used = [token for token, kind in zip(vocabulary.tokens, types, strict=True) if kind != UNUSED]
+    if not used or len(set(used)) != len(used):
+        raise faulty(keys, "a token appears twice" if used else "it has no tokens")
     try:
-        "".join(ids).encode()
+        "".join(used).encode()
     except UnicodeEncodeError:
         raise faulty(keys, "a token is not UTF-8") from None
     embedding = keys.file.tensors.get(EMBEDDING)
-    if embedding is not None and embedding.shape[:1] <= (max(ids.values()),):
+    last = next(index for index in reversed(range(len(types))) if types[index] != UNUSED)
+    if embedding is not None and embedding.shape[:1] <= (last,):
         raise faulty(keys, "it has more tokens than the embedding has rows")
-    return ids
+
+
+def _token_ids(vocabulary: Vocabulary) -> dict[str, int]:
+    check_tokens(vocabulary)
+    return {token: index for index, token in enumerate(vocabulary.tokens) if vocabulary.types[index] != UNUSED}
 
 
 def _from_merges(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
-    ids, merges = token_ids(vocabulary), []
+    ids, merges = _token_ids(vocabulary), []
     for merge in vocabulary.keys.array("merges", str):
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
@@ -147,7 +152,7 @@ def byte_level(
 
 
 def _sentencepiece(vocabulary: Vocabulary, space_prefix: bool) -> tokenizers.Tokenizer:
-    ids, unknown = token_ids(vocabulary), vocabulary.text_of("unknown")
+    ids, unknown = _token_ids(vocabulary), vocabulary.text_of("unknown")
     if unknown not in ids:
         raise faulty(vocabulary.keys, "its token for unknown text is marked as unused")
     model = models.BPE(ids, _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)

@@ -1,7 +1,7 @@
 """The tokenizers that the host expects to find in a state dict, as tensors of bytes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.text_encoders.flux
@@ -36,7 +36,11 @@ def needed(file: GGUFFile, kind: str) -> dict[str, Tensor]:
     if kind not in rebuilt.FORMATS:
         return {}
     (key, rebuild), found = rebuilt.FORMATS[kind], stored(file)
-    return {key: found[key] if key in found else torch.frombuffer(bytearray(rebuild(file)), dtype=torch.uint8)}
+    return {key: found[key] if key in found else _tensor(rebuild(file))}
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 @contextlib.contextmanager
@@ -46,13 +50,33 @@ def mistral_mended() -> Iterator[None]:
     original: Any = getattr(host, "load_mistral_tokenizer", None)
 
     def either(data: Tensor) -> Any:
-        try:
+        if not _is_broken(original):
             return original(data)
-        except (TypeError, ImportError):
-            return {"tokenizer_object": rebuilt.from_tekken(data.numpy().tobytes()), "legacy": False}
+        return {"tokenizer_object": _handed_over(rebuilt.from_tekken(data.numpy().tobytes())), "legacy": False}
 
     with contextlib.ExitStack() as stack:
         if original is not None:
             host.load_mistral_tokenizer = either
             stack.callback(setattr, host, "load_mistral_tokenizer", original)
         yield
+
+
+def _is_broken(read: Callable[[Tensor], Any]) -> bool:
+    """Tried without tokens, because the host parses them all before it fails."""
+    try:
+        read(_tensor(b'{"config": {"default_vocab_size": 0}, "vocab": [], "special_tokens": []}'))
+    except Exception as error:
+        return isinstance(error, (TypeError, ImportError))
+    return False
+
+
+def _handed_over(tokenizer: Any) -> Any:
+    """transformers copies the tokenizer that it is given, through JSON, which takes longer than building it."""
+
+    def itself(memo: Any) -> Any:
+        del tokenizer.__deepcopy__
+        return tokenizer
+
+    with contextlib.suppress(AttributeError):  # a version that takes no attributes is copied
+        tokenizer.__deepcopy__ = itself
+    return tokenizer

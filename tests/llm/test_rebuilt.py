@@ -1,18 +1,22 @@
 """Tokenizers rebuilt for the host's text encoders, against the originals."""
 
+import copy
 import json
 import shutil
 
+import comfy.text_encoders.flux
 import gguf
 import huggingface_hub
 import pytest
 import sentencepiece
 import tokenizers
+import torch
 import transformers
 import transformers.integrations.mistral
 from tokenizers import Regex, pre_tokenizers
 
 from comfy_sear.gguf import GGUFFile, ModelFileError
+from comfy_sear.host.encoders.tokenizers import mistral_mended
 from comfy_sear.llm import rebuilt
 from support import converted, write_file
 from support.converted import TEXTS, needs_converter
@@ -99,6 +103,49 @@ def test_tekken(tmp_path):
     assert json.loads(data)["config"]["default_vocab_size"] == converted.VOCABULARY
 
 
+def keys_file(folder, keys):
+    def configure(writer):
+        for key, value in keys.items():
+            if value is not None:
+                writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+
+    return GGUFFile(write_file(folder / "vocabulary.gguf", {}, "llama", configure))
+
+
+def test_pieces_of_every_length_that_changes_their_framing(tmp_path):
+    tokens = ["<unk>", "<eos>", "<bos>", *("a" * length for length in range(1, 300))]
+    keys = {"model": "llama", "tokens": tokens, "token_type": [3] * 3 + [1] * 299}
+    file = keys_file(tmp_path, keys | {"scores": [-float(at) for at in range(len(tokens))]})
+    made = sentencepiece.SentencePieceProcessor(model_proto=rebuilt.gemma(file))
+    assert [(made.id_to_piece(at), -made.get_score(at)) for at in range(3, len(made))] == [
+        (token, at) for at, token in enumerate(tokens) if at >= 3
+    ]
+
+
+def test_gemma4s_json_escapes_its_tokens_and_leaves_out_unused_ones(tmp_path):
+    tokens = ["<unk>", '"', "[PAD2]", "\\", "\n\0", "%s", "🦊", '"\\']
+    keys = {"model": "gemma4", "tokens": tokens, "token_type": [3, 1, 5, 1, 1, 4, 1, 1], "merges": ['" \\']}
+    made = tokenizers.Tokenizer.from_str(rebuilt.gemma4(keys_file(tmp_path, keys)).decode())
+    assert made.get_vocab() == {token: at for at, token in enumerate(tokens) if at != 2}
+    assert made.encode('"\\%s').ids == [7, 5]
+
+
+def test_mistrals_tokenizer_is_built_once(tmp_path, monkeypatch):
+    data = rebuilt.tekken(GGUFFile(write_file(tmp_path / "tekken.gguf", {}, "llama", converted.tekken_vocabulary)))
+    read, built, parsed = rebuilt.from_tekken, [], []
+    original = comfy.text_encoders.flux.load_mistral_tokenizer
+    monkeypatch.setattr(rebuilt, "from_tekken", lambda data: built.append(read(data)) or built[-1])
+    monkeypatch.setattr(
+        comfy.text_encoders.flux, "load_mistral_tokenizer", lambda data: parsed.append(len(data)) or original(data)
+    )
+    with mistral_mended():
+        made = comfy.text_encoders.flux.Mistral3Tokenizer(tokenizer_data={"tekken_model": torch.tensor([*data]).byte()})
+    assert len(built) + parsed.count(len(data)) == 1
+    backend = made.tokenizer.backend_tokenizer
+    assert all(backend is ours for ours in built) and copy.deepcopy(backend) is not backend
+    assert made.tokenizer("the work")["input_ids"] == converted.tekken_tokenizer().encode("the work").ids
+
+
 @pytest.mark.parametrize(
     ("rebuild", "changes", "message"),
     [
@@ -115,11 +162,5 @@ def test_tekken(tmp_path):
 )
 def test_a_vocabulary_that_cannot_give_the_tokenizer_is_refused(tmp_path, rebuild, changes, message):
     keys = {"model": "llama", "tokens": ["<unk>", "a", "b"], "token_type": [3, 1, 1], "scores": [0.0, -1.0, -2.0]}
-
-    def configure(writer):
-        for key, value in (keys | changes).items():
-            if value is not None:
-                writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
-
     with pytest.raises(ModelFileError, match=message):
-        rebuild(GGUFFile(write_file(tmp_path / "vocabulary.gguf", {}, "llama", configure)))
+        rebuild(keys_file(tmp_path, keys | changes))
