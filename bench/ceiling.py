@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from . import measure
 
+T = TypeVar("T")
 ROUNDS, REPEATS = 5, 4
 INT8_SPEEDUP = 2  # over 16 bits, on the tensor cores from sm_80 to sm_90
 
@@ -52,13 +53,13 @@ class Products(NamedTuple):
         return self.linear / linear_rate + self.other / rate
 
 
-def products(run: Callable[[], Any]) -> Products:
-    """Those that torch's own ops do meanwhile."""
+def counted(run: Callable[[], T]) -> tuple[T, Products]:
+    """The result, and the products that torch's own ops did for it."""
     with FlopCounterMode(display=False) as counter:
-        run()
+        result = run()
     counts = counter.get_flop_counts().get("Global", {})
     linear = sum(counts.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm))
-    return Products(linear, sum(counts.values()) - linear)
+    return result, Products(linear, sum(counts.values()) - linear)
 
 
 def traffic_ms(device: torch.device, values: Iterable[Any]) -> float:

@@ -29,7 +29,7 @@ def _rows(
     def peak(model: Any) -> float | None:
         return measure.with_peak(functools.partial(timed.sample, model))[1]
 
-    rows, stock_peak, products = {}, peak(stock), ceiling.products(lambda: timed.sample(stock))
+    rows, stock_peak, products = {}, peak(stock), ceiling.counted(lambda: timed.sample(stock))[1]
     for kind, model in ours.items():
         DISPATCHER.forget()
         name, precision = f"{work}, {kind}, fused", "fast" if kind.endswith("fast") else "strict"

@@ -51,7 +51,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     weights.fill(dense.cond_stage_model.qwen3_8b.transformer, file, job.device)
     # Stock's error is that of its bf16 weights. The reference decodes them exactly, in torch.
     stock, reference = encode(dense), encode(ours(Settings(backend="torch")))
-    products, theirs = ceiling.products(lambda: encode(dense)), None
+    products, theirs = ceiling.counted(lambda: encode(dense))[1], None
     if job.incumbent is not None:
         clip = job.incumbent.text_encoder(file.path, comfy.sd.CLIPType.FLUX2, options)
         measure.check_incumbent("Qwen3-8B", encode(clip), reference)

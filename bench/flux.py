@@ -40,6 +40,7 @@ class _Suite:
         self._dtype = self._ours["strict"].model.get_dtype_inference()
         self._dense = dense_twin(self._file, job.device, self._dtype)
         self._theirs = job.incumbent and job.incumbent.diffusion_model(path)
+        self._products: dict[int, ceiling.Products] = {}  # by pixels
 
     def _sampler(self, pixels: int) -> Sampler:
         side = pixels // (128 if self._job.miniature else 8)
@@ -62,6 +63,9 @@ class _Suite:
         peak, ops = self._peak(sampler, model)[1], measure.ops_used(self._job.device)
         return measure.Row(work, "", 0, 0, *errors, peak, first_run_peak_gib=first_peak, ops=ops)
 
+    def _least_ms(self, pixels: int, precision: str) -> float:
+        return self._products[pixels].least_ms(self._job.device, self._dtype, precision)
+
     def _incumbent_ms(
         self, sampler: Sampler, loras: list[dict[str, torch.Tensor]], reference: torch.Tensor
     ) -> float | None:
@@ -73,9 +77,9 @@ class _Suite:
 
     def against_dense(self, pixels: int) -> Iterator[measure.Row]:
         sampler = self._sampler(pixels)
-        reference = sampler.sample(in_float32(self._dense))
+        reference, self._products[pixels] = ceiling.counted(lambda: sampler.sample(in_float32(self._dense)))
         stock, dense_peak = self._peak(sampler, self._dense)
-        products, rows = ceiling.products(lambda: sampler.sample(self._dense)), {}
+        rows = {}
         for precision, model in self._ours.items():
             work = f"Flux.1 step, {pixels}x{pixels}, {self._type_name}, {precision}"
             rows[precision] = self._checked(work, sampler, model, precision, stock, reference)
@@ -88,7 +92,7 @@ class _Suite:
             row.baseline, row.baseline_peak_gib = f"dense {dtype_name(self._dtype)}", dense_peak
             row.ours_ms, row.baseline_ms, row.incumbent_ms = times[precision], times["dense"], theirs
             row.max_ratio = MAX_RATIO.get((pixels, precision), times["strict"] / times["dense"])
-            row.ceiling_ms = products.least_ms(self._job.device, self._dtype, precision)
+            row.ceiling_ms = self._least_ms(pixels, precision)
             row.max_peak_gib = packed_gib + MAX_EXTRA_GIB
             yield row
 
@@ -96,7 +100,7 @@ class _Suite:
         sampler, shapes = self._sampler(1024), weights.shapes_of(self._file)
         loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=self._job.device) for i in range(LORAS)]
         merged = _adapted(self._dense, loras)
-        products, stock = ceiling.products(lambda: sampler.sample(self._dense)), sampler.sample(merged)
+        stock = sampler.sample(merged)
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
         reference = sampler.sample(in_float32(_adapted(self._ours["strict"], loras)))
         theirs = self._incumbent_ms(sampler, loras, reference)
@@ -109,7 +113,7 @@ class _Suite:
             # Switching between the two reloads the model, so each is timed in one go, on both sides of the other.
             before, row.ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
             row.baseline, row.baseline_ms, row.max_ratio = "no LoRA", (before + after) / 2, MAX_LORA_RATIO[precision]
-            row.incumbent_ms, row.ceiling_ms = theirs, products.least_ms(self._job.device, self._dtype, precision)
+            row.incumbent_ms, row.ceiling_ms = theirs, self._least_ms(1024, precision)
             yield row
 
 

@@ -41,10 +41,9 @@ def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor
     runs = {"ours": functools.partial(node, ours), "stock": functools.partial(node, stock)}
     rounds = 1 if stock.device.type != "cuda" else min(max(ROUNDS, int(MIN_TIMED_MS / once) | 1), 21)
     times = compare({name: functools.partial(measure.elapsed, run) for name, run in runs.items()}, rounds)
-    least_ms = ceiling.products(runs["stock"]).least_ms(stock.device, stock.vae_dtype)
     return measure.Row(
         work, "stock", times["ours"], times["stock"], *errors, peak, stock_peak, first_peak,
-        ops=measure.ops_used(stock.device), ceiling_ms=least_ms,
+        ops=measure.ops_used(stock.device),
     )  # fmt: skip
 
 
@@ -66,15 +65,16 @@ def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | 
 
     with measure.exact_float32():
         exact = build(torch.float32)
-        latent = encode(exact)
-        images = decode(exact)
+        latent, encoding = ceiling.counted(functools.partial(encode, exact))
+        images, decoding = ceiling.counted(functools.partial(decode, exact))
     del exact
     measure.release_models()
     stock = build(None)
-    for (verb, node, reference), speedup in zip(
-        (("encode", encode, latent), ("decode", decode, images)), family.speedups, strict=True
+    for (verb, node, reference, products), speedup in zip(
+        (("encode", encode, latent, encoding), ("decode", decode, images, decoding)), family.speedups, strict=True
     ):
         row = _row(f"{family.label} {verb}, {'x'.join(map(str, size))}", node, stock, reference)
+        row.ceiling_ms = products.least_ms(job.device, stock.vae_dtype)
         if size == family.size:
             row.max_ratio = 1 / speedup
             row.max_peak_gib = None if row.baseline_peak_gib is None else family.peak * row.baseline_peak_gib

@@ -136,7 +136,7 @@ def test_the_ceiling_counts_linear_layers_apart_from_other_products(monkeypatch)
         F.conv3d(torch.ones(1, 2, 3, 4, 4), torch.ones(7, 2, 3, 3, 3))
 
     with torch.inference_mode():
-        assert ceiling.products(work) == (2 * 6 * 8 * 5, 2 * 4 * 7 * 2 * 27)
+        assert ceiling.counted(work)[1] == (2 * 6 * 8 * 5, 2 * 4 * 7 * 2 * 27)
     monkeypatch.setattr(ceiling, "gemm_rate", lambda _, dtype: 1 if dtype == torch.float32 else 10)
     cases = [(dtype, precision) for dtype in (torch.bfloat16, torch.float32) for precision in ("strict", "fast")]
     assert [ceiling.Products(100, 10).least_ms(DEVICE, *case) for case in cases] == [11, 6, 110, 20]
