@@ -10,7 +10,7 @@ from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import diffusion, dit
 from . import ceiling, measure, models, weights
-from .sampling import Sampler, dense_twin, in_float32
+from .sampling import Sampler, dense_twin, exact_twin, in_float32
 
 MAX_FLUX_RATIOS = {"dense": 0.96, "Q4_K, strict": 0.95, "Q4_K, fast": 0.80}
 ROUNDS = 3
@@ -24,7 +24,8 @@ def _rows(
     dtype = packed["Q4_K, strict"].model.get_dtype_inference()
     stock = dense_twin(GGUFFile(path), job.device, dtype)
     ours = {kind: dit.fuse(model) for kind, model in {"dense": stock, **packed}.items()}
-    reference, expected = checked.sample(in_float32(stock)), checked.sample(stock)
+    references = dict.fromkeys(packed, checked.sample(exact_twin(GGUFFile(path))))
+    references["dense"], expected = checked.sample(in_float32(stock)), checked.sample(stock)
 
     def peak(model: Any) -> float | None:
         return measure.with_peak(functools.partial(timed.sample, model))[1]
@@ -33,7 +34,7 @@ def _rows(
     for kind, model in ours.items():
         DISPATCHER.forget()
         name, precision = f"{work}, {kind}, fused", "fast" if kind.endswith("fast") else "strict"
-        errors = measure.checked_errors(name, checked.sample(model), expected, reference, precision)
+        errors = measure.checked_errors(name, checked.sample(model), expected, references[kind], precision)
         measure.require_fused(name, job.device)
         first_peak = peak(model)
         rows[kind] = measure.Row(

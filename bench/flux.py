@@ -16,7 +16,7 @@ from ..dispatch.timing import compare
 from ..gguf import GGUFFile
 from ..host import diffusion
 from . import ceiling, measure, models, weights
-from .sampling import Sampler, dense_twin, in_float32
+from .sampling import Sampler, dense_twin, exact_twin
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
@@ -77,8 +77,9 @@ class _Suite:
 
     def against_dense(self, pixels: int) -> Iterator[measure.Row]:
         sampler = self._sampler(pixels)
-        reference, self._products[pixels] = ceiling.counted(lambda: sampler.sample(in_float32(self._dense)))
+        reference = sampler.sample(exact_twin(self._file))
         stock, dense_peak = self._peak(sampler, self._dense)
+        self._products[pixels] = ceiling.counted(lambda: sampler.sample(self._dense))[1]
         rows = {}
         for precision, model in self._ours.items():
             work = f"Flux.1 step, {pixels}x{pixels}, {self._type_name}, {precision}"
@@ -102,7 +103,7 @@ class _Suite:
         merged = _adapted(self._dense, loras)
         stock = sampler.sample(merged)
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
-        reference = sampler.sample(in_float32(_adapted(self._ours["strict"], loras)))
+        reference = sampler.sample(_adapted(exact_twin(self._file), loras))
         theirs = self._incumbent_ms(sampler, loras, reference)
         for precision, plain in self._ours.items():
             adapted, work = (

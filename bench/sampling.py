@@ -9,7 +9,9 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ..dispatch import Settings
 from ..gguf import GGUFFile
+from ..host import diffusion
 from . import measure, weights
 
 
@@ -49,3 +51,8 @@ def in_float32(model: Any) -> Any:
     exact = model.clone()
     exact.set_model_compute_dtype(torch.float32)
     return exact
+
+
+def exact_twin(file: GGUFFile) -> Any:
+    """The reference for a packed model. A dense twin's rounded weights would count against kernels that round none."""
+    return in_float32(diffusion.load(str(file.path), Settings(backend="torch")))

@@ -1,7 +1,7 @@
 """RMSNorm + RoPE in one read and one write of q and k. See rms_rope.py for the contract.
 
-A program takes some heads of one token. If the norm spans all, it takes those in turn, and holds them until it has their
-sum of squares. Split-half heads are loaded as three pieces (the two rotated halves and the rest), which keeps
+A program takes some heads of one token. If the norm spans all, it takes those in turn, and holds them until it has
+their sum of squares. Split-half heads are loaded as three pieces (the two rotated halves and the rest), which keeps
 loads contiguous for any rotary width. Arithmetic is float32, rounded once on the store.
 """
 
@@ -101,7 +101,7 @@ def rms_rope_kernel(
                 first, second = _rotated(first, second, table + (row * heads + head) * (4 * PAIRS), present, PAIRS)
             else:
                 first, second = _rotated(first, second, table + row * (4 * PAIRS), row >= 0, PAIRS)
-        held += ((first, second, rest),)
+        held += ((first, second, rest),)  # type: ignore[assignment]
     factor = tl.rsqrt((tl.sum(squares) / (heads * D) if ACROSS else squares / D) + eps)
 
     # Small tiles are replicated across warps; all must have read before any overwrites.

@@ -5,16 +5,18 @@ import runpy
 import shutil
 from xml.etree import ElementTree
 
+import comfy.sd
 import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, prefill
+from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.dispatch.ops import linear
-from support import DEVICE, GPU, ROOT, run_python
+from comfy_sear.gguf import GGUFFile
+from support import DEVICE, GPU, ROOT, error, oracle_weights, run_python
 from support.calls import NAMES
 from support.layers import CANDIDATES
 
@@ -123,6 +125,13 @@ def test_the_benchmark_refuses_a_wrong_result():
     for wrong in (reference * 1.012, reference * torch.nan):
         with pytest.raises(measure.WrongResult, match="work"):
             measure.checked_errors("work", wrong, reference * 0.99, reference)
+
+
+def test_a_packed_models_reference_has_the_exactly_decoded_weights(tmp_path):
+    path = weights.write_gguf(tmp_path / "flux.gguf", models.flux(True), "Q8_0", "flux")
+    stock = comfy.sd.load_diffusion_model_state_dict(oracle_weights(path), {"dtype": torch.float32})
+    sampler = sampling.Sampler((1, 16, 8, 8), models.MINIATURE_TEXT_WIDTH)
+    assert error(sampler.sample(sampling.exact_twin(GGUFFile(path))), sampler.sample(stock)) < 1e-5
 
 
 def test_the_benchmark_refuses_a_check_that_anything_would_pass():
