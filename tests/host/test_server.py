@@ -307,7 +307,8 @@ def test_full_size_flux_with_a_lora_under_dynamic_vram_and_after_a_restart(tmp_p
             assert result.isfinite().all()
             assert results or error(result, server.compute(plain)[0]) > 0.05
         assert "Flux prepared for dynamic VRAM loading" in server.log.read_text(encoding="utf-8")
-        assert_triton_ran(report["ops"])
+        # The one layer in F32 has nothing to decode, so torch's path ties with ours.
+        assert_triton_ran([op for op in report["ops"] if not op["key"].startswith("F32")])
         assert all(op["source"] == source and op["key"].endswith("lora") for op in report["ops"])
         results.append(result)
     assert torch.equal(*results)
