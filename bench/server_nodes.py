@@ -48,11 +48,11 @@ class SearBenchConditioning:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"width": ("INT", {"max": 1 << 16})}}
+        return {"required": {name: ("INT", {"max": 1 << 16}) for name in ("width", "tokens")}}
 
-    def run(self, width: int) -> tuple[Any]:
+    def run(self, width: int, tokens: int) -> tuple[Any]:
         generator = torch.Generator().manual_seed(0)
-        text, pooled = torch.randn(1, 512, width, generator=generator), torch.randn(1, 768, generator=generator)
+        text, pooled = torch.randn(1, tokens, width, generator=generator), torch.randn(1, 768, generator=generator)
         return ([[text, {"pooled_output": pooled}]],)
 
 

@@ -53,7 +53,7 @@ def _flux(job: measure.Job, folder: Path) -> Case:
             "packed": _node("SearLoadDiffusionModel", unet_name="flux.gguf", backend=backend),
             "model": _node("SearFuseModel", model=["packed", 0], backend=backend),
             "vae": _node("SearLoadVAE", vae_name="flux.safetensors", backend=backend),
-            "text": _node("SearBenchConditioning", width=shapes["txt_in.weight"][1]),
+            "text": _node("SearBenchConditioning", width=shapes["txt_in.weight"][1], tokens=512),
             "blank": _node("EmptySD3LatentImage", width=side, height=height, batch_size=1),
             "latent": _node("KSampler", model=["model", 0], latent_image=["blank", 0], **text, **sampling),
             "image": _node("VAEDecode", samples=["latent", 0], vae=["vae", 0]),

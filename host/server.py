@@ -11,10 +11,13 @@ from .client import ServerError, Workflow, WorkflowError
 from .locate import PACK
 from .process import Process
 
-__all__ = ["Server", "WorkflowError"]
+__all__ = ["Server", "WorkflowError", "copy_pack"]
 
-# Bytecode is copied, which shortens the start, but not while another process is still writing it.
-_NOT_INSTALLED = shutil.ignore_patterns(".*", "*.pyc.*", "tests", "build", "*.egg-info")
+
+def copy_pack(target: Path) -> Path:
+    """With its bytecode, which shortens a start, but not any that another process is still writing."""
+    skip = shutil.ignore_patterns(".*", "*.pyc.*", "tests", "build", "*.egg-info")
+    return shutil.copytree(PACK, target, ignore=skip, dirs_exist_ok=True)
 
 
 class Server:
@@ -31,7 +34,7 @@ class Server:
         self.base, self.log = base.absolute(), base.absolute() / "server.log"
         custom_nodes = self.base / "custom_nodes"
         shutil.rmtree(custom_nodes / pack_name, ignore_errors=True)
-        shutil.copytree(PACK, custom_nodes / pack_name, ignore=_NOT_INSTALLED)  # a link needs privileges on Windows
+        copy_pack(custom_nodes / pack_name)  # a link needs privileges on Windows
         for file in extra_nodes:
             shutil.copy(file, custom_nodes)
         flags = [

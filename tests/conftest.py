@@ -36,7 +36,7 @@ FIRST = [
     "test_browser.py",
     "test_vae_families.py",
     "test_installations.py",
-    "test_commands.py",
+    "test_benchmark.py",
     "test_run_ray.py",
     "test_server.py",
     "test_real_smollm2.py",

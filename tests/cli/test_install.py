@@ -1,6 +1,7 @@
 """`comfy-sear install` and its stub. test_installations.py runs them in real installations."""
 
 import asyncio
+import runpy
 import shutil
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 
 from comfy_sear.cli import main
 from comfy_sear.host import locate, stub
+from comfy_sear.host.server import copy_pack
 from support import ROOT
 
 
@@ -45,11 +47,6 @@ def install(capsys):
     return run
 
 
-def drop_in(folder):
-    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "build"))
-    return folder
-
-
 def test_it_writes_a_stub_and_the_templates_and_can_be_repeated(comfyui, install):
     folder = comfyui / "custom_nodes/comfy-sear"
     status, printed = install(comfyui)
@@ -83,7 +80,7 @@ def test_layouts(comfyui, install, named, monkeypatch):
         (lambda nodes: touch(nodes / "comfy-sear/__init__.py"), "did not make it"),
         (lambda nodes: touch(nodes / "comfy-sear/notes.txt"), "did not make it"),
         (lambda nodes: touch(nodes / "comfy-sear"), "did not make it"),
-        (lambda nodes: drop_in(nodes / "any name"), "already loads Sear from"),
+        (lambda nodes: copy_pack(nodes / "any name"), "already loads Sear from"),
         (lambda nodes: (nodes.parent / "main.py").unlink(), "is no ComfyUI"),
         (lambda nodes: (shutil.rmtree(nodes), touch(nodes)), "cannot write"),
         (lambda nodes: touch(nodes.parent / ".venv/bin/python"), "a Python of its own"),
@@ -120,6 +117,14 @@ def test_the_comfyui_that_this_python_belongs_to_is_found(comfyui, monkeypatch, 
     monkeypatch.setattr(locate, "PACK", comfyui.parent / "site-packages/elsewhere/comfy_sear")
     monkeypatch.setattr(sys, "prefix", str((comfyui / python).resolve()))
     assert locate.find_comfyui() == locate.find_base() == comfyui.resolve()
+
+
+def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
+    monkeypatch.delenv("COMFYUI_PATH", raising=False)
+    for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/host/locate.py"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / "host/locate.py", tmp_path / name)
+    assert runpy.run_path(str(tmp_path / name))["find_comfyui"]() == tmp_path
 
 
 def test_desktops_code_and_base_are_found_apart(comfyui, tmp_path, monkeypatch):
@@ -162,7 +167,7 @@ def test_templates_that_cannot_be_renewed_do_not_cost_the_nodes(comfyui, load, c
 
 
 def test_the_stub_gives_way_to_a_drop_in(comfyui, load, caplog):
-    copy = drop_in(comfyui / "custom_nodes/sear")
+    copy = copy_pack(comfyui / "custom_nodes/sear")
     assert load() == {} and f"the copy in {copy} is used" in caplog.text
     copy.rename(copy.with_name("sear.disabled"))
     assert "SearKernelReport" in load()

@@ -2,14 +2,14 @@
 
 import json
 import os
-import shutil
 import signal
 
 import psutil
 import pytest
 from PIL import Image
 
-from support import DEVICE, ROOT
+from comfy_sear.host.server import copy_pack
+from support import DEVICE
 from support.running import act, command, files, gone, installation, picture, reached, until, visitors, write
 from support.workflows import node
 
@@ -19,8 +19,7 @@ from support.workflows import node
 def test_a_batch_on_the_users_installation_survives_a_crash_and_ends_with_ctrl_c(moment, tmp_path):
     base, out = tmp_path / "my Cömfy", tmp_path / "résultats 1.0"
     flags = installation(base)
-    pack = tmp_path / "shared/nodes/any name"
-    shutil.copytree(ROOT, pack, ignore=shutil.ignore_patterns(".*", "*.pyc.*", "tests", "build"))
+    pack = copy_pack(tmp_path / "shared/nodes/any name")
     (tmp_path / "paths.yaml").write_text("shared:\n  base_path: shared\n  loras: loras\n  custom_nodes: nodes\n")
     loras = [base / "models/loras/a.pt", base / "output/loras/b.pt", tmp_path / "shared/loras/c.pt"]
     for path in (*loras, base / "temp/preview.png", base / "input/in.png"):

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from comfy_sear.host.server import copy_pack
 from support import DEVICE, GPU, ROOT
 from support.running import (
     act,
@@ -41,9 +41,7 @@ OFFLINE = {
 @contextlib.contextmanager
 def cluster(tmp_path, *gpus):
     """Gives a way to start the command on it, and the folder that the workers use for scratch."""
-    shutil.copytree(
-        ROOT, tmp_path / "site/comfy_sear", ignore=shutil.ignore_patterns(".*", "*.pyc.*", "tests", "build")
-    )
+    copy_pack(tmp_path / "site/comfy_sear")
     flags = installation(tmp_path / "base")
     # Not in tmp_path, which is too long for the path of a socket.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:

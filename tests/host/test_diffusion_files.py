@@ -22,6 +22,7 @@ from comfy_sear.host.packed import is_packed
 from comfy_sear.host.shapes import holds
 from support import error, write_file
 from support.diffusion import FAMILIES, as_converters_do, load, sample, twin, twin_weights, write_sparse
+from support.headers import write_shards
 
 pytestmark = pytest.mark.usefixtures("exact_float32", "float32_models")
 FLUX, WAN = FAMILIES["Flux 1"], FAMILIES["Wan"]
@@ -144,19 +145,8 @@ def test_types_that_gguf_py_cannot_decode_sample(kind, tmp_path):
     assert_samples(file.path, sample(stock, WAN))
 
 
-def write_shards(path, tensors):
-    writer = gguf.GGUFWriter(path, "wan", split_max_tensors=len(tensors) // 2 + 1)
-    for name, (data, kind) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return sorted(path.parent.glob("*-of-00002.gguf"))
-
-
 def test_shards_load_from_either_and_a_missing_one_is_named(wan, tmp_path):
-    first, second = write_shards(tmp_path / "wan.gguf", wan[0])
+    first, second = write_shards(tmp_path / "wan.gguf", wan[0], len(wan[0]) // 2 + 1)
     for path in (first, second):
         assert_samples(path, wan[1])
     homes = set()

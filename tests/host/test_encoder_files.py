@@ -11,13 +11,22 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 
 from comfy_sear.bench import models, weights
 from comfy_sear.gguf import ModelFileError, sidecars
 from comfy_sear.host.packed import is_packed
 from support import converted, error, oracle_weights, write_file
-from support.encoders import IDS, generated, image_token, last_hidden, load, picture, tokens_of, transformer
+from support.encoders import (
+    IDS,
+    generated,
+    image_token,
+    last_hidden,
+    load,
+    picture,
+    tokens_of,
+    transformer,
+    transformers_t5,
+)
 from support.workflows import flatten, node
 
 pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "made")]
@@ -211,13 +220,6 @@ def test_a_scaled_fp8_encoder_beside_a_gguf_one(made, tmp_path):
     assert error(got, t5(input_ids=torch.tensor([IDS])).last_hidden_state) < 1e-4
     with pytest.raises(ModelFileError, match=r"'byt5.gguf' has no embedding for token \d+: choose the type"):
         load(glyphs, type="chroma").encode("copper")
-
-
-def transformers_t5(values):
-    sizes = {"d_model": 512, "d_kv": 64, "num_heads": 4, "d_ff": 256, "num_layers": 2, "vocab_size": 1510}
-    model = transformers.T5EncoderModel(transformers.T5Config(**sizes, feed_forward_proj="gated-gelu")).double().eval()
-    model.load_state_dict({**values, "encoder.embed_tokens.weight": values["shared.weight"]})
-    return model
 
 
 def deep_qwen(path, width, layers, bias=False):

@@ -248,8 +248,7 @@ def test_a_bonsai_vocabulary_under_dynamic_vram(server):
     clip = node("SearLoadTextEncoder", clip_name1=path.name, type="stable_diffusion")
     encoding, report = server.compute(node("CLIPTextEncode", clip=clip, text=PROMPT))
     assert error(encoding, twin.model(ids).last_hidden_state) < 1e-4
-    if GPU:
-        assert_triton_ran([op for op in report["ops"] if op["key"].startswith("PTQ1_0")])
+    assert_triton_ran([op for op in report["ops"] if op["key"].startswith("PTQ1_0")])
 
     text = node("TextGenerate", clip=clip, prompt=PROMPT, max_length=1, sampling_mode="off")
     graph, (shown,) = flatten(node("PreviewAny", source=text))

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
 
 from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import ModelFileError
 from comfy_sear.host import text_encoder
 from support import error, ops, oracle_weights, write_file
+from support.encoders import transformers_t5
 
 PROMPT = "a copper pan"
 
@@ -24,11 +24,8 @@ def load(*paths, type="chroma", mmproj=None, on_cpu=False):
 
 
 def expected(values, clip, layers=2, kind="gated-gelu"):
-    sizes = {"d_model": 512, "d_kv": 64, "num_heads": 4, "d_ff": 256, "num_layers": layers, "feed_forward_proj": kind}
-    model = transformers.T5EncoderModel(transformers.T5Config(**sizes)).double().eval()
-    model.load_state_dict({**values, "encoder.embed_tokens.weight": values["shared.weight"]})
     ids = [token for token, _ in clip.tokenize(PROMPT)["t5xxl"][0]]
-    return model(input_ids=torch.tensor([ids])).last_hidden_state
+    return transformers_t5(values, layers, kind)(input_ids=torch.tensor([ids])).last_hidden_state
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Helpers shared by the tests."""
 
 import os
-import shutil
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import torch
 from comfy_sear.dispatch import DISPATCHER
 from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.host.locate import require_comfyui
+from comfy_sear.host.server import copy_pack
 
 ROOT = Path(__file__).parent.parent.parent
 GPU = torch.cuda.is_available()
@@ -118,8 +118,7 @@ def awkward_blocks(kind, rows, blocks_per_row):
 
 def run_python(folder, *arguments, **environment):
     """Run a fresh interpreter in `folder`, with a copy of the pack importable as comfy_sear."""
-    skip = shutil.ignore_patterns(".*", "*.pyc.*", "tests")
-    shutil.copytree(ROOT, folder / "comfy_sear", ignore=skip, dirs_exist_ok=True)
+    copy_pack(folder / "comfy_sear")
     inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")]))
     inherited["COMFYUI_PATH"] = str(require_comfyui())

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from comfy_sear.host.server import Server
 from support import GPU, ROOT
+from support.workflows import PROBE_NODES
 
 BROWSER = os.environ.get("SEAR_BROWSER") or next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
@@ -37,7 +38,7 @@ class BrowsedServer(Server):
     """Tunes kernels also without a GPU, in Triton's interpreter."""
 
     def __init__(self, base):
-        nodes = [ROOT / "tests/support/probe_nodes.py", ROOT / "tests/support/hold_node.py"]
+        nodes = [*PROBE_NODES, ROOT / "tests/support/hold_node.py"]
         super().__init__(base, [] if GPU else ["--cpu"], nodes, {"SEAR_CACHE_DIR": ""}, pack_name=PACK)
 
     def folder(self, name):

@@ -37,6 +37,15 @@ def transformer(clip):
     return next(module.transformer for module in clip.cond_stage_model.modules() if hasattr(module, "transformer"))
 
 
+def transformers_t5(values, layers=2, kind="gated-gelu"):
+    """The twin of `models.miniature_t5`, in float64."""
+    sizes = {"d_model": 512, "d_kv": 64, "num_heads": 4, "d_ff": 256, "vocab_size": len(values["shared.weight"])}
+    config = transformers.T5Config(**sizes, num_layers=layers, feed_forward_proj=kind)
+    model = transformers.T5EncoderModel(config).double().eval()
+    model.load_state_dict({**values, "encoder.embed_tokens.weight": values["shared.weight"]})
+    return model
+
+
 def picture(height, width):
     return torch.rand(1, height, width, 3, generator=torch.Generator().manual_seed(1))
 

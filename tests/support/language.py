@@ -21,7 +21,6 @@ from transformers.initialization import no_init_weights
 from comfy_sear.bench.weights import random_dense, random_packed
 from comfy_sear.gguf import BLOCK_TYPES, dequantize
 
-ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen35"]
 EMBEDDING = "token_embd.weight"
 EPSILON = 1e-6
 

@@ -1,28 +1,15 @@
-"""Nodes for the test server: conditioning of any width and small VAEs in, and raw tensors out."""
+"""Nodes for the test server: small VAEs in, and raw tensors and figures of memory out."""
 
 import importlib
 import os
 import sys
 import uuid
 
+import comfy.model_management
 import folder_paths
 import psutil
 import safetensors.torch
 import torch
-
-
-class RandomConditioning:
-    RETURN_TYPES = ("CONDITIONING",)
-    FUNCTION = "run"
-
-    @classmethod
-    def INPUT_TYPES(cls):
-        return {"required": {"width": ("INT", {"max": 9999}), "tokens": ("INT", {"max": 9999})}}
-
-    def run(self, width, tokens):
-        generator = torch.Generator().manual_seed(0)
-        text, pooled = torch.randn(1, tokens, width, generator=generator), torch.randn(1, 768, generator=generator)
-        return ([[text, {"pooled_output": pooled}]],)
 
 
 class SaveTensor:
@@ -76,4 +63,21 @@ class MemoryInUse:
         return {"ui": {"used": [{**used, "card": total - free, "threads": process.num_threads()}]}}
 
 
-NODE_CLASS_MAPPINGS = {cls.__name__: cls for cls in (RandomConditioning, SaveTensor, MiniatureVAE, MemoryInUse)}
+class ScratchBudget:
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "after": ("LATENT",)}}
+
+    def run(self, model, after):
+        bridge = next(module for name, module in sys.modules.items() if name.endswith(".host.bridge"))
+        device = model.load_device
+        ours, free = bridge.DISPATCHER.hooks.scratch_budget(device), comfy.model_management.get_free_memory(device)
+        hosts, again = model.get_free_memory(device), comfy.model_management.get_free_memory(device)
+        return {"ui": {"releasable": [ours - free, hosts - again]}}
+
+
+NODE_CLASS_MAPPINGS = {cls.__name__: cls for cls in (SaveTensor, MiniatureVAE, MemoryInUse, ScratchBudget)}

@@ -7,6 +7,7 @@ import safetensors.torch
 from comfy_sear.host.server import Server
 from support import GPU, ROOT
 
+PROBE_NODES = [ROOT / "tests/support/probe_nodes.py", ROOT / "bench/server_nodes.py"]
 RUN_NODES = ROOT / "tests/support/run_nodes.py"
 
 
@@ -31,7 +32,7 @@ def flatten(*outputs):
 
 
 def sampler(model, width, latent, tokens=16, steps=2):
-    text = node("RandomConditioning", width=width, tokens=tokens)
+    text = node("SearBenchConditioning", width=width, tokens=tokens)
     options = {"seed": 3, "steps": steps, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
     return node("KSampler", model=model, positive=text, negative=text, latent_image=latent, **options)
 
@@ -42,7 +43,7 @@ def with_lora(model, name):
 
 class ProbedServer(Server):
     def __init__(self, base, *flags):
-        extra_nodes = [ROOT / "tests/support/probe_nodes.py", RUN_NODES, ROOT / "scripts/demo_nodes.py"]
+        extra_nodes = [*PROBE_NODES, RUN_NODES, ROOT / "scripts/demo_nodes.py"]
         flags = [*flags, *([] if GPU else ["--cpu"])]
         environment = {"TRITON_INTERPRET": "0", "SEAR_CACHE_DIR": ""}
         super().__init__(base, flags, extra_nodes, environment, pack_name="any näme-1.0")

@@ -1,15 +1,12 @@
 import json
 import os
 import re
-import runpy
-import shutil
 from xml.etree import ElementTree
 
 import comfy.sd
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 
 from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
 from comfy_sear.bench.layers import Layer
@@ -17,32 +14,16 @@ from comfy_sear.cli import main
 from comfy_sear.dispatch.ops import linear
 from comfy_sear.gguf import GGUFFile
 from support import DEVICE, GPU, ROOT, error, oracle_weights, run_python
-from support.calls import NAMES
 from support.layers import CANDIDATES
 
 
-def test_the_demo(tmp_path):
-    done = run_python(tmp_path, ROOT / "scripts/demo.py", tmp_path / "out")
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "weights are random" in done.stdout and "Kernel report" in done.stdout
-    picture = Image.open(tmp_path / "out/picture.png")
-    assert picture.size == (128, 128) and len(picture.getcolors(1 << 16)) > 1000
-    report = json.loads((tmp_path / "out/report.json").read_text())
-    assert {op["op"] for op in report["ops"]} == set(NAMES)
-    assert {block["status"] for block in report["blocks"]} == {"fused"}
-    assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
-    if GPU:
-        assert {op["op"] for op in report["ops"] if op["chosen"].startswith("triton")} == {
-            op["op"] for op in report["ops"]
-        }
-
-
-def test_the_benchmark(tmp_path):
+@pytest.mark.parametrize("suite", SUITES if GPU else ["all"])  # on a GPU, each compiles for up to minutes
+def test_the_benchmark(suite, tmp_path):
     flags = ["--miniature", "--json", "out.json", "--chart", "a.svg", *([] if GPU else ["--families", "sd", "h3"])]
-    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", *flags)
+    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", suite, *flags)
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads((tmp_path / "out.json").read_text())
-    assert {row["suite"] for row in results["rows"]} == set(SUITES) - (set() if GPU else {"startup"})
+    assert {row["suite"] for row in results["rows"]} == ({suite} if GPU else set(SUITES) - {"startup"})
     assert results["device"]["name"] in done.stdout and f"torch {torch.__version__}" in done.stdout
     for row in results["rows"]:
         assert row["work"] in done.stdout and row["ops"]
@@ -51,7 +32,7 @@ def test_the_benchmark(tmp_path):
     drawn = [row for row in results["rows"] if row["suite"] in chart.SUITES]
     svg = ElementTree.parse(tmp_path / "a.svg")
     widths = [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]]
-    longest = max(1, *(row["ratio"] for row in drawn))
+    longest = max([1, *(row["ratio"] for row in drawn)])
     assert widths == pytest.approx([chart.BARS * row["ratio"] / longest for row in drawn], abs=0.06)
     assert {row["work"] for row in drawn} < {label.text for label in svg.findall("{*}text")}
 
@@ -149,14 +130,6 @@ def test_the_ceiling_counts_linear_layers_apart_from_other_products(monkeypatch)
     monkeypatch.setattr(ceiling, "gemm_rate", lambda _, dtype: 1 if dtype == torch.float32 else 10)
     cases = [(dtype, precision) for dtype in (torch.bfloat16, torch.float32) for precision in ("strict", "fast")]
     assert [ceiling.Products(100, 10).least_ms(DEVICE, *case) for case in cases] == [11, 6, 110, 20]
-
-
-def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
-    monkeypatch.delenv("COMFYUI_PATH", raising=False)
-    for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/host/locate.py"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / "host/locate.py", tmp_path / name)
-    assert runpy.run_path(str(tmp_path / name))["find_comfyui"]() == tmp_path
 
 
 def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
