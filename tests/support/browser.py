@@ -29,6 +29,7 @@ SETTINGS = {
     "Comfy.VueNodes.Enabled": False,
     "Comfy.Graph.CanvasInfo": False,
     "LiteGraph.Canvas.MaximumFps": 15,  # drawing is in software
+    "Comfy.Pointer.DoubleClickTime": 5000,  # a busy machine stretches the gap between presses
 }
 # What a page served over plain http from another machine lacks.
 AS_ON_A_LAN = "delete Navigator.prototype.clipboard"
@@ -128,7 +129,7 @@ class UI:
         self.settle()
 
     def add_by_search(self, words, title, x, y):
-        self.page.mouse.dblclick(x, y)
+        self.page.mouse.dblclick(x, y, delay=10)  # the canvas ignores two presses with one timestamp
         self.page.get_by_role("dialog").get_by_role("combobox").fill(words)
         self.page.get_by_test_id("result-item").filter(has_text=title).click()
         expect(self.page.get_by_test_id("result-item")).to_have_count(0)
