@@ -18,6 +18,7 @@ from .lent import LentWeight
 from .lora import LayerPatches
 from .opaque import packed_layer, ticket_for
 from .packed import LAYOUT, as_dense, expand, is_packed, multiply, repack
+from .pages import copy_to_own_pages
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
@@ -142,8 +143,10 @@ class PackedLayer(torch.nn.Module):
         """Stream from a page-locked copy: CUDA cannot lock the read-only mapping, and copies from it block the CPU."""
         host = comfy.model_management
         wanted = self._pinned is None and self.weight.device.type == "cpu" and host.MAX_PINNED_MEMORY > 0
-        if wanted and host.ensure_pin_budget(self._mapped.nbytes) and host.pin_memory(rows := self._mapped.clone()):
-            self._pinned = self.weight._qdata = rows
+        if wanted and host.ensure_pin_budget(self._mapped.nbytes):
+            rows = copy_to_own_pages(self._mapped)
+            if host.pin_memory(rows):
+                self._pinned = self.weight._qdata = rows
         return self._pinned is not None
 
     def unpin(self) -> bool:
