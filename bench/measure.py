@@ -21,6 +21,7 @@ GIB = 1 << 30
 MAX_STOCK_ERROR = 0.05
 # The policy bounds a lossy layer, not a model of them. This only catches a model that has gone astray.
 MAX_LOSSY_MODEL_ERROR = 0.1
+MAX_COLD_COPIES = 64  # each is a launch in the timed graph
 
 
 class WrongResult(Exception):
@@ -111,8 +112,9 @@ def elapsed(run: Callable[[], Any]) -> float:
 
 
 def cold_copies(weight: torch.Tensor) -> list[torch.Tensor]:
-    """Enough of them that each has left L2 by the time it is used again."""
-    return [weight.clone() for _ in range(max(1, math.ceil(flush_bytes(weight.device) / weight.nbytes)))]
+    """Enough of them to fill L2 twice, up to a limit. Each is read once after the clock has flushed L2."""
+    wanted = math.ceil(flush_bytes(weight.device) / weight.nbytes)
+    return [weight.clone() for _ in range(min(max(wanted, 1), MAX_COLD_COPIES))]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@ import os
 import re
 from xml.etree import ElementTree
 
+import comfy.model_management
 import comfy.sd
 import pytest
 import torch
@@ -51,6 +52,12 @@ def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
         "decode+cublas",
     }  # fmt: skip
     assert all(0 < kernel["budget_used"] <= 1 and kernel["gops"] > 0 for kernel in checked.values())
+
+
+def test_a_tiny_layer_is_not_copied_until_it_fills_l2(monkeypatch):
+    monkeypatch.setattr(measure, "flush_bytes", lambda device: 100 << 20)
+    counts = [len(measure.cold_copies(torch.empty(size, dtype=torch.uint8))) for size in (1152, 6 << 20, 101 << 20)]
+    assert counts == [measure.MAX_COLD_COPIES, 17, 1]
 
 
 @pytest.mark.parametrize("fault", ["wrote outside", "error limits"])
@@ -108,9 +115,13 @@ def test_the_benchmark_refuses_a_wrong_result():
             measure.checked_errors("work", wrong, reference * 0.99, reference)
 
 
-def test_a_packed_models_reference_has_the_exactly_decoded_weights(tmp_path):
+@pytest.mark.parametrize("flag, stored", [("fp32_unet", torch.float32), ("bf16_unet", torch.bfloat16)])
+def test_a_packed_models_reference_has_the_exactly_decoded_weights(flag, stored, tmp_path, monkeypatch):
+    """Its biases and norms keep the model's dtype, as those of the model that is measured do."""
+    monkeypatch.setattr(comfy.model_management.args, flag, True)
     path = weights.write_gguf(tmp_path / "flux.gguf", models.flux(True), "Q8_0", "flux")
-    stock = comfy.sd.load_diffusion_model_state_dict(oracle_weights(path), {"dtype": torch.float32})
+    values = {key: value if value.dim() > 1 else value.to(stored) for key, value in oracle_weights(path).items()}
+    stock = comfy.sd.load_diffusion_model_state_dict(values, {"dtype": torch.float32})
     sampler = sampling.Sampler((1, 16, 8, 8), models.MINIATURE_TEXT_WIDTH)
     assert error(sampler.sample(sampling.exact_twin(GGUFFile(path))), sampler.sample(stock)) < 1e-5
 
