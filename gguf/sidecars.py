@@ -1,5 +1,6 @@
 """Finds the vision sidecar that belongs to a text encoder, among the files of its folder."""
 
+import itertools
 import os
 import re
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from . import shards
 from .errors import ModelFileError
 from .reader import GGUFFile
+from .releases import differ, releases_of
 from .vision import Sidecar, read_sidecar
 
 # What file names add to the model's: a shard's place, a precision, or words for a sidecar.
@@ -19,10 +21,20 @@ _SAME, _ALIKE, _NAMELESS, _OTHER = range(4)
 
 
 @dataclass(frozen=True)
+class Mismatch:
+    """A sidecar that has the encoder's shape, and was made for another release."""
+
+    path: str
+    release: str
+    wanted: str  # the encoder's
+
+
+@dataclass(frozen=True)
 class Search:
     sidecar: Sidecar | None
     rivals: tuple[str, ...]  # other files that fit as well; with no `sidecar`, all of them
     faults: tuple[ModelFileError, ...]  # of the files that could not be read
+    mismatches: tuple[Mismatch, ...]
     borrowed: bool  # the best ones are named after another model
 
 
@@ -45,7 +57,8 @@ def _model_name(path: str) -> str:
 def find(path: str, family: str, width: int) -> Search:
     """Of those that fit: one with the encoder's name, or else one with no model's name, or else any.
 
-    Among files whose names differ only in the precision, the largest is taken. No other tie is broken.
+    One that the metadata gives to another release fits only if it has the encoder's name. Among files that differ only
+    in the precision, the largest is taken. No other tie is broken.
     """
     fitting, faults = [], []
     for other in nearby(path):
@@ -63,9 +76,22 @@ def find(path: str, family: str, width: int) -> Search:
             return _NAMELESS
         return _SAME if name == own else _ALIKE if own and (own in name or name in own) else _OTHER
 
-    least = min(map(rank, fitting), default=0)
-    best = sorted((sidecar for sidecar in fitting if rank(sidecar) == least), key=lambda one: -one.file.nbytes)
-    chosen = best.pop(0) if len({_model_name(sidecar.file.path) for sidecar in best}) == 1 else None
-    return Search(
-        chosen, tuple(os.path.basename(sidecar.file.path) for sidecar in best), tuple(faults), least == _OTHER
+    wanted, matching, mismatches = releases_of(GGUFFile(path)) if fitting else [], [], []
+    for sidecar in fitting:
+        if rank(sidecar) != _SAME and differ(stated := releases_of(sidecar.file), wanted):
+            mismatches.append(Mismatch(sidecar.file.path, stated[0].name, wanted[0].name))
+        else:
+            matching.append(sidecar)
+
+    least = min(map(rank, matching), default=0)
+    best = sorted((sidecar for sidecar in matching if rank(sidecar) == least), key=lambda one: -one.file.nbytes)
+    chosen = best.pop(0) if best and _of_one_model(best) else None
+    rivals = tuple(os.path.basename(sidecar.file.path) for sidecar in best)
+    return Search(chosen, rivals, tuple(faults), tuple(mismatches), least == _OTHER)
+
+
+def _of_one_model(sidecars: list[Sidecar]) -> bool:
+    return all(
+        _model_name(one.path) == _model_name(other.path) and not differ(releases_of(one), releases_of(other))
+        for one, other in itertools.combinations((sidecar.file for sidecar in sidecars), 2)
     )

@@ -48,6 +48,10 @@ def find_sidecar(path: str, family: str, width: int) -> Sidecar | tuple[str, str
     if rivals:
         log.warning("Sear: '%s' has no sidecar until mmproj says which: %s fit.", os.path.basename(path), rivals)
         return f"{rivals} fit it equally", "choose one in the mmproj input, or name it after the encoder"
+    if search.mismatches:
+        other = search.mismatches[0]
+        name = os.path.basename(other.path)
+        return f"it is '{other.wanted}', and '{name}' beside it was made for '{other.release}'", _PUT_BESIDE
     if search.faults:
         return f"'{os.path.basename(search.faults[0].path)}' beside it {search.faults[0].cause}", _PUT_BESIDE
     return "it has no vision sidecar", _PUT_BESIDE
