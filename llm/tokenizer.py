@@ -13,6 +13,7 @@ from .vocabulary import NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 _UNSUPPORTED = "update Sear, or use another model"
 SPACE = "▁"  # SentencePiece's
+_WINDOW = 1 << 14  # characters; tokenising takes about 160 bytes for each
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Tokenizer:
         vocabulary = Vocabulary(file)
         keys = vocabulary.keys
         self.stop_tokens = vocabulary.endings()
-        self._size = len(vocabulary.tokens)
+        self._size, self._longest = len(vocabulary.tokens), max(map(len, vocabulary.tokens), default=0)
         self._space_prefix = model == "llama" and keys.flag("add_space_prefix", True)
         if model == "llama":
             self._inner, bos = _sentencepiece(vocabulary, self._space_prefix), True
@@ -72,25 +73,43 @@ class Tokenizer:
             if self._bos is None:
                 raise keys.wrong("bos_token_id", "a token")
         self._inner.add_tokens([AddedToken(token, normalized=False) for token in vocabulary.added])
-        self._special = {
-            index
-            for index in vocabulary.added.values()
-            if vocabulary.types[index] != USER_DEFINED or index in self.stop_tokens
-        }
+        controls = (index for index in vocabulary.added.values() if vocabulary.types[index] != USER_DEFINED)
+        self._special = self.stop_tokens.union(controls)
 
     def encode(self, text: str) -> list[int]:
         """Control tokens in the text count as such. Starts with one BOS if the file asks for it."""
-        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")  # JSON can carry half an emoji
+        text = _well_formed(text)
         if self._space_prefix and text.startswith(" "):
             text = " " + text  # SentencePiece adds its space even then, and Metaspace does not
         ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def far_exceeds(self, text: str, most: int) -> bool:
+        """True only if the text has more than `most` tokens. It reads a window at a time, and no more than it must.
+
+        A cut can change the tokens near it, so those are not counted, and a text just over the limit passes.
+        """
+        margin = 2 * self._longest
+        window, start, count = _WINDOW + 16 * margin, 0, 0
+        while count <= most and start + window < len(text):
+            part = self._inner.encode(_well_formed(text[start : start + window]), add_special_tokens=False)
+            spans, words = part.offsets, part.word_ids
+            count += sum(margin <= first < window - margin for first, _ in spans)
+            # Digits are grouped from the start of a number, so a cut within a group would change all that follow.
+            last_word = spans[words.index(words[-1])][0] if spans else 0
+            start += last_word if last_word >= window - margin else window
+        return count > most
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """Ids without a token, such as those that pad the embedding, give nothing."""
         skipped = self._special if skip_special_tokens else ()
         kept = [index for index in ids if 0 <= index < self._size and index not in skipped]
         return self._inner.decode(kept, skip_special_tokens=False)
+
+
+def _well_formed(text: str) -> str:
+    """JSON can carry half an emoji."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def faulty(keys: Keys, detail: str) -> ModelFileError:
@@ -110,8 +129,8 @@ def _splitting(keys: Keys) -> _Splitting:
 def check_tokens(vocabulary: Vocabulary) -> None:
     keys, types = vocabulary.keys, vocabulary.types
     used = [token for token, kind in zip(vocabulary.tokens, types, strict=True) if kind != UNUSED]
-    if not used or len(set(used)) != len(used):
-        raise faulty(keys, "a token appears twice" if used else "it has no tokens")
+    if NORMAL not in types or len(set(used)) != len(used):
+        raise faulty(keys, "a token appears twice" if NORMAL in types else "it has no tokens for text")
     try:
         "".join(used).encode()
     except UnicodeEncodeError:

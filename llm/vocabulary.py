@@ -13,9 +13,13 @@ _ENDINGS = frozenset(
     {
         *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "</s>", "<eos>"),
         *("<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<\uff5cend▁of▁sentence\uff5c>"),
-        *("<|fim_pad|>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+        *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "_<EOT>", "[e~["),
+        *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]", "<|file_sep|>"),
+        *("<|fim_repo|>", "<fim-repo>", "<|repo_name|>", "<reponame>", "<REPO>"),
     }
 )
+# Beside either pair, "<|end|>" closes one message of a reply that goes on.
+_LATER_ENDINGS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 
 
 class Vocabulary:
@@ -24,6 +28,9 @@ class Vocabulary:
         self.model = self.keys.text("model")
         self.tokens = self.keys.array("tokens", str)
         self.types = self.keys.array("token_type", int, len(self.tokens))
+        for index, token in enumerate(self.tokens):
+            if token in _ENDINGS and self.types[index] in (NORMAL, UNUSED) and not self._is_html(index):
+                self.types[index] = CONTROL  # some conversions lose the type, and llama.cpp restores it too
         # The tokens that are matched whole in a text, before the rest is split.
         self.added = {
             self.tokens[index]: index
@@ -42,6 +49,10 @@ class Vocabulary:
         return "" if index is None else self.tokens[index]
 
     def endings(self) -> frozenset[int]:
-        """Only added tokens count by their text: Qwen has an ordinary `</s>`, for HTML."""
-        stated = [self.id_of(role) for role in _ENDING_ROLES]
-        return frozenset(index for index in (*stated, *map(self.added.get, _ENDINGS)) if index is not None)
+        goes_on = any(pair <= self.added.keys() for pair in _LATER_ENDINGS)
+        named = map(self.added.get, _ENDINGS - {"<|end|>"} if goes_on else _ENDINGS)
+        return frozenset(index for index in (*map(self.id_of, _ENDING_ROLES), *named) if index is not None)
+
+    def _is_html(self, index: int) -> bool:
+        """Qwen and Gemma have an ordinary `</s>`. One that ends a text is stated, or among the first three tokens."""
+        return self.tokens[index] == "</s>" and index > 2 and index not in map(self.id_of, _ENDING_ROLES)

@@ -218,6 +218,34 @@ def test_streamed_pieces_join_to_the_text(build, monkeypatch, interval, cut):
     assert len(sent) == 2 if interval else len(sent) > 8
 
 
+LONG_TEXTS = {
+    "prose": (ROOT / "LICENSE").read_text(encoding="utf-8"),
+    "mixed": "".join([*TEXTS, CHAT, "\ud83e"]) * 50,
+    "spaces": " " * 50_000,
+    "one word": "ab" * 25_000,
+    "accents": "e\u0323\u0302" * 15_000,
+}
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama-spm"])
+def test_counting_in_windows_never_overcounts_and_misses_little(name):
+    tokenizer = Tokenizer(real_file(name))
+    for kind, text in LONG_TEXTS.items():
+        count = len(tokenizer.encode(text * 3))
+        assert not tokenizer.far_exceeds(text * 3, count), kind
+        assert tokenizer.far_exceeds(text * 3, count * 3 // 4), kind
+
+
+@pytest.mark.parametrize("lead", range(3))
+def test_a_window_that_ends_within_a_token_or_a_group_of_digits_adds_nothing(build, lead):
+    long = "<" + "a" * 999
+    tokens = {"tokens": [*"123ab<", "ab", "123", long], "token_type": [NORMAL] * 8 + [CONTROL]}
+    tokenizer = build(SMALL | tokens | {"pre": "llama-bpe", "add_bos_token": False})
+    for unit, count in (("123", 50_000), (long, 300)):
+        text = "b" * lead + unit * count
+        assert len(tokenizer.encode(text)) == lead + count and not tokenizer.far_exceeds(text, lead + count)
+
+
 def test_half_an_emoji_is_a_replacement_character(build):
     tokenizer = build(PIECES)
     assert tokenizer.encode("a\ud83e") == tokenizer.encode("a\ufffd") == [1, 6, 0]
