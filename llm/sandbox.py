@@ -16,15 +16,19 @@ from types import GeneratorType
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes, pass_context
+from jinja2.compiler import CodeGenerator
 from jinja2.ext import Extension, loopcontrols
+from jinja2.lexer import Token, TokenStream
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError, safe_range
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-# Sizes are in characters. The longest template among llama.cpp's examples has 17,000.
+# Sizes are in characters. The longest template among llama.cpp's examples has 17,000, and 2,500 words and symbols.
 MAX_SOURCE = 1 << 16
+# These bound the stages of compiling that cannot be interrupted. One of them copies every name at every branch.
+MAX_SYMBOLS, MAX_NAMES = 10_000, 500
 MAX_VALUE, VALUE_PER_INPUT = 1 << 20, 8
 BUDGET, BUDGET_PER_INPUT = 1 << 24, 256
 STEP = 128  # what an expression or a turn of a loop costs besides its value
@@ -46,16 +50,22 @@ _METHODS = (
 )
 
 
-def render(source: str, variables: Mapping[str, Any], input_size: int) -> str:
-    """`input_size` is the length of the user's own text, with which the limits grow."""
-    if len(source) > MAX_SOURCE:
-        raise SecurityError(f"it is longer than {MAX_SOURCE} characters")
-    budget = _Budget(input_size)
-    environment = _Environment(budget)
-    tree = _Metering().visit(environment.parse(source)).set_environment(environment)
-    text = environment.from_string(tree).render(variables)
-    budget.allow(len(text))
-    return text
+class Template:
+    """Compiling it and all its renderings share one budget, so it serves one prompt."""
+
+    def __init__(self, source: str, input_size: int) -> None:
+        """`input_size` is the length of the user's own text, with which the limits grow."""
+        if len(source) > MAX_SOURCE:
+            raise SecurityError(f"it is longer than {MAX_SOURCE} characters")
+        self._budget = _Budget(input_size)
+        environment = _Environment(self._budget)
+        tree = _Metering().visit(environment.parse(source)).set_environment(environment)
+        self._compiled = environment.from_string(tree)
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        text = self._compiled.render(variables)
+        self._budget.allow(len(text))
+        return text
 
 
 class _Budget:
@@ -87,9 +97,12 @@ class _Budget:
 
     def pay(self, value: Any) -> Any:
         self.left -= STEP + self.size(value)
-        if self.left < 0 or time.thread_time() > self.deadline:
-            raise SecurityError("it does too much work")
+        self.check()
         return value
+
+    def check(self, spare_seconds: float = 0.0) -> None:
+        if self.left < 0 or time.thread_time() + spare_seconds > self.deadline:
+            raise SecurityError("it does too much work")
 
 
 class _Metering(NodeTransformer):
@@ -104,6 +117,29 @@ class _Metering(NodeTransformer):
         if not isinstance(node, nodes.Expr) or exempt or getattr(node, "ctx", "load") != "load":
             return node
         return nodes.Filter(node, "pay", [], [], None, None, lineno=node.lineno)
+
+
+class _Counting(Extension):
+    """Stops the parser at the first symbol too many."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterable[Token]:
+        names = set()
+        for count, token in enumerate(stream):
+            if token.type == "name":
+                names.add(token.value)
+            if count >= MAX_SYMBOLS or len(names) > MAX_NAMES:
+                raise SecurityError(f"it has more than {MAX_SYMBOLS} words and symbols, or {MAX_NAMES} different names")
+            yield token
+
+
+class _TimedGenerator(CodeGenerator):
+    """Jinja walks a block once for each block around it, so a short template can take long to compile."""
+
+    environment: "_Environment"
+
+    def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+        self.environment.budget.check(MAX_SECONDS / 2)  # the other half is for Python's compiler, and for rendering
+        return super().visit(node, *args, **kwargs)
 
 
 class _Generation(Extension):
@@ -125,9 +161,11 @@ class _Namespace(Namespace):
 
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(ImmutableSandboxedEnvironment.default_binop_table)
+    code_generator_class = _TimedGenerator
 
     def __init__(self, budget: _Budget) -> None:
-        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[loopcontrols, _Generation])
+        extensions = [loopcontrols, _Generation, _Counting]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=extensions)
         self.budget = budget
         self.globals = {"range": safe_range, "dict": dict, "namespace": _Namespace}
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now}

@@ -1,3 +1,4 @@
+import time
 import tracemalloc
 from datetime import datetime
 
@@ -15,16 +16,17 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+ECHO = "{{ messages | map(attribute='content') | join }}"  # without which a template would be refused
 PROMPT = ' A "fox" & <b>{{ 狐 }}</b>, 100%\n'
 
 
 @pytest.fixture
 def template(tmp_path):
-    def template(source):
+    def template(source, controls=CONTROL):
         def configure(writer):
             writer.add_tokenizer_model("gpt2")
-            writer.add_token_list([*CONTROL, "a"])
-            writer.add_token_types([3] * len(CONTROL) + [1])
+            writer.add_token_list([*controls, "a"])
+            writer.add_token_types([3] * len(controls) + [1])
             writer.add_bos_token_id(0)
             writer.add_eos_token_id(1)
             if source is not None:
@@ -83,15 +85,41 @@ def test_real_templates_render_as_in_transformers(template, name):
     ],
 )
 def test_the_dialect_is_that_of_transformers(template, source):
+    source += ECHO
     assert template(source).render(PROMPT, True, "Be brief.") == transformers_text(source, PROMPT, True, "Be brief.")
 
 
 def test_the_date_is_available(template):
-    assert template("{{ strftime_now('%Y') }}").render("Hi", False) == str(datetime.now().year)
+    assert template("{{ strftime_now('%Y') }}" + ECHO).render("Hi", False) == f"{datetime.now().year}Hi"
 
 
-def test_without_a_template_the_prompt_is_unchanged(template):
-    assert template(None).render(PROMPT, True, "Be brief.") == PROMPT
+def test_every_real_template_that_transformers_renders_is_within_the_limits(template):
+    if not TEMPLATES.is_dir():
+        pytest.skip("`scripts/dev.py test` fetches llama.cpp's templates")
+    # These need a list of tools, in transformers too.
+    paths = [path for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith(("tool_use", "firefunction-v2"))]
+    assert len(paths) > 60
+    for path in paths:
+        assert "a copper pan" in template(path.read_text(encoding="utf-8")).render("a copper pan", False), path.name
+
+
+@pytest.mark.parametrize("source", [None, ""])
+def test_without_a_template_the_format_is_chatml_if_the_vocabulary_has_its_tokens(template, source):
+    for arguments in [(PROMPT, False), (PROMPT, True, "Be brief.")]:
+        assert template(source).render(*arguments) == transformers_text(CHATML, *arguments)
+    assert template(source).render("<|im_start|>user\nHi", False) == "<|im_start|>user\nHi"
+    assert "no chat template" in refusal(template(source, CONTROL[:-1]))
+
+
+def test_a_system_prompt_that_the_template_drops_goes_before_the_prompt(template):
+    chat = template("{% for m in messages if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% endfor %}")
+    assert chat.render("Hi", False, "Be brief.") == "[INST] Be brief.\nHi [/INST]"
+
+
+@pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
+def test_thinking_reaches_the_template_under_either_name(template, name):
+    chat = template(f"{ECHO}{{{{ '<think>' if {name} }}}}")
+    assert [chat.render("Hi", thinking) for thinking in (False, True)] == ["Hi", "Hi<think>"]
 
 
 def test_a_prompt_in_the_chat_format_is_unchanged(template):
@@ -117,6 +145,7 @@ def refusal(chat):
         ("{{ 1 / 0 }}", "division by zero"),
         ("{{ missing.role }}", "'missing' is undefined"),
         ("{# nothing #}", "gives no text"),
+        ("User: {% for part in messages[0].content %}{{ part.text }}{% endfor %}", "leaves the prompt out"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),
@@ -186,6 +215,26 @@ def test_a_greedy_template_is_stopped_before_it_takes_the_memory(template, monke
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(("{{a" + "+a" * 60 + "}}") * 496, id="symbols"),
+        pytest.param("{{[" + ",".join(f"v{at}" for at in range(2400)) + "]}}" + "{%if a%}{%endif%}" * 700, id="names"),
+    ],
+)
+def test_a_template_that_would_compile_for_long_is_refused_first(template, source):
+    chat, start = template(source), time.thread_time()
+    assert "words and symbols" in refusal(chat) and time.thread_time() - start < sandbox.MAX_SECONDS
+
+
+def test_the_time_limit_holds_while_compiling(template, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.01)
+    monkeypatch.setattr(sandbox._Environment, "_compile", lambda *arguments: compiled.append(arguments))
+    nested = "{% macro m() %}" * 60 + "{{ a }}" * 2000 + "{% endmacro %}" * 60
+    assert "too much work" in refusal(template(nested)) and not compiled
 
 
 def test_a_slow_template_is_stopped(template, monkeypatch):
