@@ -93,7 +93,11 @@ class LanguageClip:
             if others.get(medium) is not None:
                 cause = f"runs as a text-only model, and got {medium} input"
                 raise ModelFileError(self.path, cause, f"disconnect the node's {medium} input")
-        return self.tokenizer.encode(text if skip_template else self._template.render(text, thinking, system_prompt))
+        chat = self._template
+        text = chat.as_written(text, system_prompt) if skip_template else chat.render(text, thinking, system_prompt)
+        if self.tokenizer.far_exceeds(text, self.engine.model.config.context):
+            raise self.engine.too_long("more")
+        return self.tokenizer.encode(text)
 
     def generate(
         self,

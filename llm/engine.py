@@ -1,6 +1,5 @@
 """A language model that generates within the memory that its host gives it."""
 
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,6 @@ from .session import Session
 
 CAPACITY_STEP = 1024  # so that similar requests share a cache and its graph
 PLENTIFUL = 2.5  # free memory, in sizes of the model, from which the repack is tried: twice the repack's own
-log = logging.getLogger("sear")
 
 
 class Engine:
@@ -58,9 +56,12 @@ class Engine:
         """How many tokens can follow a prompt of this length, up to `most`."""
         context = self.model.config.context
         if prompt >= context:
-            cause = f"has a context of {context} tokens, and the prompt alone has {prompt}"
-            raise ModelFileError(self.model.file.path, cause, "shorten the prompt")
+            raise self.too_long(str(prompt))
         return min(most, context - prompt)
+
+    def too_long(self, tokens: str) -> ModelFileError:
+        cause = f"has a context of {self.model.config.context} tokens, and the prompt alone has {tokens}"
+        return ModelFileError(self.model.file.path, cause, "shorten the prompt")
 
     def bytes_needed(self, prompt: int, most: int) -> int:
         """Beyond what it holds. A matrix that is not loaded passes through the prompt's scratch, or beside it."""
@@ -81,7 +82,7 @@ class Engine:
     def generate(
         self, ids: Sequence[int], most: int, sampling: Sampling, seed: int, check_cancel: Callable[[], None]
     ) -> Iterator[int]:
-        """Up to `most` tokens. The caller stops at a stop token."""
+        """Up to `most` tokens. The caller stops at a stop token; asking for more than the context holds is an error."""
         count, path = self.room(len(ids), most), self.model.file.path
         if not ids or not 0 <= min(ids) <= max(ids) < self.model.config.vocabulary:
             cause = "got a token that it does not have" if ids else "cannot continue an empty prompt"
@@ -95,7 +96,8 @@ class Engine:
                 raise ModelFileError(path, "gives logits that are not finite, so its weights may be damaged", remedy)
             yield token
         if count < most:
-            log.warning("Sear: the text ends early, as the context of %s is full.", os.path.basename(path))
+            cause = f"filled its context of {len(ids) + count} tokens before the text ended"
+            raise ModelFileError(path, cause, f"shorten the prompt, or set max_length to {count} to get the cut text")
 
     def _fits(self, length: int) -> bool:
         session = self._session

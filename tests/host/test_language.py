@@ -1,6 +1,7 @@
 """SearLoadLanguageModel with the stock TextGenerate node."""
 
 import os
+import unittest.mock
 
 import comfy.model_management
 import comfy.utils
@@ -95,13 +96,53 @@ def test_progress_is_shown_and_cancel_stops_at_once(clip, monkeypatch):
     assert shown == [(1, 8), (2, 8), (3, 8), (4, 8)] and run(clip) == expected
 
 
-def test_the_context_bounds_the_prompt_and_the_text(tmp_path, caplog):
+def test_the_context_bounds_the_prompt_and_the_text(tmp_path):
     clip = LanguageClip(str(miniature(tmp_path, "llama", context=16, **SMALL)[0]), "auto", Settings(backend="torch"))
-    assert len(clip.generate([7] * 13, do_sample=False, max_length=100)) == 3 and "is full" in caplog.text
+    prompt = "Q" * 13
+    cut = clip.generate(clip.tokenize(prompt, skip_template=True), do_sample=False, max_length=3)
+    assert run(clip, prompt, 3, use_default_template=False) == clip.decode(cut) and len(set(cut)) == 3
+    with pytest.raises(ModelFileError, match=r"filled its context of 16 tokens before the text ended: .* to 3 "):
+        run(clip, prompt, 4, use_default_template=False)
+    clip.tokenizer.stop_tokens = frozenset(cut[-1:])  # so that it ends by itself, in the context's last place
+    assert run(clip, prompt, 100, use_default_template=False) == clip.decode(cut)
     with pytest.raises(ModelFileError, match=r"context of 16 tokens, and the prompt alone has 16: shorten"):
         clip.generate([7] * 16)
     with pytest.raises(ModelFileError, match="empty prompt"):
         run(clip, "", use_default_template=False)
+
+
+@pytest.mark.parametrize("context", [4096, 262_144])
+@pytest.mark.parametrize("template", [False, True])
+def test_a_huge_prompt_is_refused_before_most_of_it_is_tokenised(tmp_path, context, template):
+    clip = LanguageClip(str(miniature(tmp_path, "llama", context=context, **SMALL)[0]), "auto", Settings())
+    clip.tokenizer._inner = spy = unittest.mock.Mock(wraps=clip.tokenizer._inner)
+    with pytest.raises(ModelFileError, match=f"context of {context} tokens, and the prompt alone has .*: shorten"):
+        run(clip, "a copper pan " * 800_000, use_default_template=template)
+    read = [len(call.args[0]) for call in spy.encode.call_args_list]
+    assert max(read) < 20_000 and sum(read) < 20_000 + 3 * context
+
+
+def test_a_file_without_a_template_is_given_chatml(tmp_path):
+    path, twin = miniature(tmp_path, "qwen3", metadata={"tokenizer.chat_template": None}, **SMALL)
+    clip = LanguageClip(str(path), "auto", Settings(backend="torch"))
+    chatml = f"<|im_start|>user\n{PROMPT}<|im_end|>\n<|im_start|>assistant\n"
+    assert run(clip) == greedy(twin, 8, chatml, template=False) != greedy(twin, 8, template=False)
+
+
+def test_a_file_without_a_template_or_chatmls_tokens_names_the_switch(tmp_path, model):
+    tokens = GGUFFile(model[0]).metadata["tokenizer.ggml.tokens"].read()
+    keys = {"tokenizer.chat_template": None, "tokenizer.ggml.tokens": [t.replace("im_start", "user") for t in tokens]}
+    clip = LanguageClip(str(miniature(tmp_path, "qwen3", metadata=keys, **SMALL)[0]), "auto", Settings(backend="torch"))
+    with pytest.raises(ModelFileError, match=r"has no chat template.*: turn use_default_template off"):
+        run(clip)
+    assert run(clip, use_default_template=False) == greedy(model[1], 8, template=False)
+
+
+@pytest.mark.parametrize(("prompt", "skip"), [(PROMPT, True), ("<|im_start|>user\nHi", False)])
+def test_a_system_prompt_without_a_place_is_an_error(clip, prompt, skip):
+    with pytest.raises(ModelFileError, match="got a system prompt"):
+        clip.tokenize(prompt, skip_template=skip, system_prompt="Be brief.")
+    assert clip.tokenize(prompt, skip_template=skip, system_prompt="") == tokenizer().encode(prompt)
 
 
 @pytest.mark.parametrize("medium", ["image", "video", "audio"])

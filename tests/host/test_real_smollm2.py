@@ -5,9 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 import torch.nn.functional as F
+from comfy_extras.nodes_textgen import TextGenerate
 
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.host.language import LanguageClip
@@ -37,6 +39,26 @@ def test_24_greedy_tokens_equal_transformers(server, rotated):
         text, report = generate(server, text_node(clip, case["text"], 24, use_default_template=case["template"]))
         assert text == case["generated_text"] and len(case["generated_ids"]) == 24
     assert not GPU or token_graph(report, path.name)["status"] == "fused"
+
+
+def test_a_file_without_its_template_and_with_an_ordinary_end_token_answers_and_stops(tmp_path):
+    source, _ = real("smollm2-F16.gguf")
+    path = shutil.copy(source, tmp_path)
+    with open(path, "r+b") as file:
+        header = file.read(4 << 20)
+        file.seek(header.index(b"tokenizer.chat_template"))
+        file.write(b"forgotten")
+        key = b"tokenizer.ggml.token_type"
+        file.seek(header.index(key) + len(key) + 16 + 2 * 4)  # past the array's header, to <|im_end|>
+        file.write(bytes([gguf.TokenType.NORMAL]))
+
+    def answer(model, prompt, template):
+        clip, mode = LanguageClip(str(model), "auto", Settings(backend="torch")), {"sampling_mode": "off"}
+        return TextGenerate.execute(clip, prompt, 16, mode, use_default_template=template).args[0]
+
+    question = "Answer in one word: what colour is the sky?"
+    chatml = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    assert answer(path, question, True) == answer(source, chatml, False) == "The sky is a shade of blue."
 
 
 @pytest.mark.parametrize("precision", ["strict", "fast"] if GPU else ["strict"])
