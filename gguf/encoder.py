@@ -1,17 +1,15 @@
 """A language model as a text encoder: its family, its tensors under ComfyUI's names, and its stated constants."""
 
-import re
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from . import language, language_names
+from .encoder_names import bare_names
 from .errors import ModelFileError
 from .language import DecoderConfig
 from .metadata import Keys
 from .reader import GGUFFile
 from .rope import DIVISORS
-from .signatures import TEXT_ENCODER_PREFIX
 from .vision import IMAGE_PARTS, SIDECAR_PREFIXES, SOUND_PARTS
 
 _FAMILIES = {
@@ -21,7 +19,6 @@ _FAMILIES = {
     "gemma4_unified": "gemma4",
 }
 _SUPPORTED = "use a dense Llama, Mistral, Qwen or Gemma model"
-_CHECKPOINT_PREFIX = re.compile(TEXT_ENCODER_PREFIX)
 # transformers' names that ComfyUI's modules spell otherwise.
 _PREFIXES = {
     "model.language_model.": "model.",
@@ -55,18 +52,12 @@ class Layout:
         return language_names.stored_name(language_names.TABLES[self.family], key) if self.converted else key
 
 
-def bare_names(stored: Collection[str]) -> dict[str, str]:
-    """Stored name to key, without the prefix that an encoder has inside a checkpoint."""
-    prefixes = {match[0] for name in stored if (match := _CHECKPOINT_PREFIX.match(name))}
-    prefix = prefixes.pop() if len(prefixes) == 1 else ""
-    return {name: name.removeprefix(prefix) for name in stored}
-
-
 def read_layout(file: GGUFFile) -> Layout | None:
     """None if the file holds no decoder-only language model."""
     if any(name.startswith("blk.") for name in file.tensors):
         return _converted(file)
-    names = {name: _respelled(key) for name, key in bare_names(file.tensors).items()}
+    bare = bare_names(file.tensors)
+    names = {name: _respelled(key) for name, key in bare.items()}
     names = {name: key for name, key in names.items() if key.startswith(("model.", *_TOWERS))}
     parts = {key.split(".", 3)[-1] for key in names.values() if key.startswith("model.layers.")}
     family = next((family for family, part in _TELLING_PARTS.items() if part in parts), None)
@@ -74,7 +65,7 @@ def read_layout(file: GGUFFile) -> Layout | None:
         family = "gemma3"
     elif family == "qwen3" and (
         file.metadata.get("general.architecture") == "qwen3vl"
-        or any(name.startswith(("visual.", "model.visual.", "model.language_model.")) for name in file.tensors)
+        or any(key.startswith(("visual.", "model.visual.", "model.language_model.")) for key in bare.values())
     ):
         family = "qwen3vl"
     return None if family is None else Layout(family, names)

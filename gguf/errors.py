@@ -3,7 +3,8 @@
 import os
 import unicodedata
 
-DOWNLOAD_AGAIN = "download it again"
+DOWNLOAD_AGAIN = "download it again"  # only for a damaged file: a sound one would come the same again
+OTHER_CONVERSION = "use another conversion of the model"
 OTHER_QUANTISATION = "use another quantisation of the model, such as Q4_K or Q8_0"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from . import signatures
+from .encoder_names import bare_names
 from .errors import ModelFileError
 
 
@@ -55,7 +56,7 @@ _TABLES = (
     (CONTROLNET, signatures.CONTROLNET_PREFIX, signatures.CONTROLNET),
     (DIFFUSION_MODEL, signatures.DIFFUSION_PREFIX, signatures.DIFFUSION),
     (VAE, signatures.VAE_PREFIX, signatures.VAE),
-    (TEXT_ENCODER, signatures.TEXT_ENCODER_PREFIX, signatures.TEXT_ENCODER),
+    (TEXT_ENCODER, "", signatures.TEXT_ENCODER),
     (LANGUAGE_MODEL, "", signatures.LANGUAGE_MODEL),
     (VISION_SIDECAR, "", signatures.VISION_SIDECAR),
 )
@@ -70,6 +71,8 @@ def identify(names: Iterable[str]) -> dict[Kind, str]:
         return {LORA: adapter}
     for kind, prefix, rows in _TABLES:
         known = present | {match.string[match.end() :] for match in map(re.compile(prefix).match, present) if match}
+        if kind is TEXT_ENCODER:
+            known.update(bare_names(present).values())
         for family, *needed in rows:
             if known.issuperset(needed):
                 found[kind] = family

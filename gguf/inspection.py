@@ -1,4 +1,4 @@
-"""A description of a model file, from its header and a few pages of its weights."""
+"""A description of a model file, from its header and a page in each MiB of its weights."""
 
 import math
 import os
@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from . import encoder, identity, language, prism, safetensors_file, t5, vision
-from .errors import DOWNLOAD_AGAIN, ModelFileError, printable, sentence
+from . import encoder, fused_qkv, identity, language, leftovers, prism, safetensors_file, t5, vision
+from .encoder_names import bare_names, encoders_in
+from .errors import OTHER_CONVERSION, ModelFileError, printable, sentence
 from .identity import Kind
+from .model_file import reading
 from .reader import GGUFFile
 from .safetensors_file import SafetensorsFile
 
@@ -26,7 +28,9 @@ def inspect(path: str) -> dict[str, Any]:
         "warnings": [], "fault": None,
     }  # fmt: skip
     try:
-        _describe(_open(path), report)
+        file = _open(path)
+        with reading([file]):
+            _describe(file, report)
     except ModelFileError as error:
         parts = {"file": os.path.basename(error.path), "cause": error.cause, "remedy": error.remedy}
         report["fault"] = {key: printable(text) for key, text in parts.items()}
@@ -41,19 +45,20 @@ def _open(path: str) -> GGUFFile | SafetensorsFile:
 
 
 def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any]) -> None:
-    found, is_gguf = identity.identify(file.tensors), isinstance(file, GGUFFile)
+    types, is_gguf = _types(file), isinstance(file, GGUFFile)
+    if isinstance(file, GGUFFile):
+        fused_qkv.split(file)
+    found = identity.identify(file.tensors)
     label = file.metadata.get("general.architecture" if is_gguf else "modelspec.architecture")
-    types = _types(file)
     report.update(
         format="gguf" if is_gguf else "safetensors",
         bytes=file.nbytes,
         shards=[printable(os.path.basename(path)) for path in file.paths if len(file.paths) > 1],
         label=printable(label, 100) if isinstance(label, str) else None,
         contents=[_content(kind, family, is_gguf) for kind, family in found.items()],
-        tensors=len(file.tensors),
+        tensors=sum(row["tensors"] for row in types),
         parameters=sum(row["parameters"] for row in types),
         types=types,
-        warnings=file.warnings(),
     )
     if not file.tensors:
         raise ModelFileError(file.path, "holds no tensors", "choose the file with the model's weights")
@@ -62,9 +67,13 @@ def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any]) -> None:
     if not found:
         cause, remedy = "matches no family that Sear knows by name", "try the loader that its publisher names"
         report["warnings"].append(sentence(file.path, cause, remedy))
+    file.check_tail()
+    file.check_whole()
+    if identity.LORA not in found:
+        leftovers.take_out(file)
     if identity.LORA not in found and (name := _odd_one_out(file.tensors)):
         cause = f"lacks the tensor '{name}', which the other blocks have"
-        report["warnings"].append(sentence(file.path, cause, f"if it does not load, {DOWNLOAD_AGAIN}"))
+        report["warnings"].append(sentence(file.path, cause, f"if it does not load, {OTHER_CONVERSION}"))
     if isinstance(file, GGUFFile):
         _check_gguf(file, found, report)
 
@@ -110,8 +119,12 @@ def _check_gguf(file: GGUFFile, found: dict[Kind, str], report: dict[str, Any]) 
     identity.refuse_rotated(file.path, file.metadata)
     if main is identity.VISION_SIDECAR:
         vision.read_sidecar(file)
-    elif names := t5.encoder_names(list(file.tensors)):
-        t5.encoder_config(file.path, {key: file.tensors[name].shape for name, key in names.items()}, file.metadata)
+        return
+    for own in encoders_in(file):
+        stored = {key: name for name, key in bare_names(own.tensors).items()}
+        if names := t5.encoder_names(list(stored)):
+            shapes = {key: file.tensors[stored[name]].shape for name, key in names.items()}
+            t5.encoder_config(file.path, shapes, file.metadata)
 
 
 def _check_language_model(file: GGUFFile, report: dict[str, Any]) -> None:

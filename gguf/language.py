@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from .blocks import BLOCK_TYPES
-from .errors import ModelFileError
+from .errors import OTHER_CONVERSION, ModelFileError
 from .header import LazyArray
-from .metadata import CONVERT_AGAIN, Keys
+from .metadata import Keys
 from .reader import GGUFFile
 from .rope import DIVISORS, read_rope
 from .t5 import encoder_names
@@ -18,6 +18,7 @@ EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 MAX_LAYERS = 1024
 MAX_HEAD_SIZE = 4096
 
+_GEMMAS = ("gemma2", "gemma3", "gemma4", "gemma4_unified")
 _SUPPORTED = "use a dense llama, qwen2, qwen3 or qwen35 model"
 _BIASED = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
 # Keys that change the maths in ways that the decoder lacks, with the values at which they do nothing.
@@ -198,6 +199,9 @@ def _architecture(file: GGUFFile) -> str:
         cause = f"is not a language model with llama.cpp's tensor names (its architecture is {stated})"
         remedy = "use Sear Load Diffusion Model for diffusion models, and Sear Load Text Encoder for text encoders"
         raise ModelFileError(file.path, cause, remedy)
+    if stated in KIN or stated in _GEMMAS:
+        cause = f"is a {stated} model, which Sear Load Language Model does not run"
+        raise ModelFileError(file.path, cause, "load it with the Sear Load Text Encoder node, for Generate Text too")
     if stated not in ARCHITECTURES:
         raise ModelFileError(file.path, f"has an architecture that Sear does not support ({stated})", _SUPPORTED)
     return stated
@@ -243,20 +247,20 @@ def _delta_net(keys: Keys) -> DeltaNet:
 def _vocabulary(file: GGUFFile) -> int:
     shape = _shape(file, EMBEDDING)
     if len(shape) != 2 or 0 in shape:
-        raise ModelFileError(file.path, f"gives the tensor '{EMBEDDING}' shape {list(shape)}", CONVERT_AGAIN)
+        raise ModelFileError(file.path, f"gives the tensor '{EMBEDDING}' shape {list(shape)}", OTHER_CONVERSION)
     return shape[0]
 
 
 def _shape(file: GGUFFile, name: str) -> tuple[int, ...]:
     if name not in file.tensors:
-        raise ModelFileError(file.path, f"lacks the tensor '{name}'", CONVERT_AGAIN)
+        raise ModelFileError(file.path, f"lacks the tensor '{name}'", OTHER_CONVERSION)
     return file.tensors[name].shape
 
 
 def require_tensor(file: GGUFFile, name: str, shape: tuple[int, ...]) -> None:
     if (found := _shape(file, name)) != shape:
         cause = f"gives the tensor '{name}' shape {list(found)}, where its metadata calls for {list(shape)}"
-        raise ModelFileError(file.path, cause, CONVERT_AGAIN)
+        raise ModelFileError(file.path, cause, OTHER_CONVERSION)
 
 
 def _check_tensors(file: GGUFFile, required: dict[str, tuple[int, ...]], drafts: tuple[str, ...]) -> None:
@@ -268,7 +272,7 @@ def _check_tensors(file: GGUFFile, required: dict[str, tuple[int, ...]], drafts:
     for name, shape in expected.items():
         require_tensor(file, name, shape)
         if (kind := file.tensors[name].type.name) not in BLOCK_TYPES:
-            raise ModelFileError(file.path, f"stores the weight '{name}' as {kind}", CONVERT_AGAIN)
+            raise ModelFileError(file.path, f"stores the weight '{name}' as {kind}", OTHER_CONVERSION)
     for name in file.tensors:
         if name not in expected and name != DIVISORS and not name.startswith(drafts):
             raise ModelFileError(file.path, f"has the tensor '{name}', which Sear would have to ignore", _SUPPORTED)

@@ -1,18 +1,25 @@
 """One file on disk, mapped into memory, and what it is when it is not a model."""
 
+import functools
 import itertools
 import mmap
 import os
 import re
 import stat
+import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
-from .errors import DOWNLOAD_AGAIN, ModelFileError, sentence
+import numpy as np
 
-_BLANK_BYTES = 16 << 10
-_PROBES = 16
+from . import sigbus
+from .errors import DOWNLOAD_AGAIN, ModelFileError
+
+# By path, how often a mapping was lost. The file itself may look as before, as when its drive has come back.
+LOSSES: Counter[str] = Counter()
+_ATTRIBUTES = ("st_nlink", "st_mode", "st_uid", "st_gid")
 
 
 class Span(Protocol):
@@ -21,6 +28,8 @@ class Span(Protocol):
     @property
     def name(self) -> str: ...
     @property
+    def type_name(self) -> str: ...
+    @property
     def shape(self) -> tuple[int, ...]: ...
     @property
     def offset(self) -> int: ...
@@ -28,17 +37,21 @@ class Span(Protocol):
     def nbytes(self) -> int: ...
 
 
+class _Mapping(mmap.mmap):
+    """Takes attributes, as `sigbus` needs."""
+
+
 class MappedFile:
     def __init__(self, path: str) -> None:
-        self.path = path
+        self.path, self.lock, self._losses = path, threading.Lock(), LOSSES[path]
         try:
             if not stat.S_ISREG(os.stat(path).st_mode):  # opening a pipe would wait for ever
                 raise OSError("it is not a regular file")
-            self.handle = open(path, "rb")  # noqa: SIM115 - stays open for the host's direct reads
+            self.handle = open(path, "rb", buffering=0)  # noqa: SIM115 - stays open for the host's direct reads
             weakref.finalize(self, self.handle.close)
-            self._stamp = self._current_stamp()
+            self._status = os.fstat(self.handle.fileno())
             # Read-only: Windows charges a copy-on-write mapping to the commit limit in full.
-            data = mmap.mmap(self.handle.fileno(), 0, access=mmap.ACCESS_READ) if self._stamp[0] else None
+            data = self.map(mmap.ACCESS_READ) if self._status.st_size else None
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ModelFileError(path, f"cannot be read ({reason})", "check the file") from error
@@ -46,20 +59,43 @@ class MappedFile:
             raise ModelFileError(path, "is empty", DOWNLOAD_AGAIN)
         self.data = data
 
-    def _current_stamp(self) -> tuple[int, int]:
-        # Of the open file, not of its name: one that was deleted or replaced by renaming stays whole while mapped.
-        status = os.fstat(self.handle.fileno())
-        return status.st_size, status.st_mtime_ns
+    def map(self, access: int) -> mmap.mmap:
+        mapping = _Mapping(self.handle.fileno(), 0, access=access)
+        self.protect(mapping, np.frombuffer(mapping, np.uint8).ctypes.data, len(mapping))
+        return mapping
+
+    def protect(self, owner: Any, start: int, nbytes: int) -> None:
+        """For any mapping of this file: if it shrinks, reads give zeros and `check_unchanged` fails."""
+        sigbus.protect(owner, start, nbytes, functools.partial(LOSSES.update, [self.path]))
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Past the mapping, through which the system would read far more."""
+        with self.lock:
+            self.handle.seek(offset)
+            return self.handle.read(size)
 
     def check_unchanged(self) -> None:
-        """Reading a mapping past the end of a shortened file kills the process."""
         try:
-            unchanged = self._current_stamp() == self._stamp
+            unchanged = LOSSES[self.path] == self._losses and self._same_contents()
         except OSError:  # its drive is gone
             unchanged = False
         if not unchanged:
             remedy = "let any download finish, then load the model again"
             raise ModelFileError(self.path, "has changed on disk since it was loaded", remedy)
+
+    def _same_contents(self) -> bool:
+        # Of the open file, not of its name: one that was deleted or replaced by renaming stays whole while mapped.
+        before, now = self._status, os.fstat(self.handle.fileno())
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            return False
+        if now.st_ctime_ns == before.st_ctime_ns:
+            return True
+        # A copy can restore the date, but not this time of the last change. Renaming, links and rights also set it.
+        in_place = os.path.exists(self.path) and os.path.samestat(now, os.stat(self.path))
+        if in_place and all(getattr(now, key) == getattr(before, key) for key in _ATTRIBUTES):
+            return False
+        self._status = now
+        return True
 
     def damaged(self, detail: str) -> ModelFileError:
         return ModelFileError(self.path, f"has a damaged header ({detail})", DOWNLOAD_AGAIN)
@@ -72,26 +108,6 @@ class MappedFile:
         if spans and spans[-1][1] > len(self.data):
             cause = f"is incomplete (it has {len(self.data)} of {spans[-1][1]} bytes)"
             raise ModelFileError(self.path, cause, DOWNLOAD_AGAIN)
-
-    def blank_warnings(self, tensors: Iterable[Span]) -> list[str]:
-        """Download managers make the whole file first. A bias may be all zeros, but a trained matrix seldom ends so."""
-
-        def ends_blank(tensor: Span) -> bool:
-            size, end = min(tensor.nbytes, _BLANK_BYTES), tensor.offset + tensor.nbytes
-            return self.data[end - size : end] == bytes(size)
-
-        self.check_unchanged()
-        remedy = "if the output is wrong, let the download finish or download it again"
-        in_order = sorted((tensor for tensor in tensors if tensor.nbytes), key=lambda tensor: tensor.offset)
-        matrices = [tensor for tensor in in_order if len(tensor.shape) - tensor.shape.count(1) > 1]
-        if matrices and all(ends_blank(tensor) for tensor in in_order if tensor.offset >= matrices[-1].offset):
-            return [sentence(self.path, "has a blank end, as an unfinished download does", remedy)]
-        # Those that fetch several ranges at once may have finished the last.
-        for at in range(1, len(matrices), len(matrices) // _PROBES + 1):
-            if ends_blank(matrices[at]) and ends_blank(matrices[at - 1]):
-                cause = f"is blank around the tensor '{matrices[at].name}', as an unfinished download is"
-                return [sentence(self.path, cause, remedy)]
-        return []
 
     def starts_as_safetensors(self) -> bool:
         return self.data[4:9] == b"\0\0\0\0{"

@@ -5,11 +5,9 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from .errors import ModelFileError
+from .errors import OTHER_CONVERSION, ModelFileError
 from .header import STRING, LazyArray
 from .reader import GGUFFile
-
-CONVERT_AGAIN = "download or convert it again"
 
 T = TypeVar("T")
 _ARRAY_KINDS: dict[type, set[int]] = {int: {0, 1, 2, 3, 4, 5, 10, 11}, float: {6, 12}, bool: {7}, str: {STRING}}
@@ -28,7 +26,7 @@ class Keys:
 
     def get(self, key: str, default: Any = None) -> Any:
         if key not in self and default is None:
-            raise ModelFileError(self.file.path, f"lacks the key '{self.prefix}{key}'", CONVERT_AGAIN)
+            raise ModelFileError(self.file.path, f"lacks the key '{self.prefix}{key}'", OTHER_CONVERSION)
         return self.file.metadata.get(self.prefix + key, default)
 
     def shown(self, key: str) -> str:
@@ -36,7 +34,7 @@ class Keys:
 
     def wrong(self, key: str, expected: str) -> ModelFileError:
         found = self.shown(key) if key in self else "missing"
-        return ModelFileError(self.file.path, f"needs {expected} in '{self.prefix}{key}' ({found})", CONVERT_AGAIN)
+        return ModelFileError(self.file.path, f"needs {expected} in '{self.prefix}{key}' ({found})", OTHER_CONVERSION)
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 1 << 30) -> int:
         value = self.get(key, default)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .errors import ModelFileError
+from .errors import OTHER_CONVERSION, ModelFileError
 from .language import EMBEDDING, HEAD, draft_prefixes
-from .metadata import CONVERT_AGAIN, Keys
+from .metadata import Keys
 from .reader import GGUFFile
 
 _PREFIX = "prism.hadamard."
@@ -76,7 +76,7 @@ def _unknown(file: GGUFFile, what: str) -> ModelFileError:
 
 
 def _faulty(file: GGUFFile, detail: str) -> ModelFileError:
-    return ModelFileError(file.path, f"has a faulty Hadamard rotation ({detail})", CONVERT_AGAIN)
+    return ModelFileError(file.path, f"has a faulty Hadamard rotation ({detail})", OTHER_CONVERSION)
 
 
 def _names(keys: Keys, drafts: tuple[str, ...]) -> tuple[list[str], list[str]]:

@@ -1,79 +1,39 @@
 """A memory-mapped GGUF reader. Opening a model checks the whole header of each of its files and reads no weights."""
 
 import os
-import warnings
-from typing import Any, BinaryIO
-
-import torch
 
 from . import shards
 from .errors import ModelFileError
-from .mapped import MappedFile
+from .model_file import ModelFile
 from .table import Shard, TensorInfo
 
 _SAME_SET = "download all the shards again, from one place"
 
 
-class GGUFFile:
+class GGUFFile(ModelFile[TensorInfo]):
     """A model in one file, or a set of shards opened from any one of them.
 
     `metadata` maps keys to scalars, strings and `LazyArray`s; `tensors` maps names to `TensorInfo`.
-    `path` is the file that was asked for, and `paths` all of them in order.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.fspath(path)
-        parts = _open_set(self.path)
-        self._files = [part.file for part in parts]
-        self.paths = [file.path for file in self._files]
-        self.metadata: dict[str, Any] = {}
+        parts = _open_set(os.fspath(path))
+        self.metadata = {}
         for part in parts:
             self.metadata.update({key: value for key, value in part.metadata.items() if key not in self.metadata})
 
-        self.tensors: dict[str, TensorInfo] = {}
-        self._homes: dict[str, MappedFile] = {}
-        for part in parts:
-            for name, info in part.tensors(self.metadata).items():
-                if name in self.tensors:
-                    cause = f"repeats the tensor '{name}' of '{os.path.basename(self._homes[name].path)}'"
-                    raise ModelFileError(part.file.path, cause, _SAME_SET)
-                self.tensors[name], self._homes[name] = info, part.file
+        held = {part.file: part.tensors(self.metadata) for part in parts}
+        super().__init__(os.fspath(path), held)
+        for file, tensors in held.items():
+            if name := next((name for name in tensors if self.homes[name] is not file), None):
+                cause = f"repeats the tensor '{name}' of '{os.path.basename(file.path)}'"
+                raise ModelFileError(self.homes[name].path, cause, _SAME_SET)
         if len(parts) > 1:
             for part in parts:
                 if part.metadata.get("split.tensors.count", len(self.tensors)) != len(self.tensors):
                     stated = part.metadata["split.tensors.count"]
                     cause = f"is from a set of {stated} tensors, but the shards here hold {len(self.tensors)}"
                     raise ModelFileError(part.file.path, cause, _SAME_SET)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(file.data) for file in self._files)
-
-    def raw(self, name: str) -> torch.Tensor:
-        """The tensor's bytes: a read-only uint8 view of the file, with a storage of its own."""
-        info, file = self.tensors[name], self._homes[name]
-        if info.nbytes == 0:
-            return torch.empty(0, dtype=torch.uint8)
-        file.check_unchanged()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="The given buffer is not writable")
-            return torch.frombuffer(file.data, dtype=torch.uint8, count=info.nbytes, offset=info.offset)
-
-    def handle_of(self, name: str) -> BinaryIO:
-        """The open file that the tensor's offset counts in. It closes when this object is collected."""
-        return self._homes[name].handle
-
-    def check_unchanged(self) -> None:
-        """Call before using the views from `raw`: if a new download has shortened the file, they kill the process."""
-        for file in self._files:
-            file.check_unchanged()
-
-    def warnings(self) -> list[str]:
-        """Sentences on what looks wrong, though the file can be loaded. Reads a few pages of each shard."""
-        held: dict[MappedFile, list[TensorInfo]] = {file: [] for file in self._files}
-        for name, info in self.tensors.items():
-            held[self._homes[name]].append(info)
-        return [warning for file, tensors in held.items() for warning in file.blank_warnings(tensors)]
 
 
 def _open_set(path: str) -> list[Shard]:

@@ -5,8 +5,8 @@ import math
 import torch
 
 from .blocks import dequantize
-from .errors import ModelFileError
-from .metadata import CONVERT_AGAIN, Keys
+from .errors import OTHER_CONVERSION, ModelFileError
+from .metadata import Keys
 from .reader import GGUFFile
 
 DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, which the converter stores as one divisor for each pair
@@ -71,4 +71,4 @@ def _divisors(file: GGUFFile, pairs: int) -> list[float]:
         values = dequantize(file.raw(DIVISORS), info.type.name, info.shape, torch.float32).tolist()
         if all(0 < value < math.inf for value in values):
             return values
-    raise ModelFileError(file.path, f"needs {pairs} positive numbers in the tensor '{DIVISORS}'", CONVERT_AGAIN)
+    raise ModelFileError(file.path, f"needs {pairs} positive numbers in the tensor '{DIVISORS}'", OTHER_CONVERSION)

@@ -9,6 +9,7 @@ from typing import Any
 from .errors import DOWNLOAD_AGAIN, ModelFileError
 from .header import Cursor
 from .mapped import MappedFile
+from .model_file import ModelFile
 from .table import MAX_DIMS
 
 SUFFIXES = (".safetensors", ".sft")
@@ -25,23 +26,22 @@ class StoredTensor:
     nbytes: int
 
 
-class SafetensorsFile:
+class SafetensorsFile(ModelFile[StoredTensor]):
     """`metadata` maps keys to strings, and `tensors` names to `StoredTensor`s."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self.paths = [self.path]
         self._file = MappedFile(self.path)
         self._cursor = Cursor(self._file)
-        self.nbytes = len(self._file.data)
         header = self._read_header()
-        self.metadata: dict[str, Any] = header.pop("__metadata__", None) or {}
+        self.metadata = header.pop("__metadata__", None) or {}
         if not isinstance(self.metadata, dict):
             raise self._cursor.damaged("__metadata__ is no object")
         if len(header) > MAX_TENSORS:
             raise self._cursor.damaged(f"it claims {len(header)} tensors, past the limit of {MAX_TENSORS}")
-        self.tensors = {name: self._tensor(name, entry) for name, entry in header.items()}
-        self._file.check_spans(self.tensors.values())
+        tensors = {name: self._tensor(name, entry) for name, entry in header.items()}
+        self._file.check_spans(tensors.values())
+        super().__init__(self.path, {self._file: tensors})
 
     def _read_header(self) -> dict[str, Any]:
         file, cursor = self._file, self._cursor
@@ -69,9 +69,6 @@ class SafetensorsFile:
             ):
                 return StoredTensor(name, dtype, tuple(shape), self._cursor.at + start, end - start)
         raise self._cursor.damaged(f"the type, shape and size of tensor '{name}' do not fit")
-
-    def warnings(self) -> list[str]:
-        return self._file.blank_warnings(self.tensors.values())
 
 
 def _bits(dtype: str) -> int:

@@ -64,6 +64,7 @@ def find(path: str, family: str, width: int) -> Search:
     for other in nearby(path):
         try:
             sidecar = read_sidecar(GGUFFile(other))
+            sidecar.file.check_tail()
         except ModelFileError as fault:
             faults.append(fault)
             continue

@@ -105,7 +105,7 @@ VAE: Signatures = (
     ("LTX audio", "vocoder.vocoder.resblocks.0.convs1.0.weight"),
 )
 
-TEXT_ENCODER_PREFIX = r"(text_encoders\.\w+|cond_stage_model)\.transformer\."
+# By their names in a file of their own; see `encoder_names`.
 _T5 = "encoder.block.0.layer.0.SelfAttention.k.weight"
 _GEMMA, _Q_NORM = "model.layers.0.post_feedforward_layernorm.weight", "model.layers.0.self_attn.q_norm.weight"
 TEXT_ENCODER: Signatures = (

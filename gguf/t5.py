@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .errors import DOWNLOAD_AGAIN, ModelFileError
+from .errors import OTHER_CONVERSION, ModelFileError
 
 _GLOBAL_NAMES = {"token_embd": "shared", "enc.output_norm": "encoder.final_layer_norm"}
 _BLOCK_NAMES = {
@@ -39,8 +39,8 @@ def encoder_names(stored: Sequence[str]) -> dict[str, str]:
         stem = name.removesuffix(".weight")
         if stem in _GLOBAL_NAMES:
             names[name] = f"{_GLOBAL_NAMES[stem]}.weight"
-        elif (match := re.fullmatch(r"enc\.blk\.(\d+)\.(\w+)", stem)) and match[2] in _BLOCK_NAMES:
-            key = _block_key(match[1], match[2])
+        elif (match := re.fullmatch(r"enc\.blk\.(\d+)\.(\w+)\.(.+)", name)) and match[2] in _BLOCK_NAMES:
+            key = _block_key(match[1], match[2]).removesuffix("weight") + match[3]
             names[name] = key if gated else key.replace(".wi_1.", ".wi.")
     return names
 
@@ -50,9 +50,9 @@ def encoder_config(path: str, shapes: Mapping[str, Sequence[int]], metadata: Map
 
     def shape(key: str, rank: int) -> Sequence[int]:
         if key not in shapes:
-            raise ModelFileError(path, f"lacks the T5 tensor '{key}'", DOWNLOAD_AGAIN)
+            raise ModelFileError(path, f"lacks the T5 tensor '{key}'", OTHER_CONVERSION)
         if len(shapes[key]) != rank or 0 in shapes[key]:
-            raise ModelFileError(path, f"gives the T5 tensor '{key}' shape {list(shapes[key])}", DOWNLOAD_AGAIN)
+            raise ModelFileError(path, f"gives the T5 tensor '{key}' shape {list(shapes[key])}", OTHER_CONVERSION)
         return shapes[key]
 
     layers = 1 + max(int(match[1]) for key in shapes if (match := re.match(r"encoder\.block\.(\d+)\.", key)))

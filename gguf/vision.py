@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .errors import ModelFileError
+from .errors import OTHER_CONVERSION, ModelFileError
 from .language_names import Table, blocks, rename, stored_name
-from .metadata import CONVERT_AGAIN, Keys
+from .metadata import Keys
 from .reader import GGUFFile
 
 SIDECAR_PREFIXES = ("v.", "mm.", "a.")
@@ -151,7 +151,7 @@ def read_sidecar(file: GGUFFile) -> Sidecar:
         raise ModelFileError(file.path, cause, "use the mmproj file that was published with the text encoder")
     projector = PROJECTORS[kind]
     if projector.last not in file.tensors or len(file.tensors[projector.last].shape) != 2:
-        raise ModelFileError(file.path, f"lacks the tensor '{projector.last}'", CONVERT_AGAIN)
+        raise ModelFileError(file.path, f"lacks the tensor '{projector.last}'", OTHER_CONVERSION)
 
     own = [name for name in file.tensors if name.startswith(SIDECAR_PREFIXES)]
     tapped = {name.split(".")[2] for name in own if name.startswith("v.deepstack.")}

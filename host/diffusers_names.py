@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..gguf import ModelFileError
-from ..gguf.errors import DOWNLOAD_AGAIN
+from ..gguf.errors import OTHER_CONVERSION
 from . import fitting, loading
-from .packed import expand, is_packed, repack
+from .packed import Scale, expand, is_packed, repack
 
 
 class _MarkUnwritten(TorchFunctionMode):
@@ -27,24 +27,30 @@ class _MarkUnwritten(TorchFunctionMode):
         return result.fill_(-1) if func in (torch.empty, torch.empty_like) else result
 
 
-def convert(path: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
-    """The same model with the host's names, or None if the host knows no such conversion for it."""
-    tensors = list(weights.values())
-    starts = [0, *itertools.accumulate(len(tensor) if tensor.dim() and tensor.numel() else 1 for tensor in tensors)]
+def layout_of(path: str, weights: Mapping[str, Tensor]) -> tuple[list[int], dict[str, Tensor]]:
+    """The number of each weight's first row, and those that make up each of the host's tensors, if it knows any."""
+    starts = [
+        0,
+        *itertools.accumulate(len(tensor) if tensor.dim() and tensor.numel() else 1 for tensor in weights.values()),
+    ]
     numbers = {
         key: torch.arange(*span, dtype=torch.int32)
         for key, span in zip(weights, itertools.pairwise(starts), strict=True)
     }
     with _MarkUnwritten():
-        layout = comfy.model_detection.convert_diffusers_mmdit(numbers, "")
-    if not layout:
-        return None
-    loading.refuse_missing(path, list(fitting.lone_biases(weights).values()))
-
-    converted = {}
+        layout = comfy.model_detection.convert_diffusers_mmdit(numbers, "") or {}
+    if layout:
+        loading.refuse_missing(path, list(fitting.lone_biases(weights).values()))
     for key, rows in layout.items():
         if rows.min() < 0:
-            raise ModelFileError(path, f"lacks one of the tensors that make up '{key}'", DOWNLOAD_AGAIN)
+            raise ModelFileError(path, f"lacks one of the tensors that make up '{key}'", OTHER_CONVERSION)
+    return starts, layout
+
+
+def convert(path: str, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same model with the host's names. Empty if the host knows no such conversion for it."""
+    tensors, (starts, layout), converted = list(weights.values()), layout_of(path, weights), {}
+    for key, rows in layout.items():
         parts, at = [], 0
         while at < len(rows):
             source = bisect.bisect_right(starts, first := int(rows[at])) - 1
@@ -63,12 +69,22 @@ def _has_own_rows(weight: Any) -> bool:
 
 def _rows(weight: Any, first: int, count: int) -> Tensor:
     if _has_own_rows(weight):
-        return _on_rows(weight, weight._qdata[first : first + count])
+        return _on_rows([(weight, slice(first, first + count))])
     return (expand(weight, torch.float32) if is_packed(weight) else weight)[first : first + count]
 
 
-def _on_rows(weight: Any, rows: Tensor) -> Any:
-    return repack(weight, rows, orig_shape=(len(rows), *weight.shape[1:]))
+def _on_rows(parts: list[tuple[Any, slice]]) -> Any:
+    """These rows of weights of one type, each with its own scale."""
+    first, scale = parts[0][0], None
+    pieces = [weight._qdata[rows] for weight, rows in parts]
+    raw = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    if any(weight._params.scale for weight, _ in parts):
+        scale = Scale(torch.cat([_factors(weight)[rows] for weight, rows in parts]))
+    return repack(first, raw, orig_shape=(len(raw), *first.shape[1:]), scale=scale)
+
+
+def _factors(weight: Any) -> Tensor:
+    return (weight._params.scale.factors if weight._params.scale else torch.ones(1)).expand(weight.shape[0])
 
 
 def _joined(parts: list[Any]) -> Any:
@@ -77,7 +93,7 @@ def _joined(parts: list[Any]) -> Any:
     if not any(map(is_packed, parts)):
         return torch.cat(parts)
     if all(map(_has_own_rows, parts)) and len({part._params.type_name for part in parts}) == 1:
-        return _on_rows(parts[0], torch.cat([part._qdata for part in parts]))
+        return _on_rows([(part, slice(None)) for part in parts])
     # Rows of different types must be decoded. `Fitting` does that, once the model's dtype is known.
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     stand_in: Any = torch.empty(shape, dtype=torch.bfloat16, device="meta")

@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Settings
-from ..gguf import ModelFileError, identity
-from ..gguf.metadata import CONVERT_AGAIN
-from . import diffusers_names, folders, loading, ltx2, native, shapes
+from ..gguf import GGUFFile, ModelFileError, identity
+from ..gguf.errors import OTHER_CONVERSION
+from ..gguf.model_file import reading
+from ..gguf.safetensors_file import SafetensorsFile
+from . import diffusers_names, folders, guard, loading, ltx2, native, opening, shapes, stacks
 from .fitting import Fitting, lone_biases
 from .ops import Operations, PackedLayer
 
@@ -25,56 +27,78 @@ _MOST_GUESSES = 32
 
 def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
     settings.check()
-    patcher = (
-        _load_gguf(path, settings, disable_dynamic) if folders.is_gguf(path) else _load_plain(path, disable_dynamic)
-    )
+    file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
+    with reading([file]), Fitting(path) as fitting:
+        if isinstance(file, GGUFFile):
+            patcher = _load_gguf(file, fitting, settings, disable_dynamic)
+        else:
+            patcher = _load_plain(file, fitting, disable_dynamic)
+    guard.watch(patcher, [file])
+    guard.watch_sampling(patcher)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
     patcher.cached_patcher_init = (load, (path, settings))
     return patcher
 
 
-def _load_plain(path: str, disable_dynamic: bool) -> Any:
-    weights, metadata = loading.read_plain(path)
-    names = list(weights)
+def _own_names(file: GGUFFile | SafetensorsFile) -> dict[str, str]:
+    prefixes = (CHECKPOINT_PREFIX, "diffusion_model.", comfy.model_detection.unet_prefix_from_state_dict(file.tensors))
+    return loading.own_names(file.tensors, prefixes)
+
+
+def _load_plain(file: SafetensorsFile, fitting: Fitting, disable_dynamic: bool) -> Any:
+    path, (weights, metadata) = file.path, opening.read_plain(file)
+    own = stacks.first_of_each_block_first({key: weights[name] for name, key in _own_names(file).items()})
     with _building(path):
-        patcher = comfy.sd.load_diffusion_model_state_dict(weights, {}, metadata, disable_dynamic=disable_dynamic)
-    if patcher is None:
-        identity.refuse_other_kind(path, names, identity.DIFFUSION_MODEL)
-        _refuse_unknown(path)
-    return patcher
+        _mend_ltx2(fitting, {key: tuple(value.shape) for key, value in own.items()}, metadata)
+        if comfy.model_detection.detect_unet_config(own, "", metadata=metadata) is None:
+            identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
+            loading.refuse_missing(path, _needed_for_detection(own))
+            diffusers_names.layout_of(path, own)
+        return _built(fitting, weights, {}, metadata, disable_dynamic)
 
 
-def _load_gguf(path: str, settings: Settings, disable_dynamic: bool) -> Any:
-    file = loading.open_model(path)
+def _load_gguf(file: GGUFFile, fitting: Fitting, settings: Settings, disable_dynamic: bool) -> Any:
+    path = file.path
     identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
     loading.refuse_rotated(file)
-    prefixes = (CHECKPOINT_PREFIX, "diffusion_model.", comfy.model_detection.unet_prefix_from_state_dict(file.tensors))
-    names, metadata = loading.own_names(file.tensors, prefixes), loading.scalar_metadata(file)
+    names, metadata = _own_names(file), loading.scalar_metadata(file)
+    metadata.pop("_quantization_metadata", None)  # describes the file that this one was made from
     mended = shapes.for_detection({key: file.tensors[name].shape for name, key in names.items()})
-    weights = loading.read_weights(file, names, settings, mended)
+    weights = stacks.first_of_each_block_first(loading.read_weights(file, names, settings, mended))
     on_our_layers = not native.is_native(file)
     options = {"custom_operations": Operations} if on_our_layers else {}
 
-    with Fitting(path) as fitting, _building(path):
+    with _building(path):
         if not on_our_layers:
-            metadata.pop("_quantization_metadata", None)  # describes the file that this one was made from
             native.convert(file, names, weights, comfy.memory_management.aimdo_enabled and not disable_dynamic)
         _stack_halves(weights)
-        ltx2.supply_config(path, mended, metadata)
-        fitting.absent = ltx2.absent_connectors(path, mended)
-        if comfy.model_detection.detect_unet_config(weights, "", metadata) is None:
+        _mend_ltx2(fitting, mended, metadata)
+        if comfy.model_detection.detect_unet_config(weights, "", metadata=metadata) is None:
             loading.refuse_missing(path, _needed_for_detection(weights))
             weights = diffusers_names.convert(path, weights) or weights
-        fitting.watch_for("diffusion_model", len(weights))
         # The host takes off one prefix, whatever is left beneath it.
         weights = {CHECKPOINT_PREFIX + key: value for key, value in weights.items()}
-        patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, metadata, disable_dynamic=disable_dynamic)
-    if patcher is None:
-        _refuse_unknown(path)
-    loading.refuse_missing(path, fitting.missing or fitting.lost)
+        patcher = _built(fitting, weights, options, metadata, disable_dynamic)
     if on_our_layers:
         loading.settle(patcher, [file])
         _stop_needless_casts(patcher.model)
+    return patcher
+
+
+def _mend_ltx2(fitting: Fitting, stored: Mapping[str, shapes.Shape], metadata: dict[str, Any]) -> None:
+    ltx2.supply_config(fitting.path, stored, metadata)
+    fitting.absent = ltx2.absent_connectors(fitting.path, stored)
+
+
+def _built(fitting: Fitting, weights: dict[str, Tensor], options: dict[str, Any], metadata: Any, static: bool) -> Any:
+    fitting.watch_for("diffusion_model", len(weights))
+    patcher = comfy.sd.load_diffusion_model_state_dict(
+        stacks.first_of_each_block_first(weights), model_options=options, metadata=metadata, disable_dynamic=static
+    )
+    if patcher is None:
+        _refuse_unknown(fitting.path)
+    loading.refuse_missing(fitting.path, fitting.missing or fitting.lost)
+    fitting.refuse_unapplied()
     return patcher
 
 
@@ -98,16 +122,13 @@ def _needed_for_detection(weights: Mapping[str, Tensor]) -> list[str]:
 
 @contextlib.contextmanager
 def _building(path: str) -> Iterator[None]:
-    """Two of the host's errors say more than that the file does not fit."""
+    """One of the host's errors says more than that the file does not fit."""
     with loading.building_from(path):
         try:
             yield
-        except KeyError as error:
-            loading.refuse_missing(path, [key for key in error.args if isinstance(key, str) and "." in key])
-            raise
         except json.JSONDecodeError as error:
             cause = f"has damaged settings in 'config' or another key (JSONDecodeError: {error})"
-            raise ModelFileError(path, cause, CONVERT_AGAIN) from error
+            raise ModelFileError(path, cause, OTHER_CONVERSION) from error
 
 
 def _refuse_unknown(path: str) -> NoReturn:

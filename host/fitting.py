@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..gguf import BLOCK_TYPES, ModelFileError
-from . import loading, shapes
+from ..gguf import BLOCK_TYPES, ModelFileError, leftovers
+from ..gguf.errors import OTHER_QUANTISATION
+from . import loading, shapes, stacks
 from .convolution import PackedConv2d
 from .ops import Operations, PackedLayer
 from .packed import expand, is_packed
 
+# Buffers that the host reserves so that a checkpoint has no leftovers, and never reads.
+_UNREAD = ("mask_token", "no_mem_pos_enc")
 # Real models have about two modules for each tensor. A damaged `config` can ask for millions.
 _MODULES_PER_TENSOR, _SPARE_MODULES = 16, 10_000
 
@@ -25,9 +28,9 @@ _MODULES_PER_TENSOR, _SPARE_MODULES = 16, 10_000
 class Fitting(contextlib.ExitStack):
     """Inside its `with`, a watched model takes any shape that `shapes.holds`, and refuses all others.
 
-    Afterwards `missing` lists the parameters that it did not get. A buffer that a file leaves out is one that the
-    host computes: it builds the others only if they are there. `lost` lists those for whose lack it built less than
-    the file holds.
+    Afterwards `missing` lists the parameters that it did not get, and the buffers that the host does not compute.
+    `lost` lists those for whose lack it built less than the file holds. `unapplied` is a tensor that it has no place
+    for, in a layer that it runs.
     """
 
     def __init__(self, path: str) -> None:
@@ -35,7 +38,9 @@ class Fitting(contextlib.ExitStack):
         self.path = path
         self.missing: list[str] = []
         self.lost: list[str] = []
+        self.unapplied: str | None = None
         self._names: list[str] = []
+        self._computed: set[str] = set()
         self.absent: dict[str, ModelFileError] = {}  # parts to do without, and what to say if they are called
         self._decoded: list[Tensor] = []
 
@@ -58,19 +63,33 @@ class Fitting(contextlib.ExitStack):
 
         self.enter_context(torch.nn.modules.module.register_module_module_registration_hook(registered))
 
+    def refuse_unapplied(self) -> None:
+        if self.unapplied is not None:
+            leftovers.refuse(self.path, self.unapplied)
+
     def _misfit(self, detail: str) -> NoReturn:
-        raise ModelFileError(self.path, f"{loading.MISFIT} ({detail})", loading.OTHER_CONVERSION)
+        raise ModelFileError(self.path, f"{loading.MISFIT} ({detail})", loading.UPDATE_OR_OTHER)
 
     def _fit(self, model: Module, weights: dict[str, Any], *_: Any) -> None:
         for name, error in self.absent.items():
             setattr(model, name, Absent(error.path, error.cause, error.remedy))
         self._names = list(weights)
+        self._computed = {
+            key for key, buffer in model.named_buffers(remove_duplicate=False) if _is_computed(key, buffer)
+        }
+        scaled = {key.rpartition(".weight_")[0] + ".weight" for key in weights if ".weight_" in key}
         for key, module, name, shape, dtype in _declared(model):
             if key not in weights:
                 if name not in module._buffers and name not in module._parameters:
                     self.missing.append(key)  # the host's quantised layers report none
-            elif not (name == "weight" and key.removesuffix(name) + "comfy_quant" in weights):
+            elif name == "weight" and key.removesuffix(name) + leftovers.DESCRIPTION in weights:
+                self.missing += [] if key in scaled or key == name else [f"{key}_scale"]
+            else:
+                if name == "weight" and not weights[key].is_floating_point() and dtype.is_floating_point:
+                    cause = f"stores '{key}' as integers, with nothing that says what they stand for"
+                    raise ModelFileError(self.path, cause, OTHER_QUANTISATION)
                 weights[key] = self._suited(self._shaped(key, weights[key], shape), module, name, dtype)
+        self.enter_context(stacks.sorted_once(model))
         loading.log_decoded(self.path, self._decoded)
         self._decoded.clear()
 
@@ -84,8 +103,10 @@ class Fitting(contextlib.ExitStack):
             self._misfit(f"'{key}' has shape {list(stored)} instead of {list(shape)}")
         if not is_packed(value):
             return value.reshape(shape)
-        kind = BLOCK_TYPES[value._params.type_name]
-        return loading.pack_as(value._qdata, kind, shape, value.dtype, value._params.settings)
+        params = value._params
+        return loading.pack_as(
+            value._qdata, BLOCK_TYPES[params.type_name], shape, value.dtype, params.settings, params.scale
+        )
 
     def _suited(self, value: Any, module: Module, name: str, dtype: torch.dtype) -> Any:
         """Packed where the module can compute with that, and otherwise decoded straight to the module's dtype."""
@@ -108,13 +129,18 @@ class Fitting(contextlib.ExitStack):
         return dense
 
     def _take_stock(self, model: Module, keys: Any) -> None:
-        buffers = {key for key, _ in model.named_buffers(remove_duplicate=False)}
-        self.missing = [key for key in dict.fromkeys([*self.missing, *keys.missing_keys]) if key not in buffers]
+        missing = dict.fromkeys([*self.missing, *keys.missing_keys])
+        self.missing = [key for key in missing if key not in self._computed]
         unused = set(keys.unexpected_keys)
+        self.unapplied = _beside_a_weight(self._names, unused)
         self.lost = [
             *(weight for bias, weight in lone_biases(self._names).items() if bias in unused),
             *_skipped_blocks(model, unused),
         ]
+
+
+class _Lacking(ModelFileError, AttributeError):
+    """Also an AttributeError, for the host code that looks at every module with `hasattr`."""
 
 
 class Absent(Module):
@@ -124,8 +150,23 @@ class Absent(Module):
         super().__init__()
         self.fault = path, cause, remedy
 
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _Lacking(*vars(self)["fault"]) if "fault" in vars(self) else AttributeError(name)
+
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ModelFileError(*self.fault)
+
+
+def _is_computed(key: str, buffer: Tensor) -> bool:
+    return not getattr(buffer, "sear_blank", False) or not buffer.numel() or key.endswith(_UNREAD)
+
+
+def _beside_a_weight(names: Iterable[str], unused: set[str]) -> str | None:
+    layers = {name.removesuffix(".weight") for name in names if name.endswith(".weight") and name not in unused}
+    for name in sorted(name for name in unused if not name.endswith(leftovers.HARMLESS)):
+        if any(name[:at] in layers for at, letter in enumerate(name) if letter == "."):
+            return name
+    return None
 
 
 def _declared(model: Module) -> Iterator[tuple[str, Module, str, shapes.Shape, torch.dtype]]:
@@ -138,7 +179,8 @@ def _declared(model: Module) -> Iterator[tuple[str, Module, str, shapes.Shape, t
             own = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
             if hasattr(module, "comfy_cast_weights") and hasattr(module, "in_features") and "weight" not in own:
                 # The host's lazy and quantised layers have no weight yet.
-                own["weight"] = ((vars(module)["out_features"], vars(module)["in_features"]), torch.float32)
+                matrix = vars(module)["out_features"], vars(module)["in_features"]
+                own["weight"] = (getattr(module, "_orig_shape", matrix), torch.float32)
         for name, (shape, dtype) in own.items():
             if name not in module._non_persistent_buffers_set:
                 yield f"{path}.{name}" if path else name, module, name, tuple(shape), dtype

@@ -4,7 +4,7 @@ import os
 
 import folder_paths
 
-from ..gguf import safetensors_file, shards, sidecars
+from ..gguf import safetensors_file, shards
 
 # ComfyUI's own lists also offer pickles.
 _SUFFIXES = {".gguf", *safetensors_file.SUFFIXES}
@@ -70,25 +70,9 @@ def path(folder: str, name: str) -> str:
     return str(folder_paths.get_full_path_or_raise(_key(folder), name))
 
 
-def stamp(folder: str, name: str | None) -> list[tuple[int, int] | None]:
-    """Changes when any shard does. A loaded model maps its files, so it must not outlive their contents."""
-    chosen = folder_paths.get_full_path(_key(folder), name) if name else None
-    return [_file_stamp(shard) for shard in shards.paths(chosen)] if chosen else []
-
-
-def encoder_stamp(name: str | None) -> list[tuple[int, int] | None]:
-    """Also changes with the sidecars from which a GGUF encoder would choose its own."""
-    chosen = folder_paths.get_full_path(_key("text_encoders"), name) if name and is_gguf(name) else None
-    beside = sidecars.nearby(chosen) if chosen else []
-    return [*stamp("text_encoders", name), *(_file_stamp(shard) for file in beside for shard in shards.paths(file))]
-
-
-def _file_stamp(file: str) -> tuple[int, int] | None:
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
+def find(folder: str, name: str) -> str | None:
+    found: str | None = folder_paths.get_full_path(_key(folder), name)
+    return found
 
 
 def qualified_names() -> list[str]:

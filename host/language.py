@@ -12,10 +12,11 @@ import torch
 from ..dispatch import Settings
 from ..fused.sample import Sampling
 from ..gguf import ModelFileError, identity
+from ..gguf.model_file import reading
 from ..llm.chat import ChatTemplate
 from ..llm.engine import Engine
 from ..llm.tokenizer import Tokenizer
-from . import events, loading
+from . import events, opening
 
 
 class SearLanguageModel(torch.nn.Module):
@@ -67,11 +68,12 @@ class LanguageClip:
     """Methods accept unknown keywords, which later versions of TextGenerate add."""
 
     def __init__(self, path: str, decode: str, settings: Settings) -> None:
-        self.path, file = path, loading.open_model(path)
+        self.path, file = path, opening.open_model(path)
         identity.refuse_other_kind(path, file.tensors, identity.LANGUAGE_MODEL)
-        # Even with --lowvram: streaming packed weights to the GPU is far quicker than decoding them on the CPU.
-        self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)
-        self.tokenizer, self._template = Tokenizer(file), ChatTemplate(file)
+        with reading([file]):
+            # Even with --lowvram: streaming packed weights to the GPU is far quicker than decoding them on the CPU.
+            self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)
+            self.tokenizer, self._template = Tokenizer(file), ChatTemplate(file)
         self.patcher = EnginePatcher(SearLanguageModel(self.engine), self.engine.device, torch.device("cpu"))
 
     def __getattr__(self, name: str) -> Any:
@@ -118,13 +120,14 @@ class LanguageClip:
         if do_sample and temperature > 0:
             sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty or 0.0)
         seed = random.SystemRandom().getrandbits(64) if seed is None else seed
-        self.engine.model.file.check_unchanged()
-        host = comfy.model_management
-        host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
+        host, file = comfy.model_management, self.engine.model.file
+        with reading([file]):
+            host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
         progress, stream, generated = comfy.utils.ProgressBar(max_length), events.TextStream(self.decode), []
-        with torch.inference_mode(), host.cuda_device_context(self.engine.device):
+        with reading([file]), torch.inference_mode(), host.cuda_device_context(self.engine.device):
             cancel = host.throw_exception_if_processing_interrupted
             for token in self.engine.generate(tokens, max_length, sampling, seed, cancel):
+                file.check_whole()  # before anyone sees the token
                 generated.append(token)
                 progress.update(1)
                 stream.add(token)

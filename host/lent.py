@@ -9,12 +9,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-aten = torch.ops.aten
+from .read_only import ReadOnly, aten
 
 
-class LentWeight(Tensor):
+class LentWeight(ReadOnly):
     packed: Any
     decode: Callable[[torch.device], Tensor]
 
@@ -37,22 +36,11 @@ class LentWeight(Tensor):
 
     storage = data_ptr
 
+    def decoded(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        return self.decode(device).to(dtype)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
         if func in (aten.detach.default, aten.alias.default):
             return cls(args[0].packed, args[0].decode)
-        if func is aten.empty_like.default:
-            dtype, device = kwargs.get("dtype") or args[0].dtype, kwargs.get("device") or args[0].device
-            return torch.empty(args[0].shape, dtype=dtype, device=device)
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError(
-                "A node tried to change a GGUF model's weight in place: use a safetensors model with it."
-            )
-        target = args[0].device if func is aten.copy_.default else kwargs.get("device")
-
-        def decoded(lent: LentWeight) -> Tensor:
-            return lent.decode(target or lent.device).to(lent.dtype)
-
-        args, kwargs = tree_map_only(cls, decoded, (args, kwargs))
-        return func(*args, **kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)

@@ -4,6 +4,7 @@ Quantising a merged weight back to 4 bits keeps only a few percent of a typical 
 stacked pair of factors for the linear op, and anything else is merged into a decoded copy on each call.
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -59,7 +60,10 @@ def effective(patches: Sequence[Any]) -> list[Any]:
 class LayerPatches:
     """Also one of the layer's weight functions, so code that fetches the weight through the host gets it patched."""
 
-    def __init__(self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype) -> None:
+    def __init__(
+        self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, logged: set[str]
+    ) -> None:
+        self._logged = logged
         self._key, self.patches, self._shape, self._dtype = key, list(patches), tuple(shape), dtype
         terms = [term for patch in patches if (term := _as_term(patch, shape)) is not None]
         self.low_rank = bool(terms) and len(terms) == len(patches)
@@ -94,9 +98,21 @@ class LayerPatches:
         """Apply every patch to a decoded float32 weight, which may be overwritten."""
         # A model used as a LoRA stands for its difference from the unpatched weight.
         kinds = {patch[1][0] for patch in self.patches if isinstance(patch[1], tuple) and len(patch[1]) == 2}
-        originals = {self._key: [(weight.clone(), None)]} if "model_as_lora" in kinds else None
-        merged: Tensor = comfy.lora.calculate_weight(self.patches, weight, self._key, original_weights=originals)
+        # Other packs wrap this function, some with only the arguments that the host passes for ordinary patches.
+        extra = {"original_weights": {self._key: [(weight.clone(), None)]}} if "model_as_lora" in kinds else {}
+        logging.root.addFilter(self._is_news)
+        try:
+            merged: Tensor = comfy.lora.calculate_weight(self.patches, weight, self._key, **extra)
+        finally:
+            logging.root.removeFilter(self._is_news)
         return merged
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        """The host logs each patch that it cannot apply. It merges once, and this layer on every call."""
+        message = record.getMessage()
+        news = self._key not in message or message not in self._logged
+        self._logged.add(message)
+        return news
 
     def __call__(self, weight: Tensor) -> Tensor:
         return self.merge(weight.to(torch.float32, copy=True)).to(weight.dtype)

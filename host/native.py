@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 
 from ..gguf import GGUFFile, ModelFileError
-from ..gguf.errors import OTHER_QUANTISATION
-from ..gguf.metadata import CONVERT_AGAIN
-from . import loading
+from ..gguf.errors import OTHER_CONVERSION, OTHER_QUANTISATION
+from ..gguf.leftovers import DESCRIPTION, NATIVE_KEY
+from . import loading, opening
 from .packed import expand, is_packed
 
-PREFIX = "comfy.gguf.quant."
 _INT4_GROUP = 64  # the only one that the host's layout takes
 
 
 def is_native(file: GGUFFile) -> bool:
-    return any(key.startswith(PREFIX) for key in file.metadata)
+    return any(key.startswith(NATIVE_KEY) for key in file.metadata)
 
 
 def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], dynamic: bool) -> None:
@@ -32,38 +31,38 @@ def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], d
     decoded = []
     for name, key in names.items():
         info = file.tensors[name]
-        if info.type.plain_dtype is None:
+        if info.type.plain_dtype is None or name in file.scales:
             if is_packed(weights[key]):
                 weights[key] = expand(weights[key], torch.bfloat16)
                 decoded.append(weights[key])
         elif info.nbytes > loading.SMALL_BYTES:
             raw = weights[key]._qdata if is_packed(weights[key]) else weights[key]
             if not dynamic:  # this patcher writes into its weights, which our read-only mapping would not survive
-                handle = file.handle_of(name)
-                if handle not in copies:
-                    copies[handle] = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_COPY)
-                raw = torch.frombuffer(copies[handle], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
+                home = file.homes[name]
+                if home not in copies:
+                    copies[home] = home.map(mmap.ACCESS_COPY)
+                raw = torch.frombuffer(copies[home], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
             weights[key] = raw.view(info.type.plain_dtype).view(weights[key].shape)
     loading.log_decoded(file.path, decoded)
     for name, key in names.items():
-        if PREFIX + name in file.metadata:
+        if NATIVE_KEY + name in file.metadata:
             _describe_layer(file, name, key, weights)
         elif weights[key].dtype == torch.int8 and key.endswith(".weight"):
-            raise ModelFileError(file.path, f"lacks the key '{PREFIX}{name}'", CONVERT_AGAIN)
+            raise ModelFileError(file.path, f"lacks the key '{NATIVE_KEY}{name}'", OTHER_CONVERSION)
 
 
 def _describe_layer(file: GGUFFile, name: str, key: str, weights: dict[str, Tensor]) -> None:
     loading.refuse_missing(file.path, [] if f"{key}_scale" in weights else [f"{name}_scale"])
     codes, scale = weights[key], weights[f"{key}_scale"].float()
     try:
-        stated = dict(json.loads(file.metadata[PREFIX + name]))
+        stated = dict(json.loads(file.metadata[NATIVE_KEY + name]))
     except (TypeError, ValueError, RecursionError) as error:
-        raise ModelFileError(file.path, f"has no JSON object in '{PREFIX}{name}'", CONVERT_AGAIN) from error
+        raise ModelFileError(file.path, f"has no JSON object in '{NATIVE_KEY}{name}'", OTHER_CONVERSION) from error
     layer: dict[str, Any] = {"format": stated.get("format")}
     group = stated.get("convrot_groupsize", 256)
     if codes.dtype != torch.int8 or codes.dim() != 2 or scale.numel() not in (1, len(codes)) or not _is_size(group):
-        cause = f"has codes, scales and a key '{PREFIX}{name}' that do not fit each other"
-        raise ModelFileError(file.path, cause, CONVERT_AGAIN)
+        cause = f"has codes, scales and a key '{NATIVE_KEY}{name}' that do not fit each other"
+        raise ModelFileError(file.path, cause, OTHER_CONVERSION)
 
     if layer["format"] == "int8_tensorwise":
         # Early files say convrot of weights that were not rotated, and no converter rotates a ragged width.
@@ -82,8 +81,7 @@ def _describe_layer(file: GGUFFile, name: str, key: str, weights: dict[str, Tens
         cause = f"stores '{name}' in the format {layer['format']}, which this ComfyUI lacks"
         raise ModelFileError(file.path, cause, "update ComfyUI, or use another quantisation, such as Q4_K or Q8_0")
     weights[f"{key}_scale"] = scale
-    marker = torch.tensor(list(json.dumps(layer).encode()), dtype=torch.uint8)
-    weights[key.removesuffix("weight") + "comfy_quant"] = marker
+    weights[key.removesuffix("weight") + DESCRIPTION] = opening.description(layer)
 
 
 def _is_size(value: Any) -> bool:

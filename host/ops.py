@@ -1,5 +1,6 @@
 """The Linear and Embedding that ComfyUI builds a GGUF model from. Their weights may be packed or dense."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -9,15 +10,14 @@ import comfy.model_management
 import comfy.ops
 import torch
 import torch.nn.functional as F
-from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 from torch.nn import Parameter
 
-from ..gguf import GGUFFile
+from ..gguf.model_file import ModelFile, computing_from
 from .lent import LentWeight
 from .lora import LayerPatches
 from .opaque import packed_layer, ticket_for
-from .packed import LAYOUT, as_dense, expand, is_packed, multiply, repack
+from .packed import LAYOUT, PackedWeight, as_dense, expand, is_packed, multiply, repack
 from .pages import copy_to_own_pages
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
@@ -31,7 +31,7 @@ class PackedLayer(torch.nn.Module):
     weight_function: list[Callable[[Tensor], Tensor]]
     bias_function: list[Callable[[Tensor], Tensor]]
     sear_patches: LayerPatches | None = None
-    files: Sequence[GGUFFile] = ()  # those of its model
+    files: Sequence[ModelFile[Any]] = ()  # those of its model
     _pinned: Tensor | None = None
     _ticket: Tensor | None = None  # while the weight is packed; with it, `packed_layer` calls `forward_packed`
 
@@ -49,6 +49,14 @@ class PackedLayer(torch.nn.Module):
         super().register_parameter(name, param)
         if name == "weight":
             self._ticket = ticket_for(self) if is_packed(param) else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
+        """The copy stays packed, on the same bytes: nothing can write to them."""
+        if is_packed(self.weight):
+            memo[id(self.weight)], memo[id(self._mapped)] = Parameter(self.weight, requires_grad=False), self._mapped
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(vars(self) | {"_pinned": None}, memo))
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -120,17 +128,15 @@ class PackedLayer(torch.nn.Module):
 
     def stored(self) -> Any:
         """The unpatched weight on the file's bytes, wherever the layer is and whatever has replaced its weight."""
-        return QuantizedTensor(self._mapped, LAYOUT, self._stored_as)
+        return PackedWeight(self._mapped, LAYOUT, self._stored_as)
 
     def decoded(self, device: torch.device, patches: LayerPatches | None) -> Tensor:
         """The whole weight as the host would hold it with these patches merged."""
-        for file in self.files:
-            file.check_unchanged()
         weight = self.weight if is_packed(self.weight) and self.weight.device == device else self.stored()
-        weight = repack(weight, weight._qdata.to(device))
-        if patches is None:
-            return expand(weight, weight.dtype)
-        return patches.merge(expand(weight, torch.float32)).to(weight.dtype)
+        with computing_from(self.files):
+            if patches is None:
+                return weight.decoded(device, weight.dtype)
+            return patches.merge(weight.decoded(device, torch.float32)).to(weight.dtype)
 
     def attach(self, patches: LayerPatches | None) -> None:
         self.sear_patches = patches

@@ -1,10 +1,9 @@
-"""What all clones of a GGUF model's patcher share: its files, its packed layers, and the patches now on them."""
+"""What all clones of a GGUF model's patcher share: its packed layers, and the patches now on them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ..gguf import GGUFFile
 from .lora import LayerPatches
 from .ops import PackedLayer
 from .packed import is_packed
@@ -15,19 +14,13 @@ Patches = dict[str, LayerPatches]  # by the key of the weight
 class PackedModel:
     """It hangs on the model as `sear_packed`."""
 
-    def __init__(self, layers: dict[str, PackedLayer], files: Sequence[GGUFFile] = ()) -> None:
-        self.files = tuple(files)  # those that the weights are mapped from
+    def __init__(self, layers: dict[str, PackedLayer]) -> None:
         self.layers = layers  # by the key of their packed weight
-        for layer in layers.values():
-            layer.files = self.files
         self.attached_uuid: Any = None
+        self.logged: set[str] = set()  # what the host has said of the patches
         self.base: Patches = {}
         self.hooked: Patches = {}  # these include the base patches of their keys
         self.hook_cache: dict[tuple[Any, ...], tuple[list[float], Patches]] = {}  # by hooks, with their strengths
-
-    def check_unchanged(self) -> None:
-        for file in self.files:
-            file.check_unchanged()
 
     def holds(self, key: str) -> bool:
         """Whether this weight is packed now. The host makes one dense while a patch resizes it."""
@@ -35,6 +28,7 @@ class PackedModel:
 
     def attach(self, base: Patches, uuid: Any) -> None:
         self.base, self.hooked, self.hook_cache, self.attached_uuid = base, {}, {}, uuid
+        self.logged.clear()
         self.refresh()
 
     def hook(self, hooked: Patches) -> None:
@@ -60,17 +54,3 @@ class PackedModel:
         finally:
             for key, weight in weights.items():
                 self.layers[key].weight = weight
-
-
-class MergeSource(tuple[Any, Any]):
-    """The host's (weight, convert function) for a weight in another model's patches. Each use checks the files."""
-
-    files: Sequence[GGUFFile] = ()
-
-    def __iter__(self) -> Iterator[Any]:
-        for file in self.files:
-            file.check_unchanged()
-        return super().__iter__()
-
-    def __getitem__(self, index: Any) -> Any:
-        return tuple(iter(self))[index]

@@ -2,13 +2,10 @@
 
 Both host patchers merge a patch into a resident weight and quantise the result. Here the host never sees those
 keys while it loads or unloads; their layers get a `LayerPatches` instead, whose memory is counted with the model's.
-Arguments are forwarded whole, since the host's signatures grow.
-
-Reading a mapped file that has shrunk kills the process, so every way to the weights checks the files first.
+Arguments are forwarded as they came: the host's signatures grow, and other packs wrap its methods with older ones.
 """
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,13 +13,12 @@ from typing import Any, NamedTuple
 import comfy.hooks
 import comfy.lora
 import comfy.model_management
-import comfy.model_patcher
 import torch
 
-from ..gguf import ModelFileError
+from .guard import GuardedPatcher
 from .lora import LayerPatches, effective
 from .packed import as_dense
-from .packed_model import MergeSource, PackedModel, Patches
+from .packed_model import PackedModel, Patches
 
 NO_ROOM = 0.1  # the host's budget for loading nothing; 0 means no limit
 
@@ -36,7 +32,7 @@ class _Plan(NamedTuple):
     resized: frozenset[str] = frozenset()  # keys left to the host, since models read such a weight's shape
 
 
-class PackedPatcher(comfy.model_patcher.ModelPatcher):
+class PackedPatcher(GuardedPatcher):
     patches: dict[str, Any]
     _known_plan = _Plan()
     _hiding = False
@@ -47,7 +43,7 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         return packed
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
-        twin = adopt(super().clone(*args, **kwargs))  # disable_dynamic returns the host's bare class
+        twin = super().clone(*args, **kwargs)
         twin.size = self.size  # the host passed it model_size(), which includes our factors
         twin._known_plan = self._known_plan
         return twin
@@ -59,30 +55,20 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         return int(super().loaded_size() + self._packed.resident_bytes())
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
-        try:
-            self._packed.check_unchanged()
-        except ModelFileError:
-            if self.loaded_size():
-                self.detach()  # the host has taken it off its list, so it could never free it
-            raise
         if extra_memory > 0:
             extra_memory = max(extra_memory - self._plan().workspace, NO_ROOM)
         return super().partially_load(device_to, extra_memory, *args, **kwargs)
 
-    def prepare_state(self, *args: Any, **kwargs: Any) -> None:
-        self._packed.check_unchanged()  # before each sampling step
-        super().prepare_state(*args, **kwargs)
-
     def load(self, device_to: Any = None, lowvram_model_memory: float = 0, *args: Any, **kwargs: Any) -> None:
         packed = self._packed
-        packed.check_unchanged()
         self._attach()
         # Factors come before weights: a weight streams in one overlapped copy, and factors in many small ones.
         room = lowvram_model_memory + packed.resident_bytes() if lowvram_model_memory else math.inf
         kept = _fitting(packed.base, room)
         room -= sum(packed.base[key].nbytes for key in kept)
+        budget = (lowvram_model_memory and max(room, NO_ROOM),) if lowvram_model_memory or args else ()
         with self._packed_keys_hidden():
-            super().load(device_to, lowvram_model_memory and max(room, NO_ROOM), *args, **kwargs)
+            super().load(device_to, *budget, *args, **kwargs)
         for key, patches in packed.base.items():
             patches.keep_on(device_to if key in kept else None)
         if self.model.model_lowvram:
@@ -109,12 +95,8 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
     def pin_weight_to_device(self, key: str) -> None:
         if not self._packed.holds(key):
             super().pin_weight_to_device(key)
-            return
-        # This also runs to make room for another model, which a changed file of ours must not stop.
-        with contextlib.suppress(ModelFileError):
-            self._packed.check_unchanged()
-            if self._packed.layers[key].pin():
-                self.pinned.add(key)
+        elif self._packed.layers[key].pin():
+            self.pinned.add(key)
 
     def unpin_weight(self, key: str) -> None:
         if key in self._packed.layers and self._packed.layers[key].unpin():
@@ -122,18 +104,12 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         else:
             super().unpin_weight(key)
 
-    def patch_weight_to_device(
-        self,
-        key: str,
-        device_to: Any = None,
-        inplace_update: bool = False,
-        return_weight: bool = False,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("device_to", "inplace_update", "return_weight"), args, strict=False)) | kwargs
+        device_to, return_weight = given.get("device_to"), given.get("return_weight")
         layer = self._packed.layers.get(key)
         if layer is None or (key in self._plan().resized and not return_weight):
-            return super().patch_weight_to_device(key, device_to, inplace_update, return_weight, *args, **kwargs)
+            return super().patch_weight_to_device(key, *args, **kwargs)
         if return_weight:
             patches = self.patches.get(key)
             return layer.decoded(device_to or layer.weight.device, self._on_layer(key, patches) if patches else None)
@@ -162,15 +138,14 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         found: dict[str, Any] = super().get_key_patches(*args, **kwargs)
         for key, patches in found.items():
             # The layer's own weight may be on the GPU, where a merge would keep it, uncounted, after an unload.
-            layer = self._packed.layers.get(key)
-            patches[0] = MergeSource(patches[0] if layer is None else (layer.stored(), as_dense))
-            patches[0].files = self._packed.files
+            if key in self._packed.layers:
+                patches[0] = self._packed.layers[key].stored(), self.checked(as_dense)
         return found
 
-    def model_state_dict_for_saving(self, model: Any = None, prefix: str = "", *args: Any, **kwargs: Any) -> Any:
-        self._packed.check_unchanged()
+    def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        prefix = args[1] if len(args) > 1 else kwargs.get("prefix", "")
         with self._packed.weights_removed() as keys:
-            saved = super().model_state_dict_for_saving(model, prefix, *args, **kwargs)
+            saved = super().model_state_dict_for_saving(*args, **kwargs)
         for key in keys:
             if key.startswith(prefix):
                 comfy.model_management.throw_exception_if_processing_interrupted()
@@ -183,7 +158,9 @@ class PackedPatcher(comfy.model_patcher.ModelPatcher):
         compute_dtype: torch.dtype | None = self.object_patches.get(
             "manual_cast_dtype", getattr(self.model, "manual_cast_dtype", None)
         )
-        return LayerPatches(key, patches, layer.declared_shapes["weight"], compute_dtype or layer.weight.dtype)
+        return LayerPatches(
+            key, patches, layer.declared_shapes["weight"], compute_dtype or layer.weight.dtype, self._packed.logged
+        )
 
     def _layer_patches(self, resized: frozenset[str]) -> Patches:
         return {
@@ -247,16 +224,3 @@ def _fitting(patches: Patches, room: float) -> set[str]:
             keys.add(key)
             room -= each.nbytes
     return keys
-
-
-@functools.cache
-def _with_mixin(host_class: type) -> type:
-    return type(f"Sear{host_class.__name__}", (PackedPatcher, host_class), {})
-
-
-def adopt(patcher: Any) -> Any:
-    """Add the mixin to whichever patcher class the host chose."""
-    if not isinstance(patcher, PackedPatcher):
-        host_class: type = type(patcher)
-        patcher.__class__ = _with_mixin(host_class)
-    return patcher

@@ -12,24 +12,32 @@ import torch
 
 from ..dispatch import Settings
 from ..gguf import BLOCK_TYPES, GGUFFile, ModelFileError, identity
-from ..gguf.encoder import bare_names, read_layout
+from ..gguf.encoder import read_layout
+from ..gguf.encoder_names import LTX_PROJECTION, bare_names, encoders_in
 from ..gguf.errors import OTHER_QUANTISATION
+from ..gguf.model_file import reading
+from ..gguf.safetensors_file import SafetensorsFile
 from ..gguf.vision import read_sidecar
-from . import folders, loading
-from .encoders import Assembly, LanguagePart, Part, T5Part
+from . import folders, guard, loading, opening
+from .encoders import Assembly, LanguagePart, Part, T5Part, media
 from .encoders.part import markers
 from .encoders.t5 import t5_names
 from .encoders.tokenizers import mistral_mended
 from .ops import Operations
 
+File = GGUFFile | SafetensorsFile
 # Files that the host takes and does not detect: OpenCLIP, Hunyuan DiT's BERT, LTX 2's projection, and any CLIP.
-_LTX_PROJECTION = "text_embedding_projection."
-_UNDETECTED = ("transformer.resblocks.", "bert.encoder.", _LTX_PROJECTION, "text_model.encoder.layers.")
+_UNDETECTED = ("transformer.resblocks.", "bert.encoder.", LTX_PROJECTION, "text_model.encoder.layers.")
+# Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
+_OUR_LAYERS = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
+
+
+def _types_of(loader: Any) -> list[str]:
+    return list(loader.INPUT_TYPES()["required"]["type"][0])
 
 
 def types() -> list[str]:
-    loaders = (nodes.CLIPLoader, nodes.DualCLIPLoader)
-    return list(dict.fromkeys(name for loader in loaders for name in loader.INPUT_TYPES()["required"]["type"][0]))
+    return list(dict.fromkeys(_types_of(nodes.CLIPLoader) + _types_of(nodes.DualCLIPLoader)))
 
 
 def load(
@@ -43,62 +51,80 @@ def load(
     settings.check()
     cpu = torch.device("cpu")
     options: dict[str, Any] = {"load_device": cpu, "offload_device": cpu} if on_cpu else {}
-    parts = [_open(path, type_name, settings) for path in paths]
-    ours = [part for part in parts if part is not None]
-    if mmproj is not None:
-        _give_sidecar(mmproj, ours)
-    if not ours:
-        with loading.building_from(paths[0]), mistral_mended():
-            clip = comfy.sd.load_clip(
-                list(paths), *_host_arguments(type_name), options, disable_dynamic=disable_dynamic
-            )
-    else:
-        with Assembly(type_name) as assembly:
+    files = _encoders([_open(path) for path in paths], type_name)
+    with reading(files):
+        parts = [_part(file, type_name, settings) if isinstance(file, GGUFFile) else file for file in files]
+        ours = [part for part in parts if isinstance(part, Part)]
+        if mmproj is not None:
+            _give_sidecar(mmproj, ours)
+        with Assembly(type_name, bool(ours)) as assembly:
             shown = [
-                assembly.tagged(path, _read_plain(path) if part is None else part.shown(), part)
-                for path, part in zip(paths, parts, strict=True)
+                assembly.tagged(part.file.path, part.shown(), part)
+                if isinstance(part, Part)
+                else assembly.tagged(part.path, _read_plain(part))
+                for part in parts
             ]
             # The host looks for LTX 2's tokenizer in the first file only.
             shown.sort(key=lambda weights: "spiece_model" not in weights)
-            clip = _built(ours[0].file.path, shown, type_name, options, disable_dynamic)
+            options |= _OUR_LAYERS if ours else {}
+            clip = _built(ours[0].file.path if ours else paths[0], shown, type_name, options, disable_dynamic)
         assembly.check(clip.cond_stage_model)
-        loading.settle(clip.patcher, [file for part in ours for file in part.files])
+    files = [file for part in parts for file in (part.files if isinstance(part, Part) else [part])]
+    (loading.settle if ours else guard.watch)(clip.patcher, files)
+    guard.watch_encoding(clip.cond_stage_model)
+    media.refuse_dropped(clip.tokenizer, paths[0])
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip
 
 
 def build(path: str, state_dicts: list[dict[str, Any]], type_name: str, options: dict[str, Any]) -> Any:
     """A CLIP on our layers, from state dicts with the host's names and sizes."""
-    clip = _built(path, state_dicts, type_name, options, False)
+    clip = _built(path, state_dicts, type_name, options | _OUR_LAYERS, False)
     loading.settle(clip.patcher)
     return clip
 
 
 def _built(path: str, weights: list[dict[str, Any]], type_name: str, options: dict[str, Any], static: bool) -> Any:
-    # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
-    ours = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
-    with loading.building_from(path), mistral_mended():
-        arguments = _host_arguments(type_name)
-        return comfy.sd.load_text_encoder_state_dicts(weights, *arguments, options | ours, disable_dynamic=static)
-
-
-def _host_arguments(type_name: str) -> tuple[list[str], Any]:
     clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
-    return folder_paths.get_folder_paths("embeddings"), clip_type
+    with loading.building_from(path), mistral_mended():
+        return comfy.sd.load_text_encoder_state_dicts(
+            weights,
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            clip_type=clip_type,
+            model_options=options,
+            disable_dynamic=static,
+        )
 
 
 def _load_patcher(*args: Any, **kwargs: Any) -> Any:
     return load(*args, **kwargs).patcher
 
 
-def _open(path: str, type_name: str, settings: Settings) -> Part | None:
-    """None for a safetensors file, which is the host's to read."""
-    file = loading.open_model(path) if folders.is_gguf(path) else loading.open_plain(path)
-    keys = bare_names(file.tensors)
-    if not any(key.startswith(_LTX_PROJECTION) for key in keys.values()):  # which comes in whole checkpoints too
+def _open(path: str) -> File:
+    file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
+    if not any(name.startswith(LTX_PROJECTION) for name in file.tensors):  # which comes in whole checkpoints too
         identity.refuse_other_kind(path, file.tensors, identity.TEXT_ENCODER, identity.LANGUAGE_MODEL)
-    if not isinstance(file, GGUFFile):
-        return None
+    return file
+
+
+def _encoders(files: Sequence[File], type_name: str) -> list[File]:
+    """A checkpoint gives all its encoders, but for those that come alone or in an earlier checkpoint."""
+
+    def family(file: File) -> str | None:
+        return identity.identify(file.tensors).get(identity.TEXT_ENCODER)
+
+    held: list[Sequence[File]] = [encoders_in(file) for file in files]
+    if len(files) == 1 and type_name not in (*_types_of(nodes.DualCLIPLoader), "stable_diffusion"):
+        return [held[0][0]]  # this type takes one encoder, and has no use for a CLIP model beside it
+    taken, chosen = {family(views[0]) for views in held if len(views) == 1}, []
+    for views in held:
+        chosen += [view for view in views if len(views) == 1 or family(view) is None or family(view) not in taken]
+        taken.update(map(family, views))
+    return chosen
+
+
+def _part(file: GGUFFile, type_name: str, settings: Settings) -> Part:
+    path, keys = file.path, bare_names(file.tensors)
     for name, info in file.tensors.items():
         if name.endswith(".weight") and info.type.name not in BLOCK_TYPES:
             cause = f"stores '{name}' as {info.type.name}, which Sear does not run in a text encoder"
@@ -122,7 +148,7 @@ def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
         raise ModelFileError(path, cause, "set mmproj to none")
     if not folders.is_gguf(path):
         raise ModelFileError(path, "is set as mmproj, but is not a GGUF file", "choose the model's mmproj file")
-    file = loading.open_model(path)
+    file = opening.open_model(path)
     loading.refuse_rotated(file)
     identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
     sidecar = read_sidecar(file)
@@ -132,7 +158,8 @@ def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
         raise ModelFileError(path, cause, "choose the mmproj file that was published with the text encoder")
 
 
-def _read_plain(path: str) -> dict[str, torch.Tensor]:
-    weights, metadata = loading.read_plain(path)
-    with loading.building_from(path):
-        return dict(comfy.utils.convert_old_quants(weights, model_prefix="", metadata=metadata)[0])
+def _read_plain(file: SafetensorsFile) -> dict[str, torch.Tensor]:
+    weights, metadata = opening.read_plain(file)
+    with loading.building_from(file.path):
+        bare = {key: weights[name] for name, key in bare_names(weights).items()}
+        return dict(comfy.utils.convert_old_quants(bare, model_prefix="", metadata=metadata)[0])

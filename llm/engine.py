@@ -92,7 +92,7 @@ class Engine:
         for token in session.tokens(count):
             check_cancel()
             if token == NOT_FINITE:
-                remedy = "download it again; if it is whole, set precision to strict"
+                remedy = "set precision to strict, or use another file of the model"
                 raise ModelFileError(path, "gives logits that are not finite, so its weights may be damaged", remedy)
             yield token
         if count < most:

@@ -7,8 +7,9 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 from ..gguf import GGUFFile, ModelFileError
+from ..gguf.errors import OTHER_CONVERSION
 from ..gguf.language import EMBEDDING
-from ..gguf.metadata import CONVERT_AGAIN, Keys
+from ..gguf.metadata import Keys
 from .vocabulary import NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 _UNSUPPORTED = "update Sear, or use another model"
@@ -113,7 +114,7 @@ def _well_formed(text: str) -> str:
 
 
 def faulty(keys: Keys, detail: str) -> ModelFileError:
-    return ModelFileError(keys.file.path, f"has a faulty tokenizer ({detail})", CONVERT_AGAIN)
+    return ModelFileError(keys.file.path, f"has a faulty tokenizer ({detail})", OTHER_CONVERSION)
 
 
 def _splitting(keys: Keys) -> _Splitting:

@@ -8,7 +8,7 @@ from typing import Any
 import nodes
 
 from ..dispatch import Settings
-from ..host import diffusion, folders, text_encoder
+from ..host import diffusion, folders, stamps, text_encoder
 
 _MODELS, _ENCODERS = "diffusion_models", "text_encoders"
 _IGNORED = "Has no effect in Sear."
@@ -38,7 +38,7 @@ class UnetLoaderGGUF(_Alias):
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp(_MODELS, unet_name)
+        return stamps.of_input(_MODELS, unet_name)
 
     def load_unet(
         self,
@@ -47,7 +47,7 @@ class UnetLoaderGGUF(_Alias):
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
     ) -> tuple[Any]:
-        return (diffusion.load(folders.path(_MODELS, unet_name), Settings()),)
+        return (diffusion.load(stamps.loading(_MODELS, unet_name), Settings()),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):
@@ -94,11 +94,11 @@ class _EncoderAlias(_Alias):
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> Any:
-        return [folders.encoder_stamp(inputs.get(name)) for name in cls._files]
+        return [stamps.of_input(_ENCODERS, inputs.get(name)) for name in cls._files]
 
 
 def _load_clip(type_name: str, *names: str) -> tuple[Any]:
-    paths = [folders.path(_ENCODERS, name) for name in names]
+    paths = [stamps.loading(_ENCODERS, name) for name in names]
     return (text_encoder.load(paths, type_name, None, False, Settings()),)
 
 

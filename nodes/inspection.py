@@ -4,7 +4,7 @@ from typing import Any
 from comfy_api.latest import io, ui
 
 from ..gguf.inspection import inspect
-from ..host import folders
+from ..host import folders, stamps
 from .inputs import CATEGORY
 
 
@@ -37,7 +37,7 @@ class SearInspectModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, file_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp(*folders.split(file_name)) if file_name else float("nan")
+        return stamps.of_input(*folders.split(file_name)) if file_name else float("nan")
 
     @classmethod
     def execute(cls, file_name: str) -> io.NodeOutput:

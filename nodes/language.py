@@ -4,7 +4,7 @@ from comfy_api.latest import io
 
 from ..dispatch import Settings
 from ..dispatch.ops.prism import DECODES
-from ..host import folders
+from ..host import folders, stamps
 from ..host.language import LanguageClip
 from .inputs import CATEGORY, kernel_inputs
 
@@ -38,7 +38,7 @@ class SearLoadLanguageModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp(folders.language_models(), model_name)
+        return stamps.of_input(folders.language_models(), model_name)
 
     @classmethod
     def validate_inputs(cls, model_name: str | None = None) -> bool | str:
@@ -48,5 +48,5 @@ class SearLoadLanguageModel(io.ComfyNode):
     def execute(
         cls, model_name: str, decode: str = "auto", precision: str = "fast", backend: str = "auto"
     ) -> io.NodeOutput:
-        path = folders.path(folders.language_models(), model_name)
+        path = stamps.loading(folders.language_models(), model_name)
         return io.NodeOutput(LanguageClip(path, decode, Settings(precision, backend)))

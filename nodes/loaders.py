@@ -3,7 +3,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dispatch import Settings
-from ..host import diffusion, folders, text_encoder
+from ..host import diffusion, folders, stamps, text_encoder
 from ..host.vae import Fusion, fuse, loading
 from .inputs import CATEGORY, kernel_inputs
 
@@ -36,11 +36,13 @@ class SearLoadDiffusionModel(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp("diffusion_models", unet_name)
+        return stamps.of_input("diffusion_models", unet_name)
 
     @classmethod
     def execute(cls, unet_name: str, precision: str = "strict", backend: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(diffusion.load(folders.path("diffusion_models", unet_name), Settings(precision, backend)))
+        return io.NodeOutput(
+            diffusion.load(stamps.loading("diffusion_models", unet_name), Settings(precision, backend))
+        )
 
 
 class SearLoadTextEncoder(io.ComfyNode):
@@ -103,7 +105,7 @@ class SearLoadTextEncoder(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
         files = ("clip_name1", "clip_name2", "clip_name3", "clip_name4", "mmproj")
-        return [folders.encoder_stamp(inputs.get(name)) for name in files]
+        return [stamps.of_input("text_encoders", inputs.get(name, NONE)) for name in files]
 
     @classmethod
     def execute(
@@ -119,8 +121,8 @@ class SearLoadTextEncoder(io.ComfyNode):
         backend: str = "auto",
     ) -> io.NodeOutput:
         names = (clip_name1, clip_name2, clip_name3, clip_name4)
-        paths = [folders.path("text_encoders", name) for name in names if name != NONE]
-        sidecar = None if mmproj == NONE else folders.path("text_encoders", mmproj)
+        paths = [stamps.loading("text_encoders", name) for name in names if name != NONE]
+        sidecar = None if mmproj == NONE else stamps.loading("text_encoders", mmproj)
         return io.NodeOutput(text_encoder.load(paths, type, sidecar, device == "cpu", Settings(precision, backend)))
 
 
@@ -156,11 +158,11 @@ class SearLoadVAE(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> Any:
-        return folders.stamp("vae", vae_name)
+        return stamps.of_input("vae", vae_name)
 
     @classmethod
     def execute(
         cls, vae_name: str, dtype: str = "default", precision: str = "strict", backend: str = "auto"
     ) -> io.NodeOutput:
-        vae = loading.load(folders.path("vae", vae_name), dtype)
+        vae = loading.load(stamps.loading("vae", vae_name), dtype)
         return io.NodeOutput(fuse(vae, Fusion(Settings(precision, backend))))

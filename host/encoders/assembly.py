@@ -2,33 +2,42 @@
 
 import contextlib
 import functools
-import inspect
 import threading
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
-import comfy.ops
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ...gguf import ModelFileError
+from ...gguf import ModelFileError, leftovers
+from ...gguf.encoder_names import LTX_PROJECTION
 from .. import loading
 from ..fitting import Fitting
-from ..ops import Operations, PackedLayer
-from .part import RIGHT_TYPE, Part, as_built, belongs
+from ..ops import PackedLayer
+from . import plain
+from .part import RIGHT_TYPE, Part, belongs
 
 _TAG = "sear_file"
-_QUANTISED = "comfy_quant"
+
+
+@dataclass(eq=False)
+class _Source:
+    path: str
+    part: Part | None  # None for a safetensors file
+    projects: bool  # whether it holds LTX 2's projection
 
 
 class Assembly(contextlib.ExitStack):
     """Give the host the state dicts from `tagged`, inside the `with`. Then `check` the result."""
 
-    def __init__(self, type_name: str) -> None:
+    def __init__(self, type_name: str, on_our_layers: bool) -> None:
         super().__init__()
-        self.type_name = type_name
-        self._sources: list[tuple[str, Part | None]] = []
-        self._filled: dict[Any, tuple[str, Part | None]] = {}
+        self.type_name, self._on_our_layers = type_name, on_our_layers
+        self._sources: list[_Source] = []
+        self._places: dict[Module, str] = {}  # the modules that each need a file, and their names
+        self._filled: dict[Module, _Source] = {}
         self._thread = threading.get_ident()
 
     def __enter__(self) -> "Assembly":
@@ -36,7 +45,7 @@ class Assembly(contextlib.ExitStack):
         return self
 
     def tagged(self, path: str, weights: dict[str, Tensor], part: Part | None = None) -> dict[str, Tensor]:
-        self._sources.append((path, part))
+        self._sources.append(_Source(path, part, any(key.startswith(LTX_PROJECTION) for key in weights)))
         return weights | {_TAG: torch.tensor(len(self._sources) - 1, device="cpu")}
 
     def _registered(self, parent: Module, name: str, module: Module | None) -> None:
@@ -46,69 +55,75 @@ class Assembly(contextlib.ExitStack):
             fitting = self.enter_context(Fitting(""))
             self.enter_context(module.register_load_state_dict_pre_hook(functools.partial(self._fill, parent, fitting)))
             fitting.watch(module)
-            self.enter_context(module.register_load_state_dict_post_hook(functools.partial(self._end, parent)))
-        elif name == "text_embedding_projection":  # LTX 2's, which has a file to itself
-            self.enter_context(module.register_load_state_dict_pre_hook(_quantised_layers))
+            self.enter_context(module.register_load_state_dict_post_hook(functools.partial(self._end, parent, fitting)))
+        elif f"{name}." == LTX_PROJECTION:  # which has a file to itself
+            self._places[module] = name
+            if self._on_our_layers:
+                self.enter_context(module.register_load_state_dict_pre_hook(plain.quantised_layers))
+            self.enter_context(module.register_load_state_dict_post_hook(self._end_projection))
+        elif hasattr(module, "load_sd") and "transformer" in module._modules:
+            self._places[module] = name
+
+    def _idle(self) -> list[_Source]:
+        return [source for source in self._sources if source not in self._filled.values()]
 
     def _fill(self, wrapper: Any, fitting: Fitting, transformer: Module, weights: dict[str, Any], *_: Any) -> None:
-        fitting.path, part = source = self._sources[int(weights.pop(_TAG))]
+        # A class that passes on only some of the keys still gets the files in order.
+        source = self._sources[int(weights.pop(_TAG))] if _TAG in weights else (self._idle() or self._sources)[0]
+        fitting.path = source.path
+        if source.part is None and not belongs(weights, transformer):
+            self._refuse_type(source)
         if wrapper in self._filled:
-            self._refuse_type(*source)
+            self._refuse_second(source, wrapper, weights)
         self._filled[wrapper] = source
-        if part is None:
-            if not belongs(weights, transformer):
-                self._refuse_type(*source)
-            _quantised_layers(transformer, weights)
-        else:
-            with loading.building_from(fitting.path):
-                part.refit(wrapper, weights)
+        if source.part is not None:
+            with loading.building_from(source.path):
+                source.part.refit(wrapper, weights)
             wrapper.num_layers = transformer.num_layers
+        elif self._on_our_layers:
+            plain.quantised_layers(transformer, weights)
 
-    def _end(self, wrapper: Any, _: Module, keys: Any) -> None:
-        if (part := self._filled[wrapper][1]) is not None:
+    def _end(self, wrapper: Any, fitting: Fitting, transformer: Module, keys: Any) -> None:
+        if (part := self._filled[wrapper].part) is None:
+            plain.finish(fitting.path, transformer, fitting.missing or fitting.lost)
+        else:
             part.finish(wrapper, keys.missing_keys, keys.unexpected_keys)
-            keys.missing_keys.clear()
+        fitting.refuse_unapplied()
+        keys.missing_keys.clear()
 
-    def _refuse_type(self, path: str, part: Part | None) -> None:
-        if part is not None:
-            part.refuse_type()
-        raise ModelFileError(path, f"is not a file that type {self.type_name} uses beside the others", RIGHT_TYPE)
+    def _end_projection(self, projection: Module, keys: Any) -> None:
+        source = next((source for source in self._sources if source.projects), self._sources[-1])
+        self._filled[projection] = source
+        # The host's quantised layers report no missing weight.
+        layers = (f"{name}.weight" for name, layer in projection.named_modules() if getattr(layer, "weight", 0) is None)
+        loading.refuse_missing(source.path, [LTX_PROJECTION + key.lstrip(".") for key in (*keys.missing_keys, *layers)])
+        if unused := [key for key in keys.unexpected_keys if not key.endswith(leftovers.HARMLESS)]:
+            leftovers.refuse(source.path, LTX_PROJECTION + unused[0])
+
+    def _refuse_type(self, source: _Source) -> NoReturn:
+        if source.part is not None:
+            source.part.refuse_type()
+        raise ModelFileError(
+            source.path, f"is not a file that type {self.type_name} uses beside the others", RIGHT_TYPE
+        )
+
+    def _refuse_second(self, source: _Source, wrapper: Any, keys: Collection[str]) -> NoReturn:
+        if source.part is not None and not belongs(keys, wrapper.transformer):
+            self._refuse_type(source)
+        own, needed = self._places.get(wrapper, "text"), " and ".join(self._places.values())
+        cause = f"is a second {own} encoder in this set of files, and type {self.type_name} takes {needed or 'one'}"
+        raise ModelFileError(source.path, cause, f"choose one file for each, or {RIGHT_TYPE}")
 
     def check(self, encoder: Module) -> None:
         """The host would run on zeros where it got no weights."""
-        inside = {layer for wrapper in self._filled for layer in wrapper.transformer.modules()}
+        if empty := [name for place, name in self._places.items() if place not in self._filled]:
+            if idle := self._idle():
+                self._refuse_type(idle[0])
+            cause = f"is in a set of files that lacks the '{empty[0]}' of type {self.type_name}"
+            raise ModelFileError(self._sources[0].path, cause, f"add that file, or {RIGHT_TYPE}")
+        inside = {layer for place in self._filled for layer in place.modules()}
         others = {name: m for name, m in encoder.named_modules() if isinstance(m, PackedLayer) and m not in inside}
-        empty = [f"{name}.{own}" for name, m in others.items() for own in m.declared_shapes if getattr(m, own) is None]
-        idle = [source for source in self._sources if source not in self._filled.values()]
-        if empty and idle:
-            if any(layer.weight is not None for layer in others.values()):
-                loading.refuse_missing(idle[0][0], empty)
-            self._refuse_type(*idle[0])
-        if empty:
-            cause = f"is in a set of files that lacks the '{empty[0].split('.')[0]}' of type {self.type_name}"
-            raise ModelFileError(self._sources[0][0], cause, f"add that file, or {RIGHT_TYPE}")
-
-
-def _quantised_layers(model: Module, weights: dict[str, Any], *_: Any) -> None:
-    """The layers that a safetensors file holds in one of the host's own formats run on the host's layers."""
-    host = comfy.ops.mixed_precision_ops({"mixed_ops": True}, torch.float32, full_precision_mm=True)
-    for name in (key.removesuffix(_QUANTISED).rstrip(".") for key in weights if key.endswith(_QUANTISED)):
-        if isinstance(model, PackedLayer):
-            raise ValueError("its single projection is quantised")
-        parent, _dot, own = name.rpartition(".")
-        try:
-            layer = model.get_submodule(name)
-        except AttributeError:  # one that this class does without, such as the head
-            continue
-        if isinstance(layer, Operations.Linear):
-            made = host.Linear(layer.in_features, layer.out_features, "bias" in layer.declared_shapes, "cpu")
-        else:
-            made = host.Embedding(layer.num_embeddings, layer.embedding_dim, device="meta", dtype=torch.float32)
-            if type(layer) is not Operations.Embedding:  # Gemma's, which scales its rows
-                scale = inspect.getclosurevars(type(layer).forward).nonlocals["scale"]
-                made.register_forward_hook(functools.partial(_scaled, scale))
-        setattr(model.get_submodule(parent), own, as_built(made))
-
-
-def _scaled(scale: float, _: Module, inputs: Any, rows: Tensor) -> Tensor:
-    return rows * scale
+        missing = [
+            f"{name}.{own}" for name, m in others.items() for own in m.declared_shapes if getattr(m, own) is None
+        ]
+        loading.refuse_missing(self._sources[-1].path, missing)

@@ -20,6 +20,7 @@ from ..basis import Basis, Hadamard
 from ..packed import is_packed, repack
 from . import classes, tokenizers, towers
 from .part import Part, as_built, guard_rows, markers
+from .plain import drop_shared_projections
 from .sizes import Shapes, text_sizes
 
 _TABLE, _HEAD = "model.embed_tokens.weight", "model.lm_head.weight"
@@ -93,10 +94,7 @@ class LanguagePart(Part):
 
         unused = [f"model.layers.{at}." for at in range(layers, self.layers)]
         unused += [key for key, kept in ((_HEAD, config.lm_head), ("model.norm.", config.final_norm)) if not kept]
-        for at in range(layers - getattr(config, "num_kv_shared_layers", 0), layers):  # they read an earlier layer's
-            for name in ("k_proj", "v_proj", "k_norm"):
-                setattr(transformer.model.layers[at].self_attn, name, None)
-                unused.append(f"model.layers.{at}.self_attn.{name}.")
+        unused += drop_shared_projections(transformer)
         names = {name: key for name, key in self.layout.names.items() if not key.startswith(tuple(unused))}
         if self.layout.converted:
             read = self._restored(names)

@@ -1,7 +1,7 @@
 """One GGUF file among those of a text encoder."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import comfy.model_management
@@ -11,12 +11,12 @@ from torch.nn import Module
 
 from ...dispatch import Settings
 from ...gguf import GGUFFile, ModelFileError
-from ...gguf.encoder import bare_names
+from ...gguf.encoder_names import TOKENIZERS, bare_names
 from .. import loading
 from . import tokenizers
 
 RIGHT_TYPE = "choose the type that matches your diffusion model"
-_CLIP_PROJECTION = "text_projection.weight"
+_CLIP_G_LAYERS = 32
 
 
 class Part:
@@ -30,25 +30,28 @@ class Part:
 
     def shown(self) -> dict[str, Tensor]:
         """The state dict for the host to choose a class and a tokenizer by."""
-        names = {name: key for name, key in bare_names(self.file.tensors).items() if key not in tokenizers.KEYS}
+        names = {name: key for name, key in bare_names(self.file.tensors).items() if key not in TOKENIZERS}
         return loading.read_weights(self.file, names, self.settings) | tokenizers.stored(self.file)
 
     def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:
         """The host is about to load `weights`, from `shown`, into `wrapper.transformer`. Both may be changed."""
         if not belongs(weights, wrapper.transformer):
             self.refuse_type()
-        # CLIP-L and H are published without a projection, and most types do not use theirs.
-        self._projects = "text_model.encoder.layers.30.mlp.fc1.weight" in weights
 
     def finish(self, wrapper: Any, missing: Sequence[str], unused: Sequence[str]) -> None:
-        loading.refuse_missing(self.file.path, [key for key in missing if key != _CLIP_PROJECTION or self._projects])
+        loading.refuse_missing(self.file.path, [key for key in missing if not is_optional(key, wrapper.transformer)])
 
     def refuse_type(self) -> NoReturn:
         cause = f"is {self.noun}, which type {self.type_name} does not use with this set of files"
         raise ModelFileError(self.file.path, cause, RIGHT_TYPE)
 
 
-def belongs(weights: Mapping[str, Any], transformer: Module) -> bool:
+def is_optional(key: str, transformer: Any) -> bool:
+    """CLIP-L and H are published without a projection, and most types do not use theirs."""
+    return bool(key == "text_projection.weight" and transformer.num_layers < _CLIP_G_LAYERS)
+
+
+def belongs(weights: Collection[str], transformer: Module) -> bool:
     """The host gives a file that it does not expect to whichever encoder is left."""
     return any(name in weights for name, _ in transformer.named_parameters())
 

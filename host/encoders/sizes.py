@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...gguf import ModelFileError
+from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.language import MAX_LAYERS
-from ...gguf.metadata import CONVERT_AGAIN
 from .. import loading
 from ..shapes import Shape
 
@@ -27,7 +27,7 @@ class Shapes:
         loading.refuse_missing(self.path, [] if key in self else [self.stored_name(key)])
         if len(shape := self.known[key]) <= max(axis, -1 - axis) or 0 in shape:
             cause = f"gives the tensor '{self.stored_name(key)}' shape {list(shape)}"
-            raise ModelFileError(self.path, cause, CONVERT_AGAIN)
+            raise ModelFileError(self.path, cause, OTHER_CONVERSION)
         return shape[axis]
 
     def count(self, prefix: str, stated: int = 0) -> int:
@@ -35,7 +35,7 @@ class Shapes:
         numbered = re.compile(re.escape(prefix) + r"([0-9]{1,9})\.")
         count = max(stated, 1, *(1 + int(match[1]) for key in self.known if (match := numbered.match(key))))
         if count > MAX_LAYERS:
-            raise ModelFileError(self.path, f"has {count} layers, and Sear takes {MAX_LAYERS}", CONVERT_AGAIN)
+            raise ModelFileError(self.path, f"has {count} layers, and Sear takes {MAX_LAYERS}", OTHER_CONVERSION)
         return count
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...dispatch import Settings
 from ...gguf import GGUFFile, ModelFileError, t5
-from ...gguf.encoder import bare_names
+from ...gguf.encoder_names import bare_names
 from .. import loading
 from . import tokenizers
 from .part import RIGHT_TYPE, Part, as_built, guard_rows, markers

@@ -9,24 +9,22 @@ import torch
 from torch import Tensor
 
 from ...gguf import GGUFFile, ModelFileError
-from ...gguf.encoder import bare_names
-from ...gguf.metadata import CONVERT_AGAIN
+from ...gguf.encoder_names import TOKENIZERS, bare_names
+from ...gguf.errors import OTHER_CONVERSION
 from ...llm import rebuilt
 from .. import loading
-
-KEYS = frozenset(key for key, _ in rebuilt.FORMATS.values())
 
 
 def stored(file: GGUFFile) -> dict[str, Tensor]:
     """GGUF has no unsigned bytes, so converters store signed ones, or a float for each."""
     found = {}
     for name, key in bare_names(file.tensors).items():
-        if key in KEYS:
+        if key in TOKENIZERS:
             values = loading.decoded(file, name).flatten()
             signed = values.to(torch.int16)
             whole = len(values) and torch.equal(signed.to(values.dtype), values)
             if not whole or signed.min() < -128 or signed.max() > 255 or file.tensors[name].type.plain_dtype is None:
-                raise ModelFileError(file.path, f"has a damaged tokenizer in the tensor '{name}'", CONVERT_AGAIN)
+                raise ModelFileError(file.path, f"has a damaged tokenizer in the tensor '{name}'", OTHER_CONVERSION)
             found[key] = signed.to(torch.uint8)
     return found
 

@@ -42,8 +42,6 @@ def find_sidecar(path: str, family: str, width: int) -> Sidecar | tuple[str, str
             others = ", which fits it but has another model's name; set mmproj to choose"
         level = logging.WARNING if others else logging.INFO
         log.log(level, "Sear: '%s' reads images with '%s'%s.", os.path.basename(path), name, others)
-        for warning in search.sidecar.file.warnings():
-            log.warning("Sear: %s", warning)
         return search.sidecar
     if rivals:
         log.warning("Sear: '%s' has no sidecar until mmproj says which: %s fit.", os.path.basename(path), rivals)
@@ -86,7 +84,7 @@ def _in_a_row(file: GGUFFile, names: list[str]) -> bool:
     """Whether the tensors can be read as one, without a copy."""
     return all(
         (first.type, first.shape, first.offset + first.nbytes) == (second.type, second.shape, second.offset)
-        and file.handle_of(first.name) is file.handle_of(second.name)
+        and file.homes[first.name] is file.homes[second.name]
         for first, second in itertools.pairwise(file.tensors[name] for name in names)
     )
 
@@ -119,6 +117,7 @@ def filled(
         fitting.watch(as_built(parts))
         parts.load_state_dict(weights, strict=False, assign=getattr(wrapper, "can_assign_sd", False))
     loading.refuse_missing(shapes.path, [shapes.stored_name(key) for key in fitting.missing])
+    fitting.refuse_unapplied()
     return dict(parts.items())
 
 

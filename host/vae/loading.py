@@ -1,25 +1,26 @@
 """Loads a VAE from a GGUF or safetensors file. Its weights are small and mostly convolutions, so they are decoded."""
 
-import logging
-from typing import Any
+import functools
+import re
+from typing import Any, NoReturn
 
 import comfy.sd
 import torch
 from torch import Tensor
 
-from ...dispatch.gates import dtype_name
-from ...gguf import ModelFileError, identity
-from .. import folders, loading, shapes
+from ...gguf import GGUFFile, ModelFileError, identity
+from ...gguf.model_file import computing_from
+from ...gguf.safetensors_file import SafetensorsFile
+from .. import folders, guard, loading, opening, shapes
 from ..fitting import Fitting
+from .loaded import LoadedVAE
 
 DTYPES = {"default": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
-log = logging.getLogger("sear")
+_HALF = re.compile("encoder|decoder|previewer")
 
 
-def _read_gguf(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    file = loading.open_model(path)
-    identity.refuse_other_kind(path, file.tensors, identity.VAE)
+def _read_gguf(file: GGUFFile) -> tuple[dict[str, Tensor], dict[str, Any]]:
     loading.refuse_rotated(file)
     names = loading.own_names(file.tensors, PREFIXES)
     # Decoding a large model of an unknown kind that was picked by mistake would take tens of GB.
@@ -31,9 +32,8 @@ def _read_gguf(path: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return weights, loading.scalar_metadata(file)
 
 
-def _read_plain(path: str) -> tuple[dict[str, Tensor], Any]:
-    weights, metadata = loading.read_plain(path)
-    identity.refuse_other_kind(path, weights, identity.VAE)
+def _read_plain(file: SafetensorsFile) -> tuple[dict[str, Tensor], Any]:
+    weights, metadata = opening.read_plain(file, runs_fp8=False)
     return {key: weights[name] for name, key in loading.own_names(weights, PREFIXES).items()}, metadata
 
 
@@ -51,28 +51,39 @@ class _Watched(comfy.sd.VAE):
         super().__setattr__(name, value)
 
 
-def _needed(model: torch.nn.Module, missing: list[str]) -> list[str]:
-    """A file may leave out a whole encoder or decoder. Of a part that is there, it needs all."""
-    parts = {key.partition(".")[0] for key in dict(model.named_parameters()).keys() - missing}
-    return [key for key in missing if key.partition(".")[0] in parts]
+def _do_without(path: str, model: torch.nn.Module, missing: list[str]) -> None:
+    """A file may leave out a whole encoder or decoder, with the layers beside it. Any other part must be whole."""
+    parts = {name: part for name, part in model.named_children() if next(part.parameters(), None) is not None}
+    lacking = {key.partition(".")[0] for key in missing}
+    present = {key.partition(".")[0] for key in dict(model.named_parameters()).keys() - missing}
+    absent = (lacking & parts.keys()) - present
+    halves = sorted(filter(_HALF.search, absent))
+    loading.refuse_missing(path, [key for key in missing if not halves or key.partition(".")[0] not in absent])
+    for name in absent:
+        for module in parts[name].modules():
+            module.register_forward_pre_hook(functools.partial(_refuse, path, name if name in halves else halves[0]))
+
+
+def _refuse(path: str, half: str, *_: Any) -> NoReturn:
+    raise ModelFileError(path, f"is only a part of a VAE, without its {half}", "use a file that holds the whole VAE")
 
 
 def load(path: str, dtype: str = "default") -> Any:
-    """A stock VAE."""
     if dtype not in DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
-    weights, metadata = (_read_gguf if folders.is_gguf(path) else _read_plain)(path)
-    with Fitting(path) as fitting, loading.building_from(path):
-        vae: Any = _Watched(fitting, sd=weights, dtype=DTYPES[dtype], metadata=metadata)
-    if vae.first_stage_model is None:
-        raise ModelFileError(
-            path, "holds no VAE that this ComfyUI recognises", "check that it is a VAE, and update ComfyUI"
-        )
-    loading.refuse_missing(path, _needed(vae.first_stage_model, fitting.missing))
-    vae.__class__ = comfy.sd.VAE
-    if vae.vae_dtype not in vae.working_dtypes:
-        message = "Sear: ComfyUI does not run %s in %s. If its pictures come out black, set dtype to default."
-        log.warning(message, path, dtype_name(vae.vae_dtype))
+    file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
+    identity.refuse_other_kind(path, file.tensors, identity.VAE)
+    with computing_from([file]):  # at once, since some nodes call the model itself
+        weights, metadata = _read_gguf(file) if isinstance(file, GGUFFile) else _read_plain(file)
+        with Fitting(path) as fitting, loading.building_from(path):
+            vae: Any = _Watched(fitting, sd=weights, dtype=DTYPES[dtype], metadata=metadata or None)
+        if vae.first_stage_model is None:
+            cause = "holds no VAE that this ComfyUI recognises"
+            raise ModelFileError(path, cause, "check that it is a VAE, and update ComfyUI")
+        _do_without(path, vae.first_stage_model, fitting.missing)
+        fitting.refuse_unapplied()
+    vae.__class__, vae.path = LoadedVAE, path
+    guard.watch(vae.patcher, [] if isinstance(file, GGUFFile) else [file])
     # The host's Select VAE Device node reloads the model through this.
     vae.patcher.cached_patcher_init = (_reload, (path, dtype))
     return vae

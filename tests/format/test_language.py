@@ -155,7 +155,11 @@ def test_llama_3_scaling_comes_from_its_tensor(read):
         ("flux", "double_blocks.0.img_attn.qkv.weight", "flux.*Sear Load Diffusion Model"),
         ("qwen3", "model.embed_tokens.weight", "llama.cpp's tensor names"),
         ("t5encoder", "enc.blk.0.attn_k.weight", "T5.*Sear Load Text Encoder"),
-        ("gemma3", "token_embd.weight", r"architecture.*\(gemma3\).*qwen35"),
+        ("phi3", "token_embd.weight", r"architecture.*\(phi3\).*qwen35"),
+        *(
+            (label, "token_embd.weight", f"is a {label} model.*load it with the Sear Load Text Encoder node")
+            for label in ("qwen3vl", "qwen2vl", "mistral3", "gemma2", "gemma3", "gemma4")
+        ),
     ],
 )
 def test_other_models_are_sent_to_their_node(tmp_path, architecture, tensor, message):

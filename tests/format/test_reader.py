@@ -185,28 +185,11 @@ def test_limits_hold_for_the_sum_of_all_arrays(tmp_path):
     assert f"past the limit of {LIMITS['numbers']}" in refusal(tmp_path / "over.gguf", arrays(3))
 
 
-@pytest.mark.parametrize(
-    "start, end, cause", [(0, 0, None), (0.5, 1, "has a blank end"), (0.3, 0.6, "is blank around the tensor")]
-)
-def test_a_preallocated_download_gets_a_warning(tmp_path, start, end, cause):
-    tensors = {}
-    for block in range(40):
-        tensors[f"{block}.weight"] = (random_packed("w", (8, 256), "Q4_K"), "Q4_K")
-        tensors[f"{block}.bias"] = np.zeros(8, np.float32)  # as some trained ones are
-    path = write_file(tmp_path / "blank.gguf", tensors)
-    content = bytearray(path.read_bytes())
-    start, end = int(start * len(content)), int(end * len(content))
-    content[start:end] = bytes(end - start)
-    path.write_bytes(content)
-    warnings = GGUFFile(path).warnings()
-    assert [warning.startswith(f"'blank.gguf' {cause}") for warning in warnings] == ([True] if cause else [])
-
-
 @pytest.mark.skipif(os.name == "nt", reason="Windows does not let a mapped file shrink")
 def test_a_file_that_shrinks_once_open_is_never_read(sound):
     file = GGUFFile(sound)
     os.truncate(sound, 0)
-    for use in (file.check_unchanged, file.warnings, lambda: file.raw("v"), file.metadata["words"].read):
+    for use in (file.check_unchanged, file.check_whole, lambda: file.raw("v"), file.metadata["words"].read):
         with pytest.raises(ModelFileError, match=r"^'model\.gguf' has changed on disk.* load the model again"):
             use()
 
@@ -220,7 +203,7 @@ def test_a_file_that_is_replaced_by_renaming_stays_whole(sound, tmp_path):
 
 
 def test_a_dropped_file_is_closed(sound):
-    handle = GGUFFile(sound).handle_of("v")
+    handle = GGUFFile(sound).homes["v"].handle
     assert handle.closed
 
 

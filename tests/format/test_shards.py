@@ -34,8 +34,8 @@ def assert_same_model(paths, whole):
         assert file.metadata["general.architecture"] == "test"
         for name, info in file.tensors.items():
             assert torch.equal(decoded(file, "cpu", name), expected[name])
-            file.handle_of(name).seek(info.offset)
-            assert file.handle_of(name).read(info.nbytes) == file.raw(name).numpy().tobytes()
+            file.homes[name].handle.seek(info.offset)
+            assert file.homes[name].handle.read(info.nbytes) == file.raw(name).numpy().tobytes()
 
 
 @pytest.mark.parametrize("alignment", [8, 32, 64, 4096])

@@ -1,7 +1,9 @@
 import functools
 import gc
+import json
 
 import comfy.model_management
+import comfy.sd1_clip
 import pytest
 import torch
 
@@ -54,3 +56,14 @@ def bf16_models(monkeypatch, float32_models):
     monkeypatch.setattr(comfy.model_management.args, "fp32_unet", False)
     monkeypatch.setattr(comfy.model_management.args, "bf16_unet", True)
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *args, **kwargs: True)
+
+
+@pytest.fixture
+def clip_shapes(monkeypatch):
+    """CLIP-L with two layers, as published: without a projection."""
+    read = json.load
+    monkeypatch.setattr(
+        json, "load", lambda file: read(file) | {"num_hidden_layers": 2} if "sd1_clip" in file.name else read(file)
+    )
+    shapes = {k: tuple(v.shape) for k, v in comfy.sd1_clip.SDClipModel(device="meta").transformer.state_dict().items()}
+    return {key: shape for key, shape in shapes.items() if key != "text_projection.weight"}

@@ -16,8 +16,10 @@ from comfy_sear.host.loading import SMALL_BYTES
 from comfy_sear.host.packed import is_packed
 from support import error
 from support.diffusion import (
+    DIFFUSERS_NAMES,
     FAMILIES,
     FULL_WIDTH,
+    diffusers_shapes,
     load,
     quantised,
     sample,
@@ -94,21 +96,6 @@ def test_such_files_under_dynamic_vram(server, family, write, latent, bound):
     stock = node("UNETLoader", unet_name=f"{path.stem}.safetensors", weight_dtype="default")
     results = [server.compute(sampler(model, family.text_width, latent))[0] for model in (ours, stock)]
     assert error(*results) < bound
-
-
-DIFFUSERS_NAMES = {
-    "Flux 1": lambda: comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256}),
-    "SD3": lambda: comfy.utils.mmdit_to_diffusers({"depth": 4}),
-}
-
-
-def diffusers_shapes(name):
-    shapes, named = FAMILIES[name].shapes, {}
-    for key, target in DIFFUSERS_NAMES[name]().items():
-        own, rows = (target, None) if isinstance(target, str) else target[:2]
-        if own in shapes and (rows or own not in named):  # the map also has other names for whole matrices
-            named.setdefault(own, {})[key] = (rows[2], *shapes[own][1:]) if rows else shapes[own]
-    return {key: shape for parts in named.values() for key, shape in parts.items()}
 
 
 @pytest.mark.parametrize("name", DIFFUSERS_NAMES)

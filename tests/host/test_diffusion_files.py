@@ -172,16 +172,6 @@ def test_without_an_offload_stream_dynamic_vram_is_not_sent_to_the_disk(wan, tmp
         assert hasattr(weight._qdata.untyped_storage(), "_comfy_tensor_file_slice") == bool(streams)
 
 
-def test_a_blank_end_is_warned_of(wan, tmp_path, caplog):
-    path = write_file(tmp_path / "whole.gguf", wan[0])
-    load(path)
-    assert "blank" not in caplog.text
-    data = path.read_bytes()
-    (tmp_path / "half.gguf").write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
-    load(tmp_path / "half.gguf")
-    assert "'half.gguf' has a blank end" in caplog.text
-
-
 THREE_BLOCKS = models.declared_shapes(FLUX.model, **{**FLUX.sizes, "depth": 2, "depth_single_blocks": 3})
 
 

@@ -40,8 +40,8 @@ def assert_mapped(clip, *paths):
     """Every large weight is still the file's own bytes."""
     large = [value for value in clip.cond_stage_model.parameters() if value.dim() == 2 and value.numel() > 1 << 17]
     assert large and all(map(packed.is_packed, large))
-    assert all(hasattr(value._qdata.untyped_storage(), "_sear_file") for value in large)
-    assert [file.path for file in clip.patcher.model.sear_packed.files] == [str(path) for path in paths]
+    assert all(hasattr(value._qdata.untyped_storage(), "sear_file") for value in large)
+    assert [file.path for file in clip.patcher.model.sear_files] == [str(path) for path in paths]
 
 
 @pytest.mark.parametrize("type_name", ["wan", "ace"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from comfy_sear.gguf import GGUFFile
-from comfy_sear.host import folders
+from comfy_sear.host import folders, stamps
 from support.headers import write_shards
 
 TENSORS = dict.fromkeys("abc", np.ones(8, np.float32))
@@ -45,28 +45,28 @@ def test_missing_files_and_an_empty_choice_name_the_folder(vae):
 
 def test_the_stamp_follows_every_shard_also_while_one_is_missing(vae):
     paths = write_shards(vae / "m.gguf", TENSORS, 1)
-    stamps = [folders.stamp("vae", paths[0].name)]
-    assert folders.stamp("vae", paths[0].name) == stamps[0]
+    seen = [stamps.of_input("vae", paths[0].name)]
+    assert stamps.of_input("vae", paths[0].name) == seen[0]
     for change in (lambda: os.utime(paths[2], (1, 1)), paths[1].unlink, lambda: os.truncate(paths[2], 9)):
         change()
-        stamps.append(folders.stamp("vae", paths[0].name))
-    assert len(set(map(tuple, stamps))) == 4
+        seen.append(stamps.of_input("vae", paths[0].name))
+    assert len(set(seen)) == 4
 
 
 def test_an_encoders_stamp_follows_the_sidecars_beside_it(vae):
     folder_paths.folder_names_and_paths["text_encoders"] = ([str(vae)], set())
-    stamps = []
+    seen = []
     for name in ("qwen.gguf", "other.gguf", "mmproj-F16.gguf"):
         (vae / name).touch()
-        stamps.append(folders.encoder_stamp("qwen.gguf"))
-    assert stamps[0] == stamps[1] != stamps[2]
+        seen.append(stamps.of_input("text_encoders", "qwen.gguf"))
+    assert seen[0] == seen[1] != seen[2]
 
 
 def test_no_name_reaches_outside_the_folder(vae, tmp_path):
     (tmp_path / "outside.gguf").touch()
     (vae / "sub").mkdir()
     for name in ("../outside.gguf", "sub/../../outside.gguf", str(tmp_path / "outside.gguf"), "..\\outside.gguf"):
-        assert folders.check("vae", name) is not True and folders.stamp("vae", name) == []
+        assert folders.check("vae", name) is not True and stamps.of_input("vae", name) is None
         for resolve in (folders.path, lambda *parts: folders.path(*folders.split("/".join(parts)))):
             with pytest.raises(FileNotFoundError):
                 resolve("vae", name)

@@ -110,7 +110,7 @@ def test_encodes_as_stock_does_with_and_without_a_lora(pair, case):
     expected = adapt(dense, lora).encode(PROMPT)
     assert error(adapt(ours, lora).encode(PROMPT), expected) < 1e-4 < 0.05 < error(expected, plain)
     assert error(ours.encode(PROMPT), plain) < 1e-4
-    assert ours.patcher.model_size() < os.path.getsize(ours.patcher.model.sear_packed.files[0].path)
+    assert ours.patcher.model_size() < os.path.getsize(ours.patcher.model.sear_files[0].path)
     if GPU:
         # A delta net's gates are unquantised, and torch has nothing to decode there.
         assert_triton_ran([op for op in ops("linear") + ops("decode") if not op["key"].startswith("F32")])

@@ -271,7 +271,7 @@ def test_a_loaded_file_that_is_downloaded_again_is_not_read_stale(server):
     path = server.place("diffusion_models", "replaced.gguf")
     flux_file(path)
     server.compute(sampler(load(path.name), 512, IMAGE))
-    os.truncate(path, 1 << 16)  # reading the old mapping would now kill the server with a bus error
+    os.truncate(path, 1 << 16)
     with pytest.raises(WorkflowError, match="is incomplete"):
         server.compute(sampler(load(path.name), 512, IMAGE, steps=3))
 

@@ -89,7 +89,7 @@ def test_clip_l_as_gguf(t5_file, clip_l, tmp_path):
     ):
         load(write_file(tmp_path / "holed.gguf", tensors))
     with pytest.raises(
-        ModelFileError, match=r"'clip_l.safetensors' is not a file that type flux uses beside the others"
+        ModelFileError, match=r"'clip_l.safetensors' is a second clip_l .* takes clip_l and t5xxl: choose"
     ):
         load(tmp_path / "l.GGUF", clip_l, type="flux")
 

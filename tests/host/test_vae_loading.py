@@ -50,12 +50,12 @@ def test_a_file_loads_to_the_weights_that_it_was_made_from(name, form, tmp_path)
     with vaes.sized(family, True):
         vae = loading.load(path, "float32")
     loaded = vae.get_sd()
-    assert type(vae) is comfy.sd.VAE and loaded.keys() - weights.keys() <= {"bn.num_batches_tracked"}
+    assert isinstance(vae, comfy.sd.VAE) and loaded.keys() - weights.keys() <= {"bn.num_batches_tracked"}
     assert all(torch.equal(loaded[key], value.float()) for key, value in weights.items())
     assert decoded(fused(vae), vae.encode(photograph(1, 64, 64))).isfinite().all() and not notes("passed through")
 
 
-def test_quantised_convolutions_and_the_chosen_dtype(tmp_path, caplog):
+def test_quantised_convolutions_and_the_chosen_dtype(tmp_path):
     family = vaes.FAMILIES["wan2.1"]
     weights = vaes.weights(family, True)
     shapes = {key: value.shape for key, value in weights.items() if value.numel() % 256 == 0}
@@ -68,17 +68,54 @@ def test_quantised_convolutions_and_the_chosen_dtype(tmp_path, caplog):
     with vaes.sized(family, True):
         vae = loading.load(path, "float16")
         assert vae.patcher.cached_patcher_init[0](path, "float16").model.conv1.weight.dtype == torch.float16
-    assert vae.vae_dtype == torch.float16 and packed and "does not run" not in caplog.text
+    assert vae.vae_dtype == torch.float16 and packed
     for key, raw in packed.items():
         assert torch.equal(vae.get_sd()[key], oracle_decode(torch.from_numpy(raw), "Q8_0").half().view(shapes[key]))
 
 
-def test_a_decoder_alone_loads_and_a_doubtful_dtype_is_logged(tmp_path, caplog):
-    family = vaes.FAMILIES["sd"]
-    weights = {key: value for key, value in vaes.weights(family, True).items() if key.startswith("decoder.")}
+def without(path, name, *parts):
+    family = vaes.FAMILIES[name]
+    weights = {key: value for key, value in vaes.weights(family, True).items() if not key.startswith(parts)}
+    safetensors.torch.save_file(weights, path, family.metadata)
     with vaes.sized(family, True):
-        vae = loading.load(write(tmp_path / "vae.gguf", family, weights), "float16")
-    assert vae.latent_channels == 16 and "does not run" in caplog.text
+        return loading.load(str(path), "float32")
+
+
+@pytest.mark.parametrize("name", ["sd", "flux2", "ltx", "hunyuan"])
+def test_a_vae_without_its_encoder_decodes_and_refuses_to_encode(name, tmp_path):
+    whole = without(tmp_path / "whole.safetensors", name, "nothing")
+    half = without(tmp_path / "half.safetensors", name, "encoder.", "quant_conv.")
+    pixels = photograph(1, 64, 64)
+    latent = whole.encode(pixels)
+    for wrap in (lambda vae: vae, fused):
+        assert torch.equal(decoded(wrap(half), latent), decoded(wrap(whole), latent))
+        for method in ("encode", "encode_tiled"):
+            with pytest.raises(ModelFileError, match=r"^'half\.safetensors' is only a part of a VAE, without its enc"):
+                getattr(wrap(half), method)(pixels)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("wan2.1", "conv2."),
+        ("wan2.1", "encoder."),
+        ("ltx", "per_channel_statistics.std-of-means"),
+        ("flux2", "bn.running_var"),
+    ],
+)
+def test_what_comfyui_cannot_do_without_is_named_at_load(name, lost, tmp_path):
+    with pytest.raises(ModelFileError, match=f"^'vae.safetensors' lacks the tensor '{lost}"):
+        without(tmp_path / "vae.safetensors", name, lost)
+
+
+def test_an_overflow_in_a_dtype_that_comfyui_avoids_is_an_error(tmp_path):
+    family = vaes.FAMILIES["sd"]
+    with vaes.sized(family, True):
+        vae = fused(loading.load(write(tmp_path / "vae.gguf", family, vaes.weights(family, True)), "float16"))
+    latent = torch.ones(1, 16, 4, 4)
+    assert vae.decode(latent).isfinite().all()
+    with pytest.raises(ModelFileError, match=r"^'vae\.gguf' overflows in float16.*: set dtype to default"):
+        vae.decode(1e5 * latent)
 
 
 def damaged(changes):
@@ -91,6 +128,7 @@ def damaged(changes):
 
 BAD_FILES = {
     "lacks the tensor 'decoder.conv_out.bias'": ("gguf", damaged({"decoder.conv_out.bias": None})),
+    "has the tensor 'decoder.conv_out.gain'": ("gguf", damaged({"decoder.conv_out.gain": torch.ones(3)})),
     "does not fit the model": ("gguf", damaged({"decoder.conv_out.weight": torch.ones(32, 3, 3, 3)})),
     "is a language model, not a VAE": (
         "gguf",

@@ -124,3 +124,11 @@ def run_python(folder, *arguments, **environment):
     inherited["COMFYUI_PATH"] = str(require_comfyui())
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
+
+
+def zero(path, start, size):
+    """As a piece that a download has not fetched."""
+    with open(path, "r+b") as file:
+        file.seek(int(start))
+        file.write(bytes(int(size)))
+    return path

@@ -294,7 +294,7 @@ class Converted:
     sidecar: Path | None
 
 
-def miniature(folder, name):
+def miniature(folder, name, **options):
     """The sidecar is beside the file, under the name that most publishers give it."""
     (class_name, config), write_tokenizer, vocabulary = RECIPES[name]
     model_class, source = getattr(transformers, class_name), folder / "source"
@@ -306,8 +306,7 @@ def miniature(folder, name):
         safetensors.torch.save_file(saved, source / "model.safetensors")
     if write_tokenizer:
         write_tokenizer(source)
-    options = {"vocabulary": vocabulary}
-    path, sidecar = convert(source, folder / f"{name}-Q8_0.gguf", **options), None
+    path, sidecar = convert(source, folder / f"{name}-Q8_0.gguf", vocabulary=vocabulary, **options), None
     if "vision_config" in config:
         normalisation = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 4}
         (source / "preprocessor_config.json").write_text(json.dumps(normalisation))

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 from dataclasses import dataclass, field
 
 import comfy.ldm.flux.model
@@ -19,6 +20,7 @@ import comfy.nested_tensor
 import comfy.sample
 import comfy.sd
 import comfy.supported_models
+import comfy.utils
 import gguf
 import torch
 
@@ -177,7 +179,7 @@ def write_flattened(path, family, prefix=""):
 
 
 def write_sparse(path, shapes, types):
-    """A file of zeros that takes no room on the disk."""
+    """A file of zeros that takes no room on the disk. Its last tensor is not, as a finished download's."""
     writer = gguf.GGUFWriter(path, "sparse")
     sizes = {name: BLOCK_TYPES[types[name]].nbytes(math.prod(shape)) for name, shape in shapes.items()}
     for name, shape in shapes.items():
@@ -188,6 +190,9 @@ def write_sparse(path, shapes, types):
     writer.close()
     with open(path, "r+b") as file:
         file.truncate(sum(-(-size // 32) * 32 for size in (path.stat().st_size, *sizes.values())))
+        last = next(reversed(sizes.values()))
+        file.seek(-last - -last % 32, os.SEEK_END)
+        file.write(b"\x01" * last)
     return path
 
 
@@ -219,3 +224,18 @@ def sample(model, family, text_scale=1.0, **conditioning):
         model, noise, 2, 1.0, "euler", "simple", prompt, prompt, empty, disable_pbar=True, seed=0
     )
     return torch.cat([part.flatten() for part in (result.unbind() if result.is_nested else [result])])
+
+
+DIFFUSERS_NAMES = {
+    "Flux 1": lambda: comfy.utils.flux_to_diffusers({"depth": 1, "depth_single_blocks": 1, "hidden_size": 256}),
+    "SD3": lambda: comfy.utils.mmdit_to_diffusers({"depth": 4}),
+}
+
+
+def diffusers_shapes(name):
+    shapes, named = FAMILIES[name].shapes, {}
+    for key, target in DIFFUSERS_NAMES[name]().items():
+        own, rows = (target, None) if isinstance(target, str) else target[:2]
+        if own in shapes and (rows or own not in named):  # the map also has other names for whole matrices
+            named.setdefault(own, {})[key] = (rows[2], *shapes[own][1:]) if rows else shapes[own]
+    return {key: shape for parts in named.values() for key, shape in parts.items()}
