@@ -5,16 +5,17 @@ It holds no code of Sear's, so it outlasts upgrades. A link would do as well, bu
 
 import logging
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
+from . import templates
 from .locate import PACK
 
 NAME = "comfy-sear"
 TEMPLATES = "example_workflows"
+RECORD = ".templates.json"
 _MARK = "# Written by `comfy-sear install`."
-_SOURCE = f"""{_MARK} Keep nothing of your own in this folder, and delete it to undo that command.
+_SOURCE = f"""{_MARK} Delete this folder to undo that command, once you have moved out any workflows of yours.
 import importlib.util
 import logging
 import sys
@@ -25,7 +26,8 @@ if importlib.util.find_spec("comfy_sear"):
     globals().update(exports(__file__))
 else:
     logging.warning(
-        "Sear is not installed in ComfyUI's Python, %s. Install it with that Python's pip, or delete %s.",
+        "Sear is not installed in ComfyUI's Python, %s. Install it with that Python's pip, or delete %s"
+        " once you have moved out any workflows of yours.",
         sys.executable,
         __path__[0],
     )
@@ -56,7 +58,7 @@ def drop_ins(custom_nodes: Path) -> list[Path]:
 def write(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "__init__.py").write_text(_SOURCE, encoding="utf-8")
-    _mirror_templates(folder)
+    _renew_templates(folder)
 
 
 def exports(stub_file: str) -> dict[str, Any]:
@@ -65,26 +67,16 @@ def exports(stub_file: str) -> dict[str, Any]:
 
     folder = Path(stub_file).parent
     if copies := drop_ins(folder.parent):
-        log.warning("Sear is installed twice, and the copy in %s is used. Delete that or %s.", copies[0], folder)
+        remedy = f"Delete that or {folder}, once you have moved out any workflows of yours"
+        log.warning("Sear is installed twice, and the copy in %s is used. %s.", copies[0], remedy)
         return {"NODE_CLASS_MAPPINGS": {}}
     try:
-        _mirror_templates(folder)
+        _renew_templates(folder)
     except OSError as error:
         log.warning("Sear could not update its templates in %s (%s). Run `comfy-sear install` again.", folder, error)
     return {"WEB_DIRECTORY": str(PACK / WEB_DIRECTORY), "comfy_entrypoint": comfy_entrypoint}
 
 
-def _mirror_templates(folder: Path) -> None:
+def _renew_templates(folder: Path) -> None:
     """ComfyUI looks for templates only in custom_nodes itself."""
-    source, target = PACK / TEMPLATES, folder / TEMPLATES
-    if _contents(source) != _contents(target):
-        if target.exists():
-            shutil.rmtree(target)
-        # Without their permissions: a read-only installation would give copies that cannot be replaced.
-        for name, content in _contents(source).items():
-            (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (target / name).write_bytes(content)
-
-
-def _contents(folder: Path) -> dict[Path, bytes]:
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    templates.renew(PACK / TEMPLATES, folder / TEMPLATES, folder / RECORD)

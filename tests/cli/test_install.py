@@ -1,6 +1,7 @@
 """`comfy-sear install` and its stub. test_installations.py runs them in real installations."""
 
 import asyncio
+import hashlib
 import runpy
 import shutil
 import sys
@@ -53,7 +54,6 @@ def test_it_writes_a_stub_and_the_templates_and_can_be_repeated(comfyui, install
     assert status == 0 and str(folder) in printed
     written = files(comfyui)
     assert files(folder / "example_workflows") == files(ROOT / "example_workflows") != {}
-    touch(folder / "example_workflows/of an older version.json")
     assert install(comfyui)[0] == 0 and files(comfyui) == written
     folder.rename(folder.with_name("renamed"))
     assert install(comfyui)[0] == 0 and not folder.exists()
@@ -154,10 +154,70 @@ def test_every_node_is_labelled_with_the_stubs_folder(load):
     assert "UnetLoaderGGUF" in labels and set(labels.values()) == {"custom_nodes.comfy-sear"}
 
 
-def test_after_an_upgrade_the_stub_renews_the_templates(comfyui, load):
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    """Has pip's copy hold these templates."""
+
+    def run(**templates):
+        monkeypatch.setattr(stub, "PACK", tmp_path / "pack")
+        shutil.rmtree(tmp_path / "pack", ignore_errors=True)
+        (tmp_path / "pack/example_workflows").mkdir(parents=True)
+        for name, text in templates.items():
+            (tmp_path / f"pack/example_workflows/{name}.json").write_text(text)
+
+    return run
+
+
+def texts(folder):
+    return {name.removesuffix(".json"): content.decode() for name, content in files(folder).items()}
+
+
+def test_an_upgrade_renews_the_templates_and_keeps_the_users_work(comfyui, load, install, ship):
     templates = comfyui / "custom_nodes/comfy-sear/example_workflows"
-    next(templates.glob("*.json")).write_text("as an older version had it")
-    assert "SearKernelReport" in load() and files(templates) == files(ROOT / "example_workflows")
+    ship(plain="1", edited="1", retired="1", edited_and_retired="1", deleted="1")
+    assert "SearKernelReport" in load() and set(texts(templates).values()) == {"1"}
+    own = dict.fromkeys(["edited", "edited_and_retired", "added", "sub/added", "namesake"], "mine")
+    for name in own:
+        touch(templates / f"{name}.json")
+        (templates / f"{name}.json").write_text("mine")
+    (templates / "deleted.json").unlink()
+    assert load() and texts(templates) == own | dict.fromkeys(["plain", "retired", "deleted"], "1")
+    for version, renew in {"2": load, "3": lambda: install(comfyui)[0] == 0}.items():
+        ship(**dict.fromkeys(["plain", "edited", "namesake", "new"], version))
+        assert renew() and texts(templates) == own | {"plain": version, "new": version}
+    (templates / "edited.json").write_text("1")
+    assert load() and texts(templates)["edited"] == "3"
+
+
+@pytest.mark.parametrize("record", [None, "", "[1]"])
+def test_a_stub_without_a_record_loses_nothing_and_is_renewed(record, comfyui, load, ship, monkeypatch):
+    folder = comfyui / "custom_nodes/comfy-sear"
+    templates = folder / "example_workflows"
+    for path in folder.glob(".*"):
+        path.unlink() if record is None else path.write_text(record)
+    shutil.rmtree(templates)
+    templates.mkdir()
+    for name, text in {"plain": "1", "edited": "mine", "added": "mine"}.items():
+        (templates / f"{name}.json").write_text(text)
+    released = dict.fromkeys(["plain.json", "edited.json"], hashlib.sha256(b"1").hexdigest())
+    monkeypatch.setattr("comfy_sear.host.templates.UNRECORDED", released)
+    ship(plain="2", edited="2")
+    assert load() and texts(templates) == {"plain": "2", "edited": "mine", "added": "mine"}
+
+
+def test_a_template_that_a_full_disk_cuts_short_is_not_taken_for_an_edit(comfyui, load, ship, monkeypatch):
+    def fill(path, content):
+        path.write_text("half")
+        raise OSError(28, "No space left on device")
+
+    templates = comfyui / "custom_nodes/comfy-sear/example_workflows"
+    ship(plain="1")
+    load()
+    ship(plain="2")
+    with monkeypatch.context() as patch:
+        patch.setattr("pathlib.Path.write_bytes", fill)
+        assert load() and texts(templates) == {"plain": "1"}
+    assert load() and texts(templates) == {"plain": "2"}
 
 
 def test_templates_that_cannot_be_renewed_do_not_cost_the_nodes(comfyui, load, caplog):
