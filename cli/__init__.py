@@ -4,16 +4,23 @@ import argparse
 import io
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from . import benchmark, doctor, inspection, install, run
+from .common import escaped
 
 COMMANDS = (run, doctor, install, inspection, benchmark)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # it quotes arguments, which a wildcard may have made of any file's name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a redirected stream on Windows has a narrow encoding
-    parser = argparse.ArgumentParser(prog="comfy-sear", description="Tools for the Sear node pack.")
+    parser: argparse.ArgumentParser = Parser(prog="comfy-sear", description="Tools for the Sear node pack.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in COMMANDS:
         module.add_parser(commands)

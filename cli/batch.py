@@ -1,7 +1,6 @@
 """A run's workflows and how they fared. Saved paths go to standard output, and everything else to standard error."""
 
 import contextlib
-import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,15 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import overrides
-from .common import fail
+from .common import emit, escaped, fail
 from .outputs import Folder
 from .workflows import BadInput, Job, expand, read
 
 Item = TypeVar("Item")
-
-
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -53,11 +48,8 @@ class Batch:
 
     def finish(self, job: Job, folder: Folder, faults: Sequence[str]) -> None:
         self.finished += 1
-        try:
-            for path in folder.saved:
-                print(path, file=self._paths, flush=True)
-        except BrokenPipeError:  # as after `| head -1`, which is no reason to drop the rest of the batch
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self._paths.fileno())
+        for path in map(str, folder.saved):
+            emit((escaped(path) if self._paths.isatty() else path) + "\n", self._paths)
         for fault in faults:
             fail(f"{job.path}: {fault}")
         if faults:

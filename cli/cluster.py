@@ -19,8 +19,8 @@ import ray
 
 from ..host.client import ServerError, Workflow
 from ..host.process import StartError
-from .batch import Batch, interruptible, note
-from .common import fail
+from .batch import Batch, interruptible
+from .common import fail, note
 from .outputs import Folder
 from .runner import PrivateRunner
 from .workflows import BadInput, Job

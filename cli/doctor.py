@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .checks import CHECKS, Finding, run_checks
-from .common import Commands, fail
+from .common import Commands, fail, say
 from .install import wrong_python
 
 SCHEMA = 1
@@ -45,14 +45,14 @@ def run(options: argparse.Namespace) -> int:
         return 0
 
     if not options.json:
-        print(f"Sear {__version__} in {locate.PACK}\nPython {sys.version.split()[0]}, {sys.executable}\n", flush=True)
+        say(f"Sear {__version__} in {locate.PACK}\nPython {sys.version.split()[0]}, {sys.executable}\n")
     findings = []
     for finding in _findings(base, options.timeout):
         findings.append(finding)
         if not options.json:
-            print(f"{finding.name:<9}{finding.status:<9}{finding.detail}", flush=True)
+            say(f"{finding.name:<9}{finding.status:<9}{finding.detail}")
             if finding.remedy:
-                print(f"{'':<18}{finding.remedy}", flush=True)
+                say(f"{'':<18}{finding.remedy}")
     if options.json:
         about = {"schema": SCHEMA, "version": __version__, "python": sys.executable}
         print(json.dumps({**about, "checks": list(map(asdict, findings))}, indent=2))

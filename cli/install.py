@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from .common import Commands, fail
+from .common import Commands, fail, say
 
 
 def add_parser(commands: Commands) -> None:
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
         stub.write(folder)
     except OSError as error:
         return fail(f"cannot write {folder} ({error.strerror}). Run this as a user who may write to {custom_nodes}.")
-    print(f"Wrote {folder}. Restart ComfyUI to load Sear; to undo this, delete that folder.")
+    say(f"Wrote {folder}. Restart ComfyUI to load Sear; to undo this, delete that folder.")
     return 0
 
 

@@ -6,8 +6,13 @@ from typing import Any
 from tqdm import tqdm
 
 from ..host.client import Workflow, label
+from .common import escaped, note
 
 LINES_PER_NODE = 10
+
+
+def _one_line(text: str) -> str:
+    return escaped(text).replace("\n", " ")
 
 
 class Progress:
@@ -21,11 +26,8 @@ class Progress:
     def __call__(self, event: str, data: dict[str, Any]) -> None:
         if event == "executing":
             self.close()
-            self._node, self._part, self._tuning = (
-                label(self._workflow, data.get("display_node") or data["node"]),
-                0,
-                False,
-            )
+            self._node = _one_line(label(self._workflow, data.get("display_node") or data["node"]))
+            self._part, self._tuning = 0, False
             self._new_bar(None)
         elif event == "progress" and data["max"] > 0 and not self._mid_line:  # text shows its own progress
             self._step(data["value"], data["max"])
@@ -34,15 +36,15 @@ class Progress:
         elif event == "sear.text":
             if data["first"]:
                 self.close()
-                print(f"  {self._node}:", file=sys.stderr)
+                note(f"  {self._node}:")
             self._mid_line = True
-            print(data["text"], end="", file=sys.stderr, flush=True)
+            note(data["text"], end="")
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         if self._mid_line:
-            print(file=sys.stderr)
+            note("")
         self._bar, self._mid_line = None, False
 
     def _new_bar(self, total: int | None) -> None:
@@ -58,12 +60,12 @@ class Progress:
             self._bar.update(value - self._bar.n)
         elif (part := int(value * LINES_PER_NODE // total)) != self._part:
             self._part = part
-            print(f"  {self._node}: {value}/{total}", file=sys.stderr)
+            note(f"  {self._node}: {value}/{total}")
 
     def _tune(self, data: dict[str, Any]) -> None:
         if self._bar is not None:
-            state = f"choosing a kernel for {data['op']}: {data['step']}"
+            state = _one_line(f"choosing a kernel for {data['op']}: {data['step']}")
             self._bar.set_postfix_str(state if data["done"] < data["total"] else "")
         elif not (self._tuning or self._mid_line):  # one step can hold dozens of selections
             self._tuning = True
-            print(f"  {self._node}: choosing kernels", file=sys.stderr)
+            note(f"  {self._node}: choosing kernels")

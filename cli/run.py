@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .batch import Batch, interruptible, note
-from .common import Commands, fail
+from .batch import Batch, interruptible
+from .common import Commands, fail, note
 from .workflows import BadInput
 
 INTERRUPTED = 130

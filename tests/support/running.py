@@ -14,6 +14,12 @@ from comfy_sear.host.locate import require_comfyui
 from support import ROOT
 from support.workflows import RUN_NODES, node
 
+CONTROLS, ESCAPED = "\x1b]0;x\x07\x9b2J\u202e", r"\x1b]0;x\x07\x9b2J\u202e"
+
+
+def is_text(printed):
+    return not set(printed) & set("\x1b\x07\x9b\u202e\r")
+
 
 def write(path, **nodes):
     path.write_text(json.dumps(nodes), encoding="utf-8")
