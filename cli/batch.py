@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..host.companion.folder import Folder
 from . import overrides
 from .common import emit, escaped, fail
-from .outputs import Folder
 from .workflows import BadInput, Job, expand, read
 
 Item = TypeVar("Item")
@@ -17,17 +17,20 @@ Item = TypeVar("Item")
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Treats SIGTERM, with which job schedulers and containers stop a program, as Ctrl-C."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Treats as Ctrl-C the signals of job schedulers, containers and a closed terminal, unless `nohup` ignores them."""
+    stops = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
+    heeded = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 class Batch:
     def __init__(self, files: Sequence[str], settings: Sequence[str], out: Path) -> None:
-        self._settings, self._out, self._paths = settings, out, sys.stdout
+        self._settings, self.out, self._paths = settings, out, sys.stdout
         self.jobs = _check_all([(path, path) for path in expand(files)], self._read)
         self.classes = overrides.classes(self.jobs, settings)
         self._failed: list[Job] = []
@@ -43,13 +46,16 @@ class Batch:
         named = [(job.path, job) for job in self.jobs]
         self.jobs = _check_all(named, lambda job: overrides.apply(job, self._settings, object_info))
 
-    def folder(self, job: Job) -> Folder:
-        return Folder(self._out, job.path.stem)
+    def folder(self, job: Job, drafts: Path) -> Folder:
+        return Folder(self.out, job.path.stem, drafts)
+
+    def print_paths(self, folder: Folder) -> None:
+        for path in map(str, folder.saved):
+            emit((escaped(path) if self._paths.isatty() else path) + "\n", self._paths)
 
     def finish(self, job: Job, folder: Folder, faults: Sequence[str]) -> None:
         self.finished += 1
-        for path in map(str, folder.saved):
-            emit((escaped(path) if self._paths.isatty() else path) + "\n", self._paths)
+        self.print_paths(folder)
         for fault in faults:
             fail(f"{job.path}: {fault}")
         if faults:

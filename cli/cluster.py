@@ -1,16 +1,18 @@
 """Spreads a batch over a Ray cluster, with one actor for each ComfyUI.
 
-An actor returns a workflow's files as its result, and only the caller writes them. So however often Ray runs a
-workflow, it is delivered once, and the machines need no shared disk.
+An actor returns a workflow's files, and only the caller writes them. So however often Ray runs a workflow, it is
+delivered once, and the machines need no shared disk.
 """
 
 import contextlib
 import logging
+import os
 import shutil
 import socket
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,11 +20,14 @@ from urllib.parse import urlsplit
 import ray
 
 from ..host.client import ServerError, Workflow
+from ..host.companion.folder import Folder, files_in
 from ..host.process import StartError
+from . import threads
+from .arrivals import Arrivals
 from .batch import Batch, interruptible
 from .common import fail, note
-from .outputs import Folder
 from .runner import PrivateRunner
+from .scratch import scratch_in
 from .workflows import BadInput, Job
 
 CRASH_RETRIES = 2
@@ -31,18 +36,22 @@ CRASH_RETRIES = 2
 RESTARTS = 5
 CONNECT_SECONDS = 30
 CLOSE_SECONDS = 10
+ASK_SECONDS = 0.25
 
 
 class Worker:
-    def __init__(self, flags: Sequence[str]) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="sear-run-"))
-        self._flags = flags
+    def __init__(self, flags: Sequence[str], callers_threads: str | None) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._scratch = self._cleanup.enter_context(scratch_in(Path(tempfile.gettempdir()), "sear-run-"))
+        self._out = self._scratch / "results"
+        self._flags, self._environment = flags, {threads.VARIABLE: threads.threads_for_worker(callers_threads)}
         self._runner: PrivateRunner | None = None
+        self._folders: dict[int, Folder] = {}
         self._crashes: Counter[int] = Counter()
         self._closed = False
 
     def _started(self) -> PrivateRunner:
-        self._runner = self._runner or PrivateRunner(self._scratch, self._flags)
+        self._runner = self._runner or PrivateRunner(self._out, self._scratch, self._flags, self._environment)
         self._runner.start()
         return self._runner
 
@@ -51,8 +60,9 @@ class Worker:
 
     def run(self, number: int, workflow: Workflow) -> tuple[dict[str, bytes], list[str]]:
         """Ray retries what this raises, so the workflow's own faults are part of the result."""
-        with tempfile.TemporaryDirectory(dir=self._scratch) as parent:
-            folder, root = Folder(Path(parent), "results"), Path(parent, "results")
+        folder = self._folders[number] = Folder(self._out, str(number), self._scratch)
+        root = folder.make()
+        try:
             try:
                 faults = self._started().run(workflow, folder, lambda event, data: None)
             except (ServerError, StartError) as error:
@@ -60,17 +70,32 @@ class Worker:
                 if self._crashes[number] <= CRASH_RETRIES and not self._closed:
                     raise ServerError(str(error)) from None
                 faults = [f"after {self._crashes[number]} tries: {error}"]
-            return {path.relative_to(root).as_posix(): path.read_bytes() for path in folder.saved}, faults
+            except OSError as error:
+                faults = [f"its worker cannot write to {self._scratch} ({error.strerror}): make room, or set TMPDIR"]
+            return _read(root, folder.saved), faults
+        finally:
+            del self._folders[number]
+            shutil.rmtree(root, ignore_errors=True)
+
+    def finished(self, number: int, known: Collection[str]) -> dict[str, bytes]:
+        """The files that a workflow has finished so far, but for those that the caller has."""
+        if (folder := self._folders.get(number)) is None or (root := folder.path) is None:
+            return {}
+        return _read(root, [path for path in files_in(root) if path.relative_to(root).as_posix() not in known])
 
     def close(self) -> None:
         """May come in the middle of another call."""
         self._closed = True
         if self._runner is not None:
             self._runner.stop()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._cleanup.close()
 
 
-def run(batch: Batch, address: str, flags: Sequence[str]) -> int:
+def _read(root: Path, paths: Sequence[Path]) -> dict[str, bytes]:
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
+
+
+def run(batch: Batch, drafts: Path, address: str, flags: Sequence[str]) -> int:
     if address in ("", "local"):
         return fail("--ray joins a cluster that is running: start one with `ray start --head`, and give --ray auto")
     note(f"Connecting to Ray at {address}.")
@@ -85,7 +110,8 @@ def run(batch: Batch, address: str, flags: Sequence[str]) -> int:
         room, new_worker = _plan(flags)
         if not room:
             return fail("the Ray cluster has no worker with a GPU or a CPU: add one with `ray start --address`")
-        with interruptible(), contextlib.closing(Crew(batch, new_worker)) as crew:  # ray.init took SIGTERM for itself
+        # ray.init took SIGTERM for itself.
+        with interruptible(), contextlib.closing(Crew(batch, drafts, new_worker)) as crew:
             return crew.work(min(room, len(batch.jobs)))
     except (ConnectionError, ray.exceptions.RayError) as error:
         return fail(f"lost the Ray cluster after {batch.finished} of {len(batch.jobs)} workflows: {error}")
@@ -101,21 +127,30 @@ def _plan(flags: Sequence[str]) -> tuple[int, Callable[[], Any]]:
     else:
         cores = [node["CPU"] for node in nodes if node.get("CPU")]
         count, needs, flags = len(cores), {"num_cpus": min(cores, default=0)}, [*flags, "--cpu"]
-    policy = {"max_restarts": RESTARTS, "max_task_retries": -1, "max_concurrency": 2}
+    policy = {"max_restarts": RESTARTS, "max_task_retries": -1, "max_concurrency": 3}
     actor: Any = ray.remote(Worker).options(scheduling_strategy="SPREAD", **policy, **needs)
-    return count, lambda: actor.remote(flags)
+    return count, lambda: actor.remote(flags, os.environ.get(threads.VARIABLE))
+
+
+@dataclass
+class Task:
+    worker: Any
+    number: int
+    job: Job
+    arrivals: Arrivals
+    question: Any = None  # the call in flight that asks for the files finished so far
 
 
 class Crew:
     """Gives each actor one workflow at a time, and only once its ComfyUI is up."""
 
-    def __init__(self, batch: Batch, new_worker: Callable[[], Any]) -> None:
-        self._batch, self._new_worker = batch, new_worker
+    def __init__(self, batch: Batch, drafts: Path, new_worker: Callable[[], Any]) -> None:
+        self._batch, self._drafts, self._new_worker = batch, drafts, new_worker
         self._waiting = deque(range(len(batch.jobs)))
         self._settled = False  # whether --set has been applied
         # Each maps a call in flight to its actor.
         self._starting: dict[Any, Any] = {}
-        self._running: dict[Any, tuple[Any, Job]] = {}
+        self._running: dict[Any, Task] = {}
         self._closing: dict[Any, Any] = {}
 
     def work(self, count: int) -> int:
@@ -124,13 +159,14 @@ class Crew:
             self._hire()
         while self._running or (self._starting and self._waiting):
             # Windows delivers Ctrl-C only between waits.
-            for call in ray.wait([*self._closing, *self._starting, *self._running], timeout=1)[0]:
+            for call in ray.wait([*self._closing, *self._starting, *self._running], timeout=ASK_SECONDS)[0]:
                 if call in self._closing:
                     ray.kill(self._closing.pop(call))
                 elif call in self._starting:
                     self._started(call, self._starting.pop(call))
                 else:
-                    self._finished(call, *self._running.pop(call))
+                    self._finished(call)
+            self._collect(ASK_SECONDS / 5)
         if self._waiting:
             remedy = "Each worker needs Sear installed with pip, and COMFYUI_PATH set where `ray start` runs"
             left = f"{len(self._waiting)} of {len(self._batch.jobs)} workflows"
@@ -138,9 +174,29 @@ class Crew:
         return self._batch.status()
 
     def close(self) -> None:
-        for worker in (*self._starting.values(), *(worker for worker, _ in self._running.values())):
-            self._dismiss(worker)
-        ray.wait(list(self._closing), num_returns=len(self._closing), timeout=CLOSE_SECONDS)
+        """Workflows that are cut short keep what they have finished."""
+        try:
+            with contextlib.suppress(ConnectionError, ray.exceptions.RayError):  # the cluster may be gone
+                for _ in range(2):  # the first answers may be to old questions
+                    self._collect(CLOSE_SECONDS / 2)
+                for call in ray.wait(list(self._running), num_returns=len(self._running), timeout=0)[0]:
+                    self._running[call].arrivals.complete(ray.get(call)[0], failed=True)
+        finally:
+            for task in self._running.values():
+                self._batch.print_paths(task.arrivals.folder)
+            for worker in (*self._starting.values(), *(task.worker for task in self._running.values())):
+                self._dismiss(worker)
+            ray.wait(list(self._closing), num_returns=len(self._closing), timeout=CLOSE_SECONDS)
+
+    def _collect(self, seconds: float) -> None:
+        """Saves what the running workflows have finished, so that it is there if this process is killed."""
+        for task in self._running.values():
+            task.question = task.question or task.worker.finished.remote(task.number, task.arrivals.names())
+        asked = {task.question: task for task in self._running.values()}
+        for question in ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0]:
+            asked[question].question = None
+            with contextlib.suppress(ray.exceptions.RayError):  # the workflow's own call tells of a worker's faults
+                asked[question].arrivals.add(ray.get(question))
 
     def _hire(self) -> None:
         worker = self._new_worker()
@@ -168,26 +224,26 @@ class Crew:
     def _assign(self, worker: Any) -> None:
         if self._waiting:
             job = self._batch.jobs[number := self._waiting.popleft()]
-            self._running[worker.run.options(retry_exceptions=[ServerError]).remote(number, job.workflow)] = worker, job
+            call = worker.run.options(retry_exceptions=[ServerError]).remote(number, job.workflow)
+            self._running[call] = Task(worker, number, job, Arrivals(self._batch.folder(job, self._drafts)))
         else:  # at once, since Ray may be waiting for room to restart the actor of a machine that is gone
             self._dismiss(worker)
 
-    def _finished(self, call: Any, worker: Any, job: Job) -> None:
-        lost = False
+    def _finished(self, call: Any) -> None:
+        task, lost = self._running[call], False
         try:
             files, faults = ray.get(call)
         except ray.exceptions.RayError as error:
             files, faults = {}, [f"Ray gave up on it: {_cause(error)}"]
             lost = isinstance(error, ray.exceptions.RayActorError)
+        note(f"[{self._batch.finished + 1}/{len(self._batch.jobs)}] {task.job.path}")
+        task.arrivals.complete(files, bool(faults))
+        del self._running[call]
+        self._batch.finish(task.job, task.arrivals.folder, faults)
         if not lost:
-            self._assign(worker)
+            self._assign(task.worker)
         elif self._waiting:
             self._hire()
-        note(f"[{self._batch.finished + 1}/{len(self._batch.jobs)}] {job.path}")
-        folder = self._batch.folder(job)
-        for name, content in files.items():
-            folder.write(name, content)
-        self._batch.finish(job, folder, faults)
 
 
 def _cause(error: Exception) -> str:

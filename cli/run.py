@@ -4,14 +4,13 @@ import argparse
 import contextlib
 import importlib.util
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from .batch import Batch, interruptible
 from .common import Commands, fail, note
+from .scratch import scratch_in
 from .workflows import BadInput
 
 INTERRUPTED = 130
@@ -54,13 +53,15 @@ def _run(options: argparse.Namespace) -> int:
     try:
         _check_options(options)
         batch = Batch(options.workflows, options.set, out)
-        with _scratch(out) as scratch, interruptible():
+        out.mkdir(parents=True, exist_ok=True)
+        # In `out`, so that a finished file need not be copied.
+        with interruptible(), scratch_in(out, ".running-") as scratch:
             if options.ray is None:
                 return _run_here(batch, options, scratch)
             from . import cluster
 
             with contextlib.redirect_stdout(sys.stderr):  # Ray prints its warnings there, among the saved paths
-                return cluster.run(batch, options.ray, options.comfyui_flags)
+                return cluster.run(batch, scratch, options.ray, options.comfyui_flags)
     except BadInput as error:
         return max(map(fail, error.args))
     except OSError as error:
@@ -83,14 +84,6 @@ def _check_options(options: argparse.Namespace) -> None:
             raise BadInput('--ray needs Ray, in the version that the cluster has: pip install "ray[client]"')
 
 
-@contextlib.contextmanager
-def _scratch(out: Path) -> Iterator[Path]:
-    """In `out`, which shows that it can be written, and has room for outputs where the system's may be in RAM."""
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".running-", dir=out, ignore_cleanup_errors=True) as scratch:
-        yield Path(scratch).absolute()
-
-
 def _run_here(batch: Batch, options: argparse.Namespace, scratch: Path) -> int:
     from ..host.client import Client, ServerError
     from ..host.process import StartError
@@ -98,7 +91,10 @@ def _run_here(batch: Batch, options: argparse.Namespace, scratch: Path) -> int:
     from .runner import PrivateRunner, Runner
 
     try:
-        runner = Runner(Client(options.server)) if options.server else PrivateRunner(scratch, options.comfyui_flags)
+        if options.server:
+            runner = Runner(Client(options.server))
+        else:
+            runner = PrivateRunner(batch.out, scratch, options.comfyui_flags, {})
     except FileNotFoundError as error:
         return fail(f"{error}, or give --server")
     try:
@@ -108,7 +104,7 @@ def _run_here(batch: Batch, options: argparse.Namespace, scratch: Path) -> int:
         batch.apply_settings(runner.object_info(batch.classes))
         for number, job in enumerate(batch.jobs, 1):
             note(f"[{number}/{len(batch.jobs)}] {job.path}")
-            folder, faults, began = batch.folder(job), [], time.monotonic()
+            folder, faults, began = batch.folder(job, scratch), [], time.monotonic()
             try:
                 with contextlib.closing(Progress(job.workflow)) as progress:
                     faults = runner.run(job.workflow, folder, progress)

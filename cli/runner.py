@@ -1,17 +1,19 @@
 """Runs workflows one after another on one ComfyUI, and saves what each makes."""
 
 import asyncio
-import shutil
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..host.client import Client, Listener, Refused, ServerError, Silent, Workflow
+from ..host.client import Client, Listener, Refused, Result, ServerError, Silent, Workflow
+from ..host.companion.folder import Folder, files_in
 from ..host.private import PrivateComfyUI
 from ..host.process import COLOUR
-from .outputs import Folder, listed_files, name_of
+from .downloads import Downloads
 
 EXIT_SECONDS = 2  # a process closes its sockets a moment before it has ended
+PARTING_SECONDS = 5  # for the downloads that an interrupt finds under way
 WRONG_ADDRESS = "give --server the address of ComfyUI's page"
 
 
@@ -45,18 +47,26 @@ class Runner:
 
     def run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
         """What was wrong with the workflow. A server that fails raises ServerError."""
-        return asyncio.run(self._run(workflow, folder, listener))
+        downloads = Downloads(self._client, workflow, folder)
 
-    async def _run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
-        result = await self._client.run(workflow, listener)
-        faults = [str(result.error)] if result.error else []
-        for file in listed_files(result.outputs):
-            try:
-                with folder.new(name_of(file)) as path:
-                    await self._fetch(file, path)
-            except Refused as refusal:
-                faults.append(f"{name_of(file)} was not saved, and may have been deleted on the server: {refusal}")
-        folder.write_texts(result.outputs)
+        def hear(event: str, data: dict[str, Any]) -> None:
+            if event == "executed" and data.get("output"):
+                downloads.executed(data["node"], data["output"])
+            listener(event, data)
+
+        async def run() -> list[str]:
+            result = await self._client.run(workflow, hear)
+            return await self._conclude(result, await downloads.finish(result.outputs), folder)
+
+        try:
+            return asyncio.run(run())
+        except KeyboardInterrupt:
+            with contextlib.suppress(ServerError, OSError, asyncio.TimeoutError):
+                asyncio.run(asyncio.wait_for(downloads.save(), PARTING_SECONDS))
+            raise
+
+    async def _conclude(self, result: Result, faults: list[str], folder: Folder) -> list[str]:
+        faults = [str(result.error), *faults] if result.error else faults
         if result.outputs:
             folder.write_json("outputs.json", result.outputs)
         try:
@@ -66,19 +76,14 @@ class Runner:
                 faults.append(f"the report was not saved: {refusal}")
         return faults
 
-    async def _fetch(self, file: dict[str, Any], path: Path) -> None:
-        with path.open("wb") as target:
-            await self._client.download(file, target)
-
 
 class PrivateRunner(Runner):
     """On a ComfyUI of its own, which is started again if a workflow brings it down."""
 
-    def __init__(self, scratch: Path, flags: Sequence[str]) -> None:
-        self._comfyui = PrivateComfyUI(scratch, flags)
+    def __init__(self, out: Path, scratch: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._comfyui = PrivateComfyUI(out, scratch, flags, environment)
         super().__init__(self._comfyui.client)
         self._log_saved = 0
-        self._taken: set[Path] = set()
 
     def start(self) -> None:
         if not self._comfyui.is_running():
@@ -92,7 +97,7 @@ class PrivateRunner(Runner):
     def run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
         self.start()
         try:
-            return super().run(workflow, folder, listener)
+            return asyncio.run(self._run(workflow, folder, listener))
         except ServerError:
             if (status := self._comfyui.exit_status(EXIT_SECONDS)) is not None:
                 raise ServerError(f"ComfyUI died with status {status}. {self._comfyui.log_end()}") from None
@@ -103,22 +108,23 @@ class PrivateRunner(Runner):
         finally:
             self._save_the_rest(folder)
 
-    async def _fetch(self, file: dict[str, Any], path: Path) -> None:
-        source = self._comfyui.output / name_of(file)
-        if file.get("type", "output") == "output" and source.is_file():
-            shutil.copyfile(source, path)  # and it stays, since a later workflow may find this node in the cache
-            self._taken.add(source)
-        else:
-            await super()._fetch(file, path)
+    async def _run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
+        """The companion, in ComfyUI's process, puts the nodes' files and texts into the folder."""
+        root = folder.make()
+        try:
+            await self._client.request("/sear-run/begin", {"folder": root.name})
+        except Refused:
+            raise ServerError(f"ComfyUI did not load the node that saves results. {self._comfyui.log_end()}") from None
+        result = await self._client.run(workflow, listener)
+        ending = {"outputs": result.outputs, "failed": result.error is not None}
+        answer = await self._client.request("/sear-run/end", ending)
+        folder.files = [root / name for name in answer["saved"]]
+        return await self._conclude(result, answer["faults"], folder)
 
     def _save_the_rest(self, folder: Folder) -> None:
-        """Some nodes, such as ModelSave, list no files, and after a crash or Ctrl-C there is no list at all."""
-        output = self._comfyui.output
-        for path in sorted(set(filter(Path.is_file, output.rglob("*"))) - self._taken):
-            folder.move_in(path.relative_to(output).as_posix(), path)
-            if path.exists():
-                self._taken.add(path)
+        if not folder.saved:  # after a crash or Ctrl-C, ComfyUI has not said what it delivered
+            folder.files = files_in(folder.make())
         with self._comfyui.log.open("rb") as log:
             log.seek(self._log_saved)
-            folder.write("comfyui.log", COLOUR.sub(b"", log.read()))
+            folder.write_text("comfyui.log", COLOUR.sub(b"", log.read()))
             self._log_saved = log.tell()

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .locate import PACK, find_base
@@ -15,11 +15,10 @@ NOT_WITH_CPU = {"--gpu-only", "--highvram", "--lowvram", "--novram"}  # ComfyUI'
 
 
 class PrivateComfyUI(Process):
-    """`scratch` is deleted if the process that owns this one is killed."""
+    """It delivers its files to folders in `out`. `scratch` is deleted if the process that owns this one is killed."""
 
-    def __init__(self, scratch: Path, flags: Sequence[str]) -> None:
-        self.output = scratch / "output"
-        self.output.mkdir(exist_ok=True)
+    def __init__(self, out: Path, scratch: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
+        self._output = scratch / "output"
         source, companion = PACK / "host" / "companion", scratch / "nodes" / COMPANION
         companion.mkdir(parents=True, exist_ok=True)
         for file in source.glob("*.py"):
@@ -33,8 +32,14 @@ class PrivateComfyUI(Process):
             *_with_companion(_for_this_machine(flags)),
             *("--extra-model-paths-config", str(paths)),
         ]
-        environment = {"SEAR_RUN_PACK": str(PACK), "SEAR_RUN_SCRATCH": str(scratch), "SEAR_RUN_OWNER": str(os.getpid())}
+        own = {"PACK": PACK, "OUT": out.absolute(), "SCRATCH": scratch, "OWNER": os.getpid()}
+        environment = {**environment, **{f"SEAR_RUN_{name}": str(value) for name, value in own.items()}}
         super().__init__(flags, environment, scratch / "comfyui.log")
+
+    def start(self) -> None:
+        shutil.rmtree(self._output, ignore_errors=True)  # what a crash left half written
+        self._output.mkdir(exist_ok=True)
+        super().start()
 
 
 def _for_this_machine(flags: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,9 +14,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from comfy_sear.cli.scratch import scratch_in
 from comfy_sear.host.server import copy_pack
-from support import DEVICE, GPU, ROOT
+from support import DEVICE, GPU, ROOT, slow
 from support.running import (
+    BOTH_SAVERS,
     act,
     command,
     environment,
@@ -24,6 +27,8 @@ from support.running import (
     installation,
     picture,
     reached,
+    results,
+    two_savers,
     until,
     visitors,
     write,
@@ -39,7 +44,7 @@ OFFLINE = {
 
 
 @contextlib.contextmanager
-def cluster(tmp_path, *gpus):
+def cluster(tmp_path, *gpus, machines=None, callers=None):
     """Gives a way to start the command on it, and the folder that the workers use for scratch."""
     copy_pack(tmp_path / "site/comfy_sear")
     flags = installation(tmp_path / "base")
@@ -54,9 +59,10 @@ def cluster(tmp_path, *gpus):
         }
         script = [sys.executable, "-c", (ROOT / "tests/support/ray_cluster.py").read_text(), *map(str, gpus)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(script, cwd=tmp_path, env=environment(**settings), **pipes) as ray:
+        with subprocess.Popen(script, cwd=tmp_path, env=environment(**settings, **machines or {}), **pipes) as ray:
             address = ray.stdout.readline().strip()
             assert address.startswith("127.0.0.1:")
+            settings |= callers or {}
             yield command(tmp_path, "?.json", "--ray", address, "--out", "out", "--", *flags, **settings), Path(temp)
 
 
@@ -69,6 +75,7 @@ def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
         victim, other = (reached(process, journal) for journal in journals[:2])
         actor, raylet = victim.parents()[:2]
         assert raylet.name().startswith("raylet") and raylet not in other.parents()
+        until(lambda: list(tmp_path.glob("out/0/*.png")), 30)
         raylet.kill(), actor.kill()
         until(lambda: gone(victim.pid), 30)
         (tmp_path / "stall.go").touch()
@@ -83,6 +90,33 @@ def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
     assert pictures == [(str(number), number) for number in range(4)] and len(list(out.iterdir())) == 4
     assert sorted(Path(line).relative_to("out").as_posix() for line in printed.splitlines()) == sorted(files(out))
     assert json.loads((out / "0/report.json").read_bytes())["device"]["name"] == "cpu"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
+@pytest.mark.parametrize(
+    "stop, machines, callers, threads",
+    [("SIGKILL", None, None, "2"), slow("SIGHUP", "1", "5", "1"), slow("SIGTERM", None, "5", "5")],
+)
+def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, threads, tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    write(tmp_path / "0.json", **two_savers("stall", tmp_path / "stall"))
+    chosen = {
+        name: value and {"OMP_NUM_THREADS": value} for name, value in (("machines", machines), ("callers", callers))
+    }
+    folder, finished = tmp_path / "out/0", BOTH_SAVERS
+    with cluster(tmp_path, "2,4", **chosen) as (run, temp), run as process:
+        comfyui = reached(process, tmp_path / "stall")
+        actor = comfyui.ppid()
+        assert comfyui.environ()["OMP_NUM_THREADS"] == threads
+        if stop == "SIGKILL":
+            until(lambda: len(files(folder)) == len(finished), 30)
+        process.send_signal(getattr(signal, stop))
+        printed = process.communicate(timeout=60)[0]
+        until(lambda: gone(comfyui.pid) and gone(actor), 60)
+        with scratch_in(temp, "sear-run-") as next_worker:  # Ray may have killed ComfyUI before that had cleared up
+            assert list(temp.glob("sear-*")) == [next_worker]
+    assert results(folder) == finished
+    assert stop == "SIGKILL" or (process.returncode == 130 and len(printed.splitlines()) == len(finished))
 
 
 def test_an_address_where_nothing_listens_fails_at_once(tmp_path):

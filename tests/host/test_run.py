@@ -17,7 +17,24 @@ from comfy_sear.cli import main
 from comfy_sear.cli.progress import Progress
 from support.generation import text_node
 from support.language import miniature
-from support.running import act, command, files, picture, reached, until, visitors, write
+from support.running import (
+    CONTROLS,
+    ESCAPED,
+    FIRST_SAVER,
+    act,
+    command,
+    files,
+    is_text,
+    listed,
+    picture,
+    reached,
+    results,
+    shown,
+    two_savers,
+    until,
+    visitors,
+    write,
+)
 from support.workflows import node
 
 posix = pytest.mark.skipif(os.name == "nt", reason="Windows sends Ctrl-C to a whole console")
@@ -82,6 +99,69 @@ def test_outputs_of_unusual_shapes_are_kept_and_fail_nothing(run, tmp_path):
     texts = {path.stem: path.read_text() for path in tmp_path.glob("out/a/*.txt")}
     assert texts == {"bare": "a pan", "nested": "one", "nested-2": "two", "number": "1.5"}
     assert json.loads((tmp_path / "out/a/outputs.json").read_bytes())["details"] == shown["details"]
+
+
+def test_a_list_of_characters_is_not_joined(run, tmp_path):
+    own = {"counts": {"text": ["2", "2", "1"]}, "nested": {"text": [["a", "b"]]}, "word": {"text": "pan"}}
+    nodes = {name: node("Show", ui=json.dumps(ui)) for name, ui in own.items()}
+    run(write(tmp_path / "a.json", **listed(*"221"), **nodes), write(tmp_path / "b.json", **listed(*"yny")))
+    texts = {name: shown(tmp_path / "out/a", name) for name in ("each", *own)}
+    assert texts == {"each": ["2", "2", "1"], "counts": ["2", "2", "1"], "nested": ["a", "b"], "word": ["pan"]}
+    assert shown(tmp_path / "out/b", "each") == ["y", "n", "y"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such file names")
+def test_titles_and_names_stay_text_and_the_printed_paths_exist(run, tmp_path):
+    hot = act("raise", tmp_path / "journal", after=["save", 0]) | {"_meta": {"title": CONTROLS}}
+    unsent = picture(prefix="\x1b")["save"]  # a name for which ComfyUI drops the connection
+    nodes = picture(5, "\x9b\x85\u2028") | {"unsent": unsent, "hot": hot}
+    nodes["save"]["inputs"]["images"] = ["unsent", 0]
+    workflow = write(tmp_path / f"{CONTROLS}.json", **nodes)
+    printed = run(workflow, status=1)
+    assert r"\x1b_00001_.png was not saved" in printed.err and len(list(tmp_path.glob("out/*/____00001_.png"))) == 1
+    assert f'{ESCAPED}.json: node hot "{ESCAPED}", Act' in printed.err and is_text(printed.err + printed.out)
+    assert sorted(printed.out.splitlines()) == sorted(str(tmp_path / "out" / name) for name in files(tmp_path / "out"))
+
+
+@posix
+def test_a_finished_node_is_downloaded_at_once_and_nohup_is_heeded(server, tmp_path):
+    journal, folder = tmp_path / "journal", tmp_path / "sear-output/a"
+    nodes = two_savers("stall", journal) | picture(7, f"{uuid.uuid4().hex}/pic")
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with command(tmp_path, write(tmp_path / "a.json", **nodes), "--server", server.url) as process:
+            reached(process, journal)
+            process.send_signal(signal.SIGHUP)
+            until(lambda: len(files(folder)) == len(FIRST_SAVER), 20)
+            assert {name.rpartition("/")[2] for name in results(folder)} == FIRST_SAVER
+            (tmp_path / "journal.go").touch()
+            assert process.wait(60) == 0
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+        (tmp_path / "journal.go").touch()
+    assert len(results(folder)) == len(FIRST_SAVER) + 4
+
+
+STOPPED_DOWNLOAD = """
+import os, signal
+import aiohttp
+async def half(stream):
+    yield (await stream.read())[:40]
+    os.kill(os.getpid(), signal.SIGKILL)
+aiohttp.StreamReader.iter_any = half
+"""
+
+
+@posix
+def test_a_killed_download_leaves_no_part_and_the_next_run_clears_up(server, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STOPPED_DOWNLOAD)
+    arguments, out = (write(tmp_path / "a.json", **picture(9)), "--server", server.url), tmp_path / "sear-output"
+    with command(tmp_path, *arguments, PYTHONPATH=str(tmp_path)) as process:
+        assert process.wait(60) == -signal.SIGKILL
+    assert [path.name[:9] for path in out.iterdir()] == [".running-"]
+    with command(tmp_path, *arguments) as process:
+        assert process.wait(60) == 0
+    assert [path.name for path in out.iterdir()] == ["a"] and len(results(out / "a")) == 1
 
 
 def test_an_address_that_answers_but_is_not_comfyuis_is_called_wrong(server, tmp_path, capsys):

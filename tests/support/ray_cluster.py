@@ -1,6 +1,6 @@
 """A Ray cluster on loopback: prints its address, and lasts until standard input is closed.
 
-ray_cluster.py GPUS_OF_A_WORKER...
+ray_cluster.py GPUS_OF_A_WORKER[,CPUS]...
 """
 
 import sys
@@ -19,8 +19,8 @@ NOTICE_DEATH_SOON = {"health_check_initial_delay_ms": 0, "health_check_period_ms
 cluster = Cluster(enable_token_auth=False)
 try:
     cluster.add_node(num_cpus=0, include_dashboard=False, no_monitor=True, _system_config=NOTICE_DEATH_SOON, **LOCAL)
-    for gpus in sys.argv[1:]:
-        cluster.add_node(num_cpus=1, num_gpus=int(gpus), **LOCAL)
+    for gpus, _, cpus in (word.partition(",") for word in sys.argv[1:]):
+        cluster.add_node(num_cpus=int(cpus or 1), num_gpus=int(gpus), **LOCAL)
     print(cluster.address, flush=True)
     sys.stdin.read()
 finally:

@@ -1,14 +1,23 @@
 """Nodes for the tests of `comfy-sear run`, which stall, fail, crash and save as other people's nodes do."""
 
+import errno
+import io
 import json
 import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import comfy.model_management
 import comfy.utils
 import folder_paths
+import nodes
+import torch
+from PIL import Image, PngImagePlugin
+
+if os.environ.get("NO_HARD_LINKS"):  # as on exFAT
+    os.link = mock.Mock(side_effect=PermissionError(errno.EPERM, "Operation not permitted"))
 
 
 class Act:
@@ -71,6 +80,56 @@ class SaveUnlisted:
         return {}
 
 
+class SaveThreeOfFour:
+    """Has SaveImage write half of the last of four pictures, and acts. Before, it saves in two other ways."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+    INPUT_TYPES = Act.INPUT_TYPES
+
+    def run(self, action, journal, after=None):
+        output, count = Path(folder_paths.get_output_directory()), iter(range(4))
+        comfy.utils.save_torch_file({"weight": torch.ones(2)}, str(output / "step.safetensors"))
+        with open(output / "drawing.svg", "wb") as file:
+            file.write(b"<svg/>")
+        (output / "begun.png").write_bytes(b"\x89PNG")
+
+        def encode(image, file, name):
+            PngImagePlugin._save(image, whole := io.BytesIO(), name)
+            file.write(whole.getvalue()[:60])
+            file.flush()
+            if next(count) == 3:
+                Act().run(action, journal)
+            file.write(whole.getvalue()[60:])
+
+        with mock.patch.dict(Image.SAVE, PNG=encode):
+            return {"ui": nodes.SaveImage().save_images(torch.rand(4, 16, 16, 3), "batch")["ui"]}
+
+
+class SaveUnderOneName:
+    """Writes over its last file, and deletes a picture that it needed only on the way."""
+
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"text": ("STRING", {})}}
+
+    def run(self, text):
+        output = Path(folder_paths.get_output_directory())
+        Image.new("RGB", (8, 8)).save(output / "frame.png")
+        (output / "report.json").write_bytes(b"draft")
+        (output / "report.json").write_bytes(b"a node's")
+        descriptor = os.open(output / "same.bin", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)  # as other programs do
+        os.write(descriptor, text.encode())
+        os.close(descriptor)
+        (output / "frame.png").unlink()
+        return {"ui": {"files": [{"filename": "same.bin", "subfolder": "", "type": "output"}]}}
+
+
 class Surroundings:
     RETURN_TYPES = ()
     FUNCTION = "run"
@@ -92,4 +151,6 @@ class Surroundings:
         return {"ui": {"text": [json.dumps(facts)]}}
 
 
-NODE_CLASS_MAPPINGS = {cls.__name__: cls for cls in (Act, Show, SaveUnlisted, Surroundings)}
+NODE_CLASS_MAPPINGS = {
+    cls.__name__: cls for cls in (Act, Show, SaveUnlisted, SaveThreeOfFour, SaveUnderOneName, Surroundings)
+}

@@ -9,6 +9,7 @@ import sys
 import time
 
 import psutil
+from PIL import Image
 
 from comfy_sear.host.locate import require_comfyui
 from support import ROOT
@@ -35,6 +36,42 @@ def picture(color=0, prefix="pic"):
 
 def act(action, journal, **inputs):
     return node("Act", action=action, journal=str(journal), **inputs)
+
+
+def two_savers(action, journal):
+    """One that finishes, with a preview and a text, and one that acts while it writes its fourth picture."""
+    return {
+        **picture(7),
+        "preview": node("PreviewImage", images=["save", 0]),
+        "text": act("pass", f"{journal}.first", after=["preview", 0]),
+        "batch": node("SaveThreeOfFour", action=action, journal=str(journal), after=["text", 0]),
+    }
+
+
+FIRST_SAVER = {"pic_00001_.png", "preview", "text.txt"}
+BOTH_SAVERS = FIRST_SAVER | {"step.safetensors", "drawing.svg", *(f"batch_0000{n}_.png" for n in (1, 2, 3))}
+
+
+def results(folder):
+    """The names of the nodes' files, once each picture has been read in full."""
+    for path in folder.rglob("*.png"):
+        Image.open(path).load()
+    names = ["preview" if "_temp_" in name else name for name in files(folder)]
+    assert len(names) == len(set(names))
+    return set(names) - {"outputs.json", "report.json", "comfyui.log"}
+
+
+def listed(*values):
+    """A PreviewAny that is called for each value."""
+    items = {f"item{index}": node("PrimitiveString", value=value) for index, value in enumerate(values)}
+    inputs = {f"inputs.input{index}": [name, 0] for index, name in enumerate(items)}
+    trim = node("StringTrim", string=["list", 0], mode="Both")
+    return {**items, "list": node("CreateList", **inputs), "trim": trim, "each": node("PreviewAny", source=["trim", 0])}
+
+
+def shown(folder, node_id):
+    paths = [folder / f"{node_id}.txt", *sorted(folder.glob(f"{node_id}-*.txt"))]
+    return [path.read_text() for path in paths]
 
 
 def visitors(journal):
@@ -76,7 +113,7 @@ def environment(**changes):
 def command(cwd, *arguments, **changes):
     words = [sys.executable, str(ROOT), "run", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
-    with subprocess.Popen(words, cwd=cwd, env=environment(**changes), **pipes) as process:
+    with subprocess.Popen(words, cwd=cwd, env=environment(**changes), start_new_session=True, **pipes) as process:
         try:
             yield process
         finally:
