@@ -113,6 +113,8 @@ class Delivery:
             self._delete(set(self._own_files()) - {*self._overdue})  # first, as the disk may be full
             faults = []
             for path, name in self._overdue.items():
+                if path not in self._listed and not path.exists():
+                    continue
                 try:
                     self._deliver(path, name, last=True)
                 except OSError as error:
@@ -134,7 +136,6 @@ class Delivery:
                 self._try(path, delivered.name)
             elif path not in self._listed and Path(__file__).exists():  # else the whole scratch folder was deleted
                 self.writing(path, anew=False)
-        self._overdue = {path: name for path, name in self._overdue.items() if path in self._listed or path.exists()}
 
     def _new(self) -> list[Path]:
         """Others may be writing to the user's own output folder, so only what was opened here counts in that."""
