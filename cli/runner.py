@@ -126,5 +126,5 @@ class PrivateRunner(Runner):
             folder.files = files_in(folder.make())
         with self._comfyui.log.open("rb") as log:
             log.seek(self._log_saved)
-            folder.write_text("comfyui.log", COLOUR.sub(b"", log.read()))
+            folder.write_note("comfyui.log", COLOUR.sub(b"", log.read()))
             self._log_saved = log.tell()

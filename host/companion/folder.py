@@ -92,16 +92,16 @@ class Folder:
             draft.write_bytes(content)
             return self.move_in(name, draft)
 
-    def write_text(self, name: str, content: bytes) -> None:
+    def write_note(self, name: str, content: bytes) -> None:
         self.write(name, content)
         self._texts.append(self.files.pop())
 
     def write_json(self, name: str, value: Any) -> None:
-        self.write_text(name, json.dumps(value, indent=2).encode() + b"\n")
+        self.write_note(name, json.dumps(value, indent=2).encode() + b"\n")
 
     def write_shown(self, node_id: str, texts: Iterable[str]) -> None:
         for text in texts:
-            self.write_text(f"{_safe(node_id)}.txt", text.encode(errors="replace"))
+            self.write_note(f"{_safe(node_id)}.txt", text.encode(errors="replace"))
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
