@@ -68,7 +68,9 @@ def stock(values):
 
 
 @pytest.mark.parametrize(("form", "prefix"), [("scale_weight", ""), ("weight_scale", "model.diffusion_model.")])
-def test_the_file_equals_stock_comfyui_on_the_original_checkpoint(form, prefix, tmp_path):
+def test_the_file_equals_stock_comfyui_on_the_original_checkpoint(form, prefix, tmp_path, monkeypatch):
+    # On a GPU, ComfyUI runs a quantised model in 16 bits despite --fp32-unet.
+    monkeypatch.setattr("comfy.model_management.unet_manual_cast", lambda *_: torch.float32)
     original = scaled(FLUX.shapes, form)
     safetensors.torch.save_file(original, tmp_path / "original.safetensors")
     path = converted(tmp_path / "flux.gguf", original, prefix=prefix)

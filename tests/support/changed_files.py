@@ -19,6 +19,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import_comfyui(Path.cwd())
 
 import comfy.model_management  # noqa: E402
+import comfy.model_patcher  # noqa: E402
 import comfy.sd  # noqa: E402
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave  # noqa: E402
 
@@ -118,9 +119,17 @@ def loading():
         fresh()
 
 
+def moving():
+    load = comfy.model_patcher.ModelPatcher.load
+    model = fresh()
+    with unittest.mock.patch.object(comfy.model_patcher.ModelPatcher, "load", lambda *a, **k: load(*cut(a), **k)):
+        sample(model)
+
+
 T5_LAYER = "t5xxl.transformer.encoder.block.1"
 USES = {
     "loading": loading,
+    "moving to the device": moving,
     "the last step": lambda: sample(midway(fresh(), LAYER, cut)),
     "a step, in place": lambda: sample(midway(fresh(), LAYER, overwrite)),
     "a step, with the same bytes": lambda: sample(midway(fresh(), LAYER, lambda: recopy("flux.gguf"))),

@@ -18,4 +18,4 @@ def test_no_use_of_a_changed_file_gives_a_result_or_ends_the_process(path, t5_pa
     assert done.returncode == -signal.SIGBUS and "loading it again" in outcomes, done.stdout + done.stderr[-3000:]
     assert {outcomes.pop(name) for name in ("making room", "loading it again", "renaming another over it")} == {"done"}
     refused = "' has changed on disk since it was loaded: let any download finish, then load the model again."
-    assert len(outcomes) == 18 and not {name: text for name, text in outcomes.items() if refused not in text}
+    assert len(outcomes) == 19 and not {name: text for name, text in outcomes.items() if refused not in text}

@@ -1,5 +1,8 @@
 """Real servers on a GPU: every way in which ComfyUI holds weights, and patches under dynamic VRAM."""
 
+import shutil
+import threading
+
 import comfy.sd
 import pytest
 import safetensors.torch
@@ -9,7 +12,7 @@ from comfy.cli_args import args
 from comfy_sear.bench import streamed, weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.host import diffusion
-from comfy_sear.host.server import Server
+from comfy_sear.host.server import Server, WorkflowError
 from support import DEVICE, assert_triton_ran, error
 from support.patching import DORA, LAYER, LORA, SHAPES, factors, tensors
 from support.workflows import ProbedServer, flatten, new_work, node, sampler, with_lora
@@ -124,3 +127,32 @@ def test_a_compiled_first_run_under_dynamic_vram_is_tuned(dynamic):
     assert_triton_ran([op for op in new_work(empty, report) if op["key"].startswith("Q4_K")])
     assert error(result, server.compute(sampler(model, 512, IMAGE))[0]) < 1e-5
     assert "recompile_limit" not in server.log.read_text(encoding="utf-8")
+
+
+def test_a_safetensors_model_is_right_without_an_offload_stream(tmp_path, path, values):
+    with ProbedServer(tmp_path, "--fp32-unet", "--disable-async-offload") as server:
+        shutil.copy(path, server.place("diffusion_models", "flux.gguf"))
+        safetensors.torch.save_file(values, server.place("diffusion_models", "flux.safetensors"))
+        loaders = (node("SearLoadDiffusionModel", unet_name=name) for name in ("flux.safetensors", "flux.gguf"))
+        assert error(*(server.compute(sampler(model, 512, IMAGE))[0] for model in loaders)) < 1e-4
+
+
+@pytest.mark.parametrize("flags", [[], [CLASSIC, "--novram", "--disable-pinned-memory"]], ids=["dynamic", "streamed"])
+def test_a_file_that_is_rewritten_at_any_moment_never_gives_another_result(flags, tmp_path, path, values):
+    safetensors.torch.save_file(values, tmp_path / "flux.safetensors")
+    with ProbedServer(tmp_path / "comfyui", *flags) as server:
+        for source in (path, tmp_path / "flux.safetensors"):
+            target = shutil.copy(source, server.place("diffusion_models", source.name))
+            work = sampler(node("SearLoadDiffusionModel", unet_name=source.name), 512, IMAGE, steps=20)
+            expected, refused = server.compute(work)[0], 0
+            for moment in range(15):
+                shutil.copyfile(source, target)
+                writer = threading.Timer(moment * 0.03, shutil.copyfile, (source, target))
+                writer.start()
+                try:
+                    assert torch.equal(server.compute(work)[0], expected)
+                except WorkflowError as failure:
+                    assert failure.message.startswith(f"'{source.name}' ")
+                    refused += "has changed on disk" in failure.message
+                writer.join()
+            assert refused and torch.equal(server.compute(work)[0], expected)
