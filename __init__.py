@@ -1,8 +1,10 @@
 """Sear: GGUF models and fused VAEs for ComfyUI, on kernels checked and timed on your own GPU."""
 
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
+PACK = Path(__file__).absolute().parent
 WEB_DIRECTORY = "./web"
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..dispatch import DISPATCHER, PRECISIONS, Settings
-from ..dispatch.timing import compare
+from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
-from ..host import diffusion, dit
+from ..host.fusion import dit
+from ..host.load import diffusion
 from . import ceiling, measure, models, weights
 from .sampling import Sampler, dense_twin, exact_twin, in_float32
 

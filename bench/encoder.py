@@ -10,9 +10,9 @@ import nodes
 import torch
 
 from ..dispatch import DISPATCHER, Settings
-from ..dispatch.timing import compare
+from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
-from ..host import loading, text_encoder
+from ..host.load import common, text_encoder
 from . import ceiling, measure, models, weights
 
 MAX_RATIO = {"strict": 1.15, "fast": 0.5}
@@ -33,7 +33,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     file = GGUFFile(weights.write_gguf(job.scratch / "qwen3.gguf", models.qwen3(sizes), "Q4_K", "qwen3", job.device))
 
     def ours(settings: Settings) -> Any:
-        packed = loading.read_weights(file, {name: name for name in file.tensors}, settings)
+        packed = common.read_weights(file, {name: name for name in file.tensors}, settings)
         return text_encoder.build(file.path, [packed], "flux2", options)
 
     def encode(clip: Any) -> torch.Tensor:

@@ -12,9 +12,9 @@ import torch
 
 from ..dispatch import DISPATCHER, PRECISIONS, Settings
 from ..dispatch.gates import dtype_name
-from ..dispatch.timing import compare
+from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
-from ..host import diffusion
+from ..host.load import diffusion
 from . import ceiling, measure, models, weights
 from .sampling import Sampler, dense_twin, exact_twin
 

@@ -10,13 +10,13 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, Settings, gates
 from ..dispatch.environment import describe_device
 from ..dispatch.op import Op
-from ..dispatch.ops import conv3d, decode, norm_pad, rms_rope
-from ..dispatch.timing import compare
-from ..fused.conv3d import Conv
-from ..fused.layout import channels_last
-from ..fused.norm_pad import NormPad
-from ..fused.rms_rope import RmsRope
+from ..dispatch.tuning.timing import compare
+from ..fused.conv.channels_last import channels_last
+from ..fused.conv.conv3d import Conv
+from ..fused.conv.norm_pad import NormPad
+from ..fused.transformer.rms_rope import RmsRope
 from ..gguf import BLOCK_TYPES
+from ..ops import conv3d, decode, norm_pad, rms_rope
 from . import ceiling, measure, weights
 
 COPY = "a copy"  # of q and k

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.policy import PRECISIONS
-from ..fused.sample import Sampling
-from ..host.language import LanguageClip
+from ..fused.token.sample import Sampling
+from ..host.load.language import LanguageClip
 from . import ceiling, language_models, measure
 
 SAMPLING: dict[str, Any] = dict(temperature=0.7, top_k=64, top_p=0.95, min_p=0.05, repetition_penalty=1.05, seed=0)

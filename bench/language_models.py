@@ -7,7 +7,7 @@ import gguf
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from ..gguf.language import EMBEDDING, DecoderConfig, DeltaNet, tensor_shapes
+from ..gguf.models.language import EMBEDDING, DecoderConfig, DeltaNet, tensor_shapes
 from . import weights
 
 ROPE_BASE = 1e6

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..dispatch import Settings
 from ..dispatch.environment import interpreting
-from ..dispatch.ops import linear
-from ..fused.decode import decode
+from ..fused.quant.decode import decode
 from ..gguf import BLOCK_TYPES
+from ..ops import linear
 from . import ceiling, measure, weights
 from .incumbent import Incumbent
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 
 from ..dispatch import DISPATCHER
-from ..dispatch.timing import compare
+from ..dispatch.tuning.timing import compare
 from . import measure
 from .layers import Layer
 

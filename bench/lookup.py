@@ -9,10 +9,10 @@ import torch
 
 from ..dispatch import Dispatcher, Settings
 from ..dispatch.op import Candidate, Op
-from ..dispatch.ops import add_norm, conv3d, linear
-from ..dispatch.timing import compare, wall_clock
-from ..fused.add_norm import AddNorm
-from ..fused.conv3d import Conv
+from ..dispatch.tuning.timing import compare, wall_clock
+from ..fused.conv.conv3d import Conv
+from ..fused.transformer.add_norm import AddNorm
+from ..ops import add_norm, conv3d, linear
 from . import measure
 
 CALLS, MAX_ADDED_S = 2000, 5e-6

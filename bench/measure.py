@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..dispatch import DISPATCHER, policy
-from ..dispatch.timing import CudaClock, Timer, flush_bytes, wall_clock
+from ..dispatch.tuning.timing import CudaClock, Timer, flush_bytes, wall_clock
 from . import Sweep
 from .incumbent import NAME, Incumbent
 

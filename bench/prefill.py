@@ -13,10 +13,10 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, PRECISIONS, gates, policy
 from ..dispatch.environment import describe_device
 from ..dispatch.op import Candidate
-from ..dispatch.ops import linear
-from ..dispatch.ops.common import triton_launcher
-from ..dispatch.timing import compare
-from ..fused import int8
+from ..dispatch.tuning.timing import compare
+from ..fused.linear import int8_reference
+from ..fused.runtime import triton_launcher
+from ..ops import linear
 from . import incumbent, measure
 from .layers import Layer, settings
 
@@ -46,12 +46,12 @@ def _own_kernel(name: str, layer: Layer, x: Tensor, dtype: torch.dtype) -> Tenso
 def _int8_share(name: str, layer: Layer, x: Tensor) -> float:
     """An int8 kernel's float32 output against float64 on the same quantised operands, as a share of the budget."""
     if name in linear.INT8_PLANS:
-        codes, sizes = triton_launcher("rotate_triton", "rotate")(x, layer.raw, layer.type_name)
-        multiply = functools.partial(triton_launcher("int8_triton", "multiply"), linear.INT8_PLANS[name])
+        codes, sizes = triton_launcher("linear.int8_quantize_triton", "rotate")(x, layer.raw, layer.type_name)
+        multiply = functools.partial(triton_launcher("linear.int8_triton", "multiply"), linear.INT8_PLANS[name])
         out = _guarded(name, lambda out: multiply(out, codes, sizes, None, None, None), layer, len(x), torch.float32)
         weight, rows = (codes.double() * sizes[:, :1]).split((layer.n, len(x)))
     else:
-        out, weight, rows = _own_kernel(name, layer, x, torch.float32), layer.exact, int8.in_groups(x)
+        out, weight, rows = _own_kernel(name, layer, x, torch.float32), layer.exact, int8_reference.in_groups(x)
     budget = INT8_FLOOR + INT8_FACTOR * (rows.abs() @ weight.abs().T)
     return float(((out - rows @ weight.T).abs() / budget).max())
 

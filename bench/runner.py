@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from ..dispatch import DISPATCHER
-from ..fused import card
-from ..host.locate import import_comfyui
+from ..fused.runtime import card
+from ..headless.locate import import_comfyui
 from . import Sweep, chart, incumbent
 from .measure import Job, Row, release_models
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..dispatch import Settings
 from ..gguf import GGUFFile
-from ..host import diffusion
+from ..host.load import diffusion
 from . import measure, weights
 
 

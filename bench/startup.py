@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import safetensors.torch
 
-from ..host.client import Workflow
-from ..host.server import Server
+from ..headless.client import Workflow
+from ..headless.scratch_install import Server
 from . import language_models, measure, models, vaes, weights
 from .streamed import NODES
 

@@ -17,8 +17,8 @@ import torch
 
 from ..dispatch import DISPATCHER, Settings
 from ..gguf import GGUFFile
-from ..host import diffusion
-from ..host.server import Server
+from ..headless.scratch_install import Server
+from ..host.load import diffusion
 from . import measure, models, weights
 from .sampling import Sampler
 

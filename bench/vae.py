@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings
-from ..dispatch.timing import compare
+from ..dispatch.tuning.timing import compare
 from ..gguf import ModelFileError
-from ..host.vae import Fusion, family_of, fuse, loading
+from ..host.fusion.vae import Fusion, family_of, fuse
+from ..host.load import vae as vae_loader
 from . import ceiling, measure, vaes, weights
 
 ROUNDS, MIN_TIMED_MS = 3, 1500  # a quick VAE gets more rounds
@@ -82,11 +83,11 @@ def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | 
 
 
 def _own_file(job: measure.Job, path: str) -> Iterator[measure.Row]:
-    label = family_of(loading.load(path))
+    label = family_of(vae_loader.load(path))
     family = next((family for family in vaes.FAMILIES.values() if family.label == label), None)
     if family is None:
         raise ModelFileError(path, "is not a VAE that Sear fuses", "see docs/fusion.md for those that it does")
-    yield from _rows(job, family, lambda dtype: loading.load(path, "float32" if dtype else "default"))
+    yield from _rows(job, family, lambda dtype: vae_loader.load(path, "float32" if dtype else "default"))
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:

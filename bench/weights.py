@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, dequantize
-from ..gguf.decoders import packed_fields
+from ..gguf.types.decoders import packed_fields
 
 Shapes = Mapping[str, tuple[int, ...]]
 CPU = torch.device("cpu")

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..host.companion.folder import Folder
+from ..headless.companion.folder import Folder
 
 
 class Arrivals:

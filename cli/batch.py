@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..host.companion.folder import Folder
+from ..headless.companion.folder import Folder
 from . import overrides
 from .common import emit, escaped, fail
 from .workflows import BadInput, Job, expand, read

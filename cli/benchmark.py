@@ -40,7 +40,7 @@ def _bench(options: argparse.Namespace) -> int:
         return fail("--file is for the vae suite: run `comfy-sear bench vae --file PATH`")
     if options.file is not None and not options.file.is_file():
         return fail(f"cannot read {options.file}: give --file a GGUF or safetensors VAE")
-    from ..host.locate import require_comfyui
+    from ..headless.locate import require_comfyui
 
     try:
         require_comfyui()

@@ -58,8 +58,8 @@ def _error_of(candidate: str) -> float:
     """Runs the one op that every back end has, RMSNorm and RoPE, and compares it with torch's float64 on the CPU."""
     import torch
 
-    from ..dispatch.ops.rms_rope import OP
-    from ..fused.rms_rope import RmsRope, rms_rope_
+    from ..fused.transformer.rms_rope import RmsRope, rms_rope_
+    from ..ops.rms_rope import OP
 
     generator = torch.Generator().manual_seed(0)
     q, k = torch.randn(2, 1, 8, 2, 64, generator=generator).half()
@@ -139,7 +139,7 @@ def _kitchen(place: Place) -> Finding:
 
 @functools.cache
 def _import_comfyui(place: Place) -> bool:
-    from ..host import locate
+    from ..headless import locate
 
     if locate.find_comfyui() is None:
         return False

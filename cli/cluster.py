@@ -19,9 +19,9 @@ from urllib.parse import urlsplit
 
 import ray
 
-from ..host.client import ServerError, Workflow
-from ..host.companion.folder import Folder, files_in
-from ..host.process import StartError
+from ..headless.client import ServerError, Workflow
+from ..headless.companion.folder import Folder, files_in
+from ..headless.process import StartError
 from . import threads
 from .arrivals import Arrivals
 from .batch import Batch, interruptible

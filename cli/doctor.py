@@ -32,7 +32,7 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from .. import __version__
-    from ..host import locate
+    from ..headless import locate
 
     try:
         base = locate.base_in(options.comfyui) if options.comfyui else locate.find_base()
@@ -83,7 +83,7 @@ def _visibility(base: Path | None) -> Finding:
 
 def in_children(names: Sequence[str], base: Path | None, timeout: float) -> Iterator[Finding]:
     """One child makes as many checks as it can. The first that it leaves unanswered is what stopped it."""
-    from ..host.locate import PACK
+    from ..headless.locate import PACK
 
     pending = list(names)
     while pending:

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..host.client import Client, Refused, ServerError, Silent, Workflow
-from ..host.companion.folder import Folder
-from ..host.companion.outputs import listed_files, name_of, texts
+from ..headless.client import Client, Refused, ServerError, Silent, Workflow
+from ..headless.companion.folder import Folder
+from ..headless.companion.outputs import listed_files, name_of, texts
 
 ANSWERS = re.compile(r"[0-9A-Z]+")  # each of which is a result by itself: a count, a grade or a choice
 

@@ -18,7 +18,8 @@ def add_parser(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ..host import locate, stub
+    from ..headless import locate
+    from ..host import stub
 
     try:
         base = locate.base_in(options.comfyui)
@@ -46,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
 
 def wrong_python(base: Path) -> str | None:
     """Why the running Python seems not to be this ComfyUI's."""
-    from ..host.locate import other_python
+    from ..headless.locate import other_python
 
     if other := other_python(base):
         return f"ComfyUI has a Python of its own, {other}, and this is {sys.executable}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..host.client import Workflow, label
+from ..headless.client import Workflow, label
 from .common import escaped, note
 
 LINES_PER_NODE = 10

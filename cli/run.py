@@ -85,8 +85,8 @@ def _check_options(options: argparse.Namespace) -> None:
 
 
 def _run_here(batch: Batch, options: argparse.Namespace, scratch: Path) -> int:
-    from ..host.client import Client, ServerError
-    from ..host.process import StartError
+    from ..headless.client import Client, ServerError
+    from ..headless.process import StartError
     from .progress import Progress
     from .runner import PrivateRunner, Runner
 

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..host.client import Client, Listener, Refused, Result, ServerError, Silent, Workflow
-from ..host.companion.folder import Folder, files_in
-from ..host.private import PrivateComfyUI
-from ..host.process import COLOUR
+from ..headless.client import Client, Listener, Refused, Result, ServerError, Silent, Workflow
+from ..headless.companion.folder import Folder, files_in
+from ..headless.process import COLOUR
+from ..headless.user_install import PrivateComfyUI
 from .downloads import Downloads
 
 EXIT_SECONDS = 2  # a process closes its sockets a moment before it has ended

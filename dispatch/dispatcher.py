@@ -11,18 +11,19 @@ from typing import Any
 
 import torch
 
-from . import environment, gates, selection, timing
+from . import environment, gates
 from .environment import Device
-from .exact import ExactSelection
 from .gates import Admission
-from .heats import HeatSelection, share_for_heat
 from .hooks import HostHooks
 from .op import Op
 from .policy import Settings
 from .records import BlockNote, Choice, Source, Verdict, winner
 from .signatures import Signatures
 from .store import Store
-from .workbench import undone_on_error
+from .tuning import selection, timing
+from .tuning.bit_exact import ExactSelection
+from .tuning.large_calls import HeatSelection, share_for_heat
+from .tuning.trial_inputs import undone_on_error
 
 REPORT_SCHEMA = 1
 log = logging.getLogger("sear")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..fused import card
+from ..fused.runtime import card
 from . import backends
 
 
@@ -59,7 +59,9 @@ def versions() -> dict[str, Any]:
 def source_digest() -> str:
     """Covers the kernels, their references, their launch plans and the rules that judged them."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted([*root.glob("fused/*.py"), *root.glob("dispatch/**/*.py"), *root.glob("gguf/*.py")]):
+    for path in sorted(
+        path for name in ("fused", "ops", "dispatch", "gguf/types") for path in (root / name).rglob("*.py")
+    ):
         digest.update(path.read_text(encoding="utf-8").encode())  # as text, so that line endings do not count
     return digest.hexdigest()[:16]
 

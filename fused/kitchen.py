@@ -10,10 +10,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from .conv3d import Conv
-from .layout import channels_last
-from .norm_pad import NormPad
-from .rms_rope import RmsRope
+from .conv.channels_last import channels_last
+from .conv.conv3d import Conv
+from .conv.norm_pad import NormPad
+from .transformer.rms_rope import RmsRope
 
 
 def _cuda(function: str) -> Callable[..., Any]:

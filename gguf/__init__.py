@@ -1,8 +1,8 @@
 """The GGUF file format. Nothing here knows ComfyUI or a GPU."""
 
-from .blocks import BLOCK_TYPES, BlockType, dequantize
 from .errors import ModelFileError
 from .reader import GGUFFile
 from .table import TensorInfo
+from .types.blocks import BLOCK_TYPES, BlockType, dequantize
 
 __all__ = ["BLOCK_TYPES", "BlockType", "GGUFFile", "ModelFileError", "TensorInfo", "dequantize"]

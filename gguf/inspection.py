@@ -7,11 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from . import encoder, fused_qkv, identity, language, leftovers, prism, safetensors_file, t5, vision
-from .encoder_names import bare_names, encoders_in
+from . import leftovers, safetensors_file
 from .errors import OTHER_CONVERSION, ModelFileError, printable, sentence
-from .identity import Kind
 from .model_file import reading
+from .models import fused_qkv, identity, language, prism, t5, text_encoder, vision
+from .models.encoder_names import bare_names, encoders_in
+from .models.identity import Kind
 from .reader import GGUFFile
 from .safetensors_file import SafetensorsFile
 
@@ -134,7 +135,7 @@ def _check_language_model(file: GGUFFile, report: dict[str, Any]) -> None:
         language.read_config(file)
     except ModelFileError:
         # The text encoders take more families than the decoder does.
-        if (layout := encoder.read_layout(file)) is None:
+        if (layout := text_encoder.read_layout(file)) is None:
             raise
         for name, shape in language.tensor_shapes(layout.config).items() if layout.config else ():
             language.require_tensor(file, name, shape)

@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .blocks import STORED_TYPES, dequantize
 from .errors import ModelFileError
 from .model_file import ModelFile
 from .reader import GGUFFile
+from .types.blocks import STORED_TYPES, dequantize
 
 DESCRIPTION = "comfy_quant"  # JSON, by which ComfyUI knows a layer's format
 NATIVE_KEY = "comfy.gguf.quant."  # the same in a GGUF file's metadata, before the weight's name

@@ -5,10 +5,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .blocks import BLOCK_TYPES, STORED_TYPES, BlockType
 from .errors import DOWNLOAD_AGAIN, OTHER_QUANTISATION, ModelFileError
 from .header import MAX_NAME_BYTES, SCALAR_CODES, Cursor, LazyArray
 from .mapped import MappedFile
+from .types.blocks import BLOCK_TYPES, STORED_TYPES, BlockType
 
 MAX_DIMS = 8
 _ALIGNMENT = 32

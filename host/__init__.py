@@ -1,5 +1,1 @@
-"""Everything that knows ComfyUI.
-
-`client`, `locate`, `private`, `process`, `server`, `stub` and this file import none of it as they load, so they also
-work before ComfyUI is on the path.
-"""
+"""Everything that runs inside ComfyUI. Installed stubs import `stub`, which imports none of ComfyUI as it loads."""

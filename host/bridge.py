@@ -10,7 +10,7 @@ import folder_paths
 import torch
 
 from ..dispatch import DISPATCHER, HostHooks, backends
-from . import events
+from .api import events
 
 log = logging.getLogger("sear")
 

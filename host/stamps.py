@@ -5,8 +5,9 @@ import zlib
 from collections import Counter
 from collections.abc import Hashable
 
-from ..gguf import shards, sidecars
+from ..gguf import shards
 from ..gguf.mapped import LOSSES
+from ..gguf.models import sidecars
 from . import folders
 
 _SAMPLES, _SAMPLE_BYTES = 16, 1 << 12

@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .. import PACK
 from . import templates
-from .locate import PACK
 
 NAME = "comfy-sear"
 TEMPLATES = "example_workflows"
@@ -51,7 +51,7 @@ def stubs(custom_nodes: Path) -> list[Path]:
 
 def drop_ins(custom_nodes: Path) -> list[Path]:
     """Whole copies of Sear, under any name."""
-    signs = ("__init__.py", "dispatch/dispatcher.py", "fused/norm_pad.py")
+    signs = ("__init__.py", "dispatch/dispatcher.py", "host/bridge.py")
     return [folder for folder in _enabled(custom_nodes) if all(os.path.isfile(folder / sign) for sign in signs)]
 
 

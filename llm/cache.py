@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..gguf.language import DecoderConfig
+from ..gguf.models.language import DecoderConfig
 
 
 def _shapes(config: DecoderConfig, recurrent: bool, capacity: int) -> tuple[tuple[int, ...], ...]:

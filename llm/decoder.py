@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Settings
-from ..dispatch.ops import append, delta, feed, look_up
-from ..fused.feed import Feed
+from ..fused.token.feed import Feed
+from ..ops import append, delta, feed, look_up
 from .cache import Cache
 from .model import Group, Layer, Model
 

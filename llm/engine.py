@@ -9,11 +9,11 @@ import torch
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.environment import describe_device
 from ..dispatch.hooks import free_memory
-from ..dispatch.ops.common import TENSOR_CORES
-from ..dispatch.ops.prism import DECODES
 from ..dispatch.policy import one_of
-from ..fused.sample import NOT_FINITE, Sampling
+from ..fused.token.sample import NOT_FINITE, Sampling
 from ..gguf import GGUFFile, ModelFileError
+from ..ops.common import TENSOR_CORES
+from ..ops.prism import DECODES
 from .cache import Cache, cache_bytes
 from .model import Model
 from .prompt import working_bytes

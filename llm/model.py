@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fused.feed import UNGROUPED
+from ..fused.token.feed import UNGROUPED
 from ..gguf import GGUFFile, dequantize
-from ..gguf.language import EMBEDDING, HEAD, read_config, tensor_shapes
-from ..gguf.prism import read_rotation
+from ..gguf.models.language import EMBEDDING, HEAD, read_config, tensor_shapes
+from ..gguf.models.prism import read_rotation
 
 
 class Matrix:

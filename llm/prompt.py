@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..dispatch.ops import feed, linear
-from ..fused.feed import Feed
-from ..fused.linear import SCRATCH_BYTES
-from ..gguf.language import DecoderConfig
+from ..fused.linear.reference import SCRATCH_BYTES
+from ..fused.token.feed import Feed
+from ..gguf.models.language import DecoderConfig
+from ..ops import feed, linear
 from .decoder import Decoder
 from .model import Group
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings, graphs
-from ..dispatch.ops import sample
 from ..dispatch.records import BlockNote
-from ..fused.sample import Sample, Sampling, scratch_size
+from ..fused.token.sample import Sample, Sampling, scratch_size
+from ..ops import sample
 from .cache import Cache
 from .model import Model
 from .prompt import PromptDecoder

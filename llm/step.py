@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings
-from ..dispatch.ops import attend, prism, project
-from ..fused.attend import SPLITS
-from ..fused.project import Projection, repack
+from ..fused.token.attend import SPLITS
+from ..fused.token.project import Projection, repack
+from ..ops import attend, prism, project
 from .cache import Cache
 from .decoder import Decoder
 from .model import Group, Matrix, Model

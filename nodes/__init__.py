@@ -2,7 +2,8 @@
 
 from comfy_api.latest import ComfyExtension
 
-from ..host import bridge, routes
+from ..host import bridge
+from ..host.api import routes
 from . import aliases
 from .fuse import SearFuseModel, SearFuseVAE
 from .inspection import SearInspectModel

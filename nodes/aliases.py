@@ -8,7 +8,8 @@ from typing import Any
 import nodes
 
 from ..dispatch import Settings
-from ..host import diffusion, folders, stamps, text_encoder
+from ..host import folders, stamps
+from ..host.load import diffusion, text_encoder
 
 _MODELS, _ENCODERS = "diffusion_models", "text_encoders"
 _IGNORED = "Has no effect in Sear."

@@ -3,8 +3,8 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dispatch import Settings
-from ..host import dit
-from ..host.vae import Fusion, fuse
+from ..host.fusion import dit
+from ..host.fusion.vae import Fusion, fuse
 from .inputs import CATEGORY, kernel_inputs
 
 

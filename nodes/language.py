@@ -3,9 +3,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dispatch import Settings
-from ..dispatch.ops.prism import DECODES
 from ..host import folders, stamps
-from ..host.language import LanguageClip
+from ..host.load.language import LanguageClip
+from ..ops.prism import DECODES
 from .inputs import CATEGORY, kernel_inputs
 
 

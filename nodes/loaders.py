@@ -3,8 +3,10 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dispatch import Settings
-from ..host import diffusion, folders, stamps, text_encoder
-from ..host.vae import Fusion, fuse, loading
+from ..host import folders, stamps
+from ..host.fusion.vae import Fusion, fuse
+from ..host.load import diffusion, text_encoder
+from ..host.load import vae as vae_loader
 from .inputs import CATEGORY, kernel_inputs
 
 NONE = "none"
@@ -141,7 +143,7 @@ class SearLoadVAE(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "dtype",
-                    options=list(loading.DTYPES),
+                    options=list(vae_loader.DTYPES),
                     default="default",
                     optional=True,
                     tooltip="default is ComfyUI's choice. float16 lets precision fast sum in fp16, but some "
@@ -164,5 +166,5 @@ class SearLoadVAE(io.ComfyNode):
     def execute(
         cls, vae_name: str, dtype: str = "default", precision: str = "strict", backend: str = "auto"
     ) -> io.NodeOutput:
-        vae = loading.load(stamps.loading("vae", vae_name), dtype)
+        vae = vae_loader.load(stamps.loading("vae", vae_name), dtype)
         return io.NodeOutput(fuse(vae, Fusion(Settings(precision, backend))))

@@ -18,7 +18,7 @@ from typing import Any
 
 from comfy_sear import cli
 from comfy_sear.bench import weights
-from comfy_sear.host.locate import import_comfyui
+from comfy_sear.headless.locate import import_comfyui
 
 HERE = Path(__file__).parent
 

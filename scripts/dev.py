@@ -137,7 +137,7 @@ def set_up(*meanwhile: Callable[[], None]) -> None:
     DEV.mkdir(exist_ok=True)
     # Modules are compiled on first use, not as they are installed, and must then be kept.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    locate = runpy.run_path(str(ROOT / "host" / "locate.py"))
+    locate = runpy.run_path(str(ROOT / "headless" / "locate.py"))
     try:
         host: Path = locate["find_comfyui"]() or locate["TEST_HOST"]
     except FileNotFoundError as error:

@@ -23,7 +23,7 @@ sys.modules["comfy_sear"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["comfy_sear"])
 
 from comfy_sear.dispatch import DISPATCHER  # noqa: E402
-from comfy_sear.host.locate import import_comfyui  # noqa: E402
+from comfy_sear.headless.locate import import_comfyui  # noqa: E402
 from support import fast_interpreter  # noqa: E402
 
 BASE = tempfile.TemporaryDirectory(prefix="sear-tests-", ignore_cleanup_errors=True)
@@ -42,7 +42,7 @@ FIRST = [
     "test_real_smollm2.py",
     "test_real_t5.py",
 ]
-LAST_FOLDERS = ["dispatch", "format"]
+LAST_FOLDERS = ["dispatch", "tuning", "gguf", "types", "models"]
 
 
 def pytest_configure(config):

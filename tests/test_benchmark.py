@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
-from comfy_sear.dispatch.ops import linear
 from comfy_sear.gguf import GGUFFile
+from comfy_sear.ops import linear
 from support import DEVICE, GPU, ROOT, error, oracle_weights, run_python
 from support.layers import CANDIDATES
 

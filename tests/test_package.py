@@ -9,8 +9,9 @@ from comfy_config import config_parser
 import comfy_sear
 from support import ROOT, run_python
 
-RANKS = {"gguf": 0, "fused": 1, "dispatch": 2, "llm": 3, "host": 4, "nodes": 5, "bench": 5, "cli": 6}
-FROM_THE_ROOT = {"__version__", "WEB_DIRECTORY", "comfy_entrypoint"}
+LAYERS = [["gguf"], ["fused"], ["dispatch"], ["ops"], ["llm"], ["host"], ["headless", "nodes"], ["bench"], ["cli"]]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
+FROM_THE_ROOT = {"__version__", "PACK", "WEB_DIRECTORY", "comfy_entrypoint"}
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "comfy_aimdo", "folder_paths", "nodes", "server", "execution"}
 SOURCES = sorted(path.relative_to(ROOT) for layer in RANKS for path in (ROOT / layer).rglob("*.py"))
 EVERY_SOURCE = [*SOURCES, *(path.relative_to(ROOT) for path in sorted(ROOT.glob("*.py")))]
@@ -45,7 +46,7 @@ def test_imports_run_one_way(path):
     for relative, name in imports(path):
         if relative:
             assert name == layer or name in FROM_THE_ROOT or RANKS[name] < RANKS[layer], name
-            assert not (layer == "cli" and name == "nodes")
+            assert name != "nodes" or layer == "nodes"
         else:
             assert name != "comfy_sear", "the pack has another name inside ComfyUI"
             assert name not in COMFYUI or RANKS[layer] >= RANKS["host"], name
@@ -121,7 +122,7 @@ sys.modules["triton"] = None
 import torch
 from comfy_sear.dispatch import Dispatcher, Settings
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
+from comfy_sear.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
 dispatcher = Dispatcher(describe_device=lambda device: Device("cuda", "card", (8, 9), 99 << 10))
 out = dispatcher.call(decode.OP, Settings(), torch.ones(2, 32).view(torch.uint8), "F32", torch.float16)
 assert out.all() and "comfy" not in sys.modules
@@ -141,7 +142,7 @@ def test_the_ops_work_without_triton_or_comfyui_and_say_why_they_are_slower(tmp_
 LOADING = """
 import asyncio, pathlib, sys
 sys.modules["triton"] = None
-from comfy_sear.host.locate import import_comfyui
+from comfy_sear.headless.locate import import_comfyui
 import_comfyui(pathlib.Path.cwd())
 import comfy_sear
 assert len(asyncio.run(comfy_sear.comfy_entrypoint().get_node_list())) >= 4

@@ -10,9 +10,9 @@ from PIL import Image
 
 from comfy_sear.cli import checks, main
 from comfy_sear.dispatch import backends
-from comfy_sear.dispatch.ops import rms_rope
+from comfy_sear.headless.scratch_install import Server
 from comfy_sear.host import stub
-from comfy_sear.host.server import Server
+from comfy_sear.ops import rms_rope
 from support import ROOT, run_python
 
 

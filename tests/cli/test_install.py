@@ -10,8 +10,9 @@ import nodes
 import pytest
 
 from comfy_sear.cli import main
-from comfy_sear.host import locate, stub
-from comfy_sear.host.server import copy_pack
+from comfy_sear.headless import locate
+from comfy_sear.headless.scratch_install import copy_pack
+from comfy_sear.host import stub
 from support import ROOT
 
 
@@ -121,9 +122,9 @@ def test_the_comfyui_that_this_python_belongs_to_is_found(comfyui, monkeypatch, 
 
 def test_the_comfyui_around_the_pack_is_found(tmp_path, monkeypatch):
     monkeypatch.delenv("COMFYUI_PATH", raising=False)
-    for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/host/locate.py"):
+    for name in ("main.py", "comfy/sd.py", "custom_nodes/any name/headless/locate.py"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / "host/locate.py", tmp_path / name)
+        shutil.copy(ROOT / "headless/locate.py", tmp_path / name)
     assert runpy.run_path(str(tmp_path / name))["find_comfyui"]() == tmp_path
 
 

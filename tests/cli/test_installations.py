@@ -18,8 +18,8 @@ import pytest
 from PIL import Image
 
 from comfy_sear import __version__
-from comfy_sear.host.locate import require_comfyui
-from comfy_sear.host.process import Process
+from comfy_sear.headless.locate import require_comfyui
+from comfy_sear.headless.process import Process
 from support import ROOT
 
 pytestmark = pytest.mark.cpu

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from comfy_sear.cli import main, overrides, workflows
-from comfy_sear.host.companion.folder import Folder
+from comfy_sear.headless.companion.folder import Folder
 from support.running import files, picture, write
 from support.workflows import node
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from comfy_sear.host.server import copy_pack
+from comfy_sear.headless.scratch_install import copy_pack
 from support import DEVICE
 from support.running import act, command, files, gone, installation, picture, reached, until, visitors, write
 from support.workflows import node

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 from comfy_sear.cli.scratch import scratch_in
-from comfy_sear.host.server import copy_pack
+from comfy_sear.headless.scratch_install import copy_pack
 from support import DEVICE, GPU, ROOT, slow
 from support.running import (
     BOTH_SAVERS,

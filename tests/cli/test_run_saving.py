@@ -9,8 +9,8 @@ import pytest
 
 from comfy_sear.cli.arrivals import Arrivals
 from comfy_sear.cli.scratch import scratch_in
-from comfy_sear.host.companion.delivery import Delivery
-from comfy_sear.host.companion.folder import Folder
+from comfy_sear.headless.companion.delivery import Delivery
+from comfy_sear.headless.companion.folder import Folder
 from support.running import files
 
 

@@ -12,7 +12,8 @@ import torch
 from packaging.requirements import Requirement
 from triton.runtime import build
 
-from comfy_sear.dispatch import backends, ops
+from comfy_sear import ops
+from comfy_sear.dispatch import backends
 from comfy_sear.dispatch.environment import Device, backends_report
 from comfy_sear.dispatch.op import Op
 

@@ -10,10 +10,10 @@ import torch
 
 from comfy_sear.bench import measure
 from comfy_sear.dispatch import Settings, backends
-from comfy_sear.dispatch.ops import conv3d
-from comfy_sear.fused.conv3d import Conv
-from comfy_sear.fused.layout import channels_last
+from comfy_sear.fused.conv.channels_last import channels_last
+from comfy_sear.fused.conv.conv3d import Conv
 from comfy_sear.host import bridge
+from comfy_sear.ops import conv3d
 from support import DEVICE, ROOT, assert_triton_ran, error, noise, ops, run_python
 
 
@@ -32,7 +32,7 @@ import json, sys, torch
 sys.path.insert(0, sys.argv[1])
 from comfy_sear.bench.weights import random_packed
 from comfy_sear.dispatch import Settings
-from comfy_sear.dispatch.ops import linear
+from comfy_sear.ops import linear
 from support import DEVICE, error, noise, ops, oracle_decode
 for type_name, m in (("Q4_K", 1), ("IQ4_XS", 40), ("Q8_0", 600)):
     x, raw = noise(m, 256, dtype=torch.float16), random_packed("w", (64, 256), type_name, DEVICE)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from comfy_sear.bench import models, weights
-from comfy_sear.host.server import WorkflowError
+from comfy_sear.headless.scratch_install import WorkflowError
 from support import language
 from support.generation import generate, text_node
 from support.workflows import flatten, node, sampler

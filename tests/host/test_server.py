@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from comfy_sear.bench import models, weights
-from comfy_sear.host.server import WorkflowError
+from comfy_sear.headless.scratch_install import WorkflowError
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
 from support.headers import write_shards
 from support.workflows import ProbedServer, flatten, fusion_states, new_work, node, sampler, with_lora

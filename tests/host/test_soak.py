@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from comfy_sear.bench import language_models, measure, models, vaes, weights
-from comfy_sear.host.server import WorkflowError
+from comfy_sear.headless.scratch_install import WorkflowError
 from support import DEVICE, GPU
 from support.generation import text_node
 from support.workflows import ProbedServer, flatten, fusion_states, node, sampler, with_lora

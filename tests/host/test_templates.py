@@ -8,7 +8,7 @@ import av
 import numpy as np
 import pytest
 
-from comfy_sear.host.server import Server, WorkflowError
+from comfy_sear.headless.scratch_install import Server, WorkflowError
 from support import GPU, ROOT, converted, template_models
 from support.workflows import fusion_states, node
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import Settings
-from comfy_sear.dispatch.ops import feed, prism
-from comfy_sear.fused.decode import decode
-from comfy_sear.fused.feed import Feed
-from comfy_sear.fused.project import repack
+from comfy_sear.fused.quant.decode import decode
+from comfy_sear.fused.token.feed import Feed
+from comfy_sear.fused.token.project import repack
 from comfy_sear.gguf import BLOCK_TYPES
+from comfy_sear.ops import feed, prism
 from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, awkward_blocks, ops, verdicts
 from support.token_calls import projection, unwritten
 
@@ -115,7 +115,7 @@ def test_every_fused_candidate_gives_the_established_bits(type_name, n, k, preci
 
 @pytest.mark.parametrize("type_name", ["PTQ1_0", "Q2_0"])
 def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
-    from comfy_sear.fused.launch_triton import Launch
+    from comfy_sear.fused.runtime.launch_triton import Launch
 
     call, launches = projection(type_name, 4, 512, block=512), []
     monkeypatch.setattr(Launch, "__call__", lambda self, *_: launches.append(self))

@@ -13,8 +13,8 @@ import torch
 
 from comfy_sear.dispatch import DISPATCHER
 from comfy_sear.gguf import BLOCK_TYPES
-from comfy_sear.host.locate import require_comfyui
-from comfy_sear.host.server import copy_pack
+from comfy_sear.headless.locate import require_comfyui
+from comfy_sear.headless.scratch_install import copy_pack
 
 ROOT = Path(__file__).parent.parent.parent
 GPU = torch.cuda.is_available()

@@ -8,7 +8,7 @@ import shutil
 
 from playwright.sync_api import expect, sync_playwright
 
-from comfy_sear.host.server import Server
+from comfy_sear.headless.scratch_install import Server
 from support import GPU, ROOT
 from support.workflows import PROBE_NODES
 

@@ -3,13 +3,13 @@
 import torch
 
 from comfy_sear.bench.weights import random_packed
-from comfy_sear.dispatch.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
-from comfy_sear.fused.activate import Activate
-from comfy_sear.fused.add_norm import AddNorm
-from comfy_sear.fused.conv3d import Conv
-from comfy_sear.fused.layout import channels_last
-from comfy_sear.fused.norm_pad import NormPad
-from comfy_sear.fused.rms_rope import RmsRope
+from comfy_sear.fused.conv.channels_last import channels_last
+from comfy_sear.fused.conv.conv3d import Conv
+from comfy_sear.fused.conv.norm_pad import NormPad
+from comfy_sear.fused.transformer.activate import Activate
+from comfy_sear.fused.transformer.add_norm import AddNorm
+from comfy_sear.fused.transformer.rms_rope import RmsRope
+from comfy_sear.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
 from support import DEVICE, noise
 
 NAMES = ["decode", "linear", "norm_pad", "conv3d", "rms_rope", "add_norm", "activate"]

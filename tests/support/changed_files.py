@@ -13,7 +13,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from comfy_sear.host.locate import import_comfyui
+from comfy_sear.headless.locate import import_comfyui
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 import_comfyui(Path.cwd())
@@ -25,8 +25,8 @@ from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave  # noqa
 
 from comfy_sear.dispatch import Settings  # noqa: E402
 from comfy_sear.gguf import ModelFileError  # noqa: E402
-from comfy_sear.host import diffusion, text_encoder  # noqa: E402
-from comfy_sear.host.language import LanguageClip  # noqa: E402
+from comfy_sear.host.load import diffusion, text_encoder  # noqa: E402
+from comfy_sear.host.load.language import LanguageClip  # noqa: E402
 from support import language, oracle_weights  # noqa: E402
 from support.patching import LAYER, encode, sample  # noqa: E402
 

@@ -20,7 +20,15 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.dispatch.ops import (
+from comfy_sear.fused.conv.channels_last import channels_last
+from comfy_sear.fused.conv.conv3d import Conv
+from comfy_sear.fused.conv.norm_pad import NormPad
+from comfy_sear.fused.runtime import launch_triton
+from comfy_sear.fused.transformer.activate import Activate
+from comfy_sear.fused.transformer.add_norm import AddNorm
+from comfy_sear.fused.transformer.rms_rope import RmsRope
+from comfy_sear.gguf import BLOCK_TYPES
+from comfy_sear.ops import (
     activate,
     add_norm,
     append,
@@ -36,14 +44,6 @@ from comfy_sear.dispatch.ops import (
     rms_rope,
     sample,
 )
-from comfy_sear.fused import launch_triton
-from comfy_sear.fused.activate import Activate
-from comfy_sear.fused.add_norm import AddNorm
-from comfy_sear.fused.conv3d import Conv
-from comfy_sear.fused.layout import channels_last
-from comfy_sear.fused.norm_pad import NormPad
-from comfy_sear.fused.rms_rope import RmsRope
-from comfy_sear.gguf import BLOCK_TYPES
 
 RECENT = {(case, (9, 0)) for case in ("linear", "fp16", "bf16")}
 

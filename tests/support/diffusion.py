@@ -27,7 +27,7 @@ import torch
 from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import BLOCK_TYPES
-from comfy_sear.host import diffusion
+from comfy_sear.host.load import diffusion
 from support import oracle_weights
 
 

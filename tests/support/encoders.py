@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from comfy_sear.dispatch import Settings
-from comfy_sear.host import ops as layers
-from comfy_sear.host import text_encoder
-from comfy_sear.host.encoders import classes
+from comfy_sear.host.load import text_encoder
+from comfy_sear.host.load.encoders import classes
+from comfy_sear.host.packed import layers
 
 IDS = [2, *range(300, 312)]
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from comfy_sear.fused.sample import Sampling
+from comfy_sear.fused.token.sample import Sampling
 from support import error
 from support.workflows import flatten, node
 

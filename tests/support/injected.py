@@ -7,7 +7,7 @@ import torch
 from comfy_sear.dispatch import Dispatcher, HostHooks, Settings
 from comfy_sear.dispatch.environment import Device
 from comfy_sear.dispatch.op import Candidate, Needs, Op, Probe, Traits
-from comfy_sear.dispatch.ops.common import ceiling
+from comfy_sear.ops.common import ceiling
 
 CARD = Device("cuda", "Test card", (8, 6), 99 << 10)
 X = torch.linspace(1, 2, 48).view(6, 8)

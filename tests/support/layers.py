@@ -6,9 +6,9 @@ import torch
 from comfy_sear.bench.weights import random_packed
 from comfy_sear.dispatch import Settings, gates, policy
 from comfy_sear.dispatch.environment import describe_device
-from comfy_sear.dispatch.ops import linear
-from comfy_sear.fused.decode import decode
+from comfy_sear.fused.quant.decode import decode
 from comfy_sear.gguf import BLOCK_TYPES
+from comfy_sear.ops import linear
 from support import DEVICE, HALVES, noise
 
 CANDIDATES = {candidate.name: gates.at_any_size(candidate) for candidate in linear.OP.challengers}

@@ -11,7 +11,7 @@ import time
 import psutil
 from PIL import Image
 
-from comfy_sear.host.locate import require_comfyui
+from comfy_sear.headless.locate import require_comfyui
 from support import ROOT
 from support.workflows import RUN_NODES, node
 

@@ -3,11 +3,11 @@
 import torch
 
 from comfy_sear.bench.weights import random_packed
-from comfy_sear.fused.attend import SPLITS, Append, Attend
-from comfy_sear.fused.delta import Delta
-from comfy_sear.fused.feed import UNGROUPED, Feed
-from comfy_sear.fused.project import Projection
-from comfy_sear.fused.sample import Sample, Sampling, scratch_size
+from comfy_sear.fused.token.attend import SPLITS, Append, Attend
+from comfy_sear.fused.token.delta import Delta
+from comfy_sear.fused.token.feed import UNGROUPED, Feed
+from comfy_sear.fused.token.project import Projection
+from comfy_sear.fused.token.sample import Sample, Sampling, scratch_size
 from support import DEVICE, noise
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from comfy_sear.bench import vaes
 from comfy_sear.dispatch import DISPATCHER, Settings
-from comfy_sear.host.vae import Fusion, fuse
+from comfy_sear.host.fusion.vae import Fusion, fuse
 from support import DEVICE, GPU, error, ops
 
 

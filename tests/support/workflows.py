@@ -4,7 +4,7 @@ import json
 
 import safetensors.torch
 
-from comfy_sear.host.server import Server
+from comfy_sear.headless.scratch_install import Server
 from support import GPU, ROOT
 
 PROBE_NODES = [ROOT / "tests/support/probe_nodes.py", ROOT / "bench/server_nodes.py"]

@@ -1,0 +1,1 @@
+"""Verifies an op's candidates on a real call, and times them."""

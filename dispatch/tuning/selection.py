@@ -1,0 +1,279 @@
+"""One selection: verify the candidates that passed the gates on a real call, time them, and pick one."""
+
+import contextlib
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ...fused.runtime import triton_launcher
+from .. import backends, graphs, policy
+from ..gates import Admission
+from ..hooks import HostHooks
+from ..op import Candidate, Op, Probe, Traits
+from ..records import Source, Status, Verdict
+from .timing import SHORT_US, OpenClock, Timer, compare, flush_bytes
+from .trial_inputs import Workbench
+
+MARGIN = 0.03
+T = TypeVar("T")
+log = logging.getLogger("sear")
+_warned: set[tuple[str, str]] = set()
+_compile_together = triton_launcher("runtime.launch_triton", "compile_together")
+
+
+class Undecided(Exception):
+    """This input cannot tell right from wrong."""
+
+
+def _finite(x: torch.Tensor) -> bool:
+    # Extremes carry any NaN or infinity, and need no temporary of x's size.
+    return bool(x.amax().isfinite() & x.amin().isfinite())
+
+
+def _summary(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0] if len(lines) == 1 else lines[0] + ' ... ' + lines[-1]}"[:400]
+
+
+class Selection:
+    def __init__(self, admission: Admission, args: Sequence[Any], hooks: HostHooks) -> None:
+        self._admission, self._op, self._hooks = admission, admission.op, hooks
+        self._backend = admission.settings.backend
+        self._done, self._steps = 0, len(admission.eligible) + 4  # the torch path, compiling, and up to two races
+        self._verdicts: dict[str, Verdict] = {}
+        self._untimed = False  # for want of memory
+        self._mendable = False  # whether a candidate failed for a fault of the machine's
+        self._aim(args, admission.traits)
+
+    def run(self, open_clock: OpenClock, timed: bool) -> tuple[Source, list[Verdict]]:
+        """Exactly one verdict comes back as chosen. Unless `timed`, the first challenger that passes wins."""
+        challengers = self._admission.eligible
+        try:
+            winner = self._pick(challengers, open_clock, timed)
+            return self._conclude(winner, challengers, timed and not self._untimed)
+        except Undecided as cause:
+            own = self._verdicts.get(self._op.established.name)
+            reason = f"{cause}: {own.reason}" if own and own.reason else str(cause)
+            return "undecided", undecided(self._op, challengers, reason)
+        finally:
+            self._bench.restore()
+            self._done = self._steps
+            self._show("done")
+
+    def _aim(self, args: Sequence[Any], traits: Traits) -> None:
+        # An exact selection compares with the arguments while it runs, so it must leave them alone.
+        self._bench, self._traits = Workbench(args, self._op.overwrites, self._op.probe is not None), traits
+        self._device = args[0].device
+        # A call that is larger than the cache empties it itself.
+        self._flush = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor)) < flush_bytes(self._device)
+        self._budget = self._hooks.scratch_budget(self._device) - self._bench.nbytes
+
+    def _show(self, step: str) -> None:
+        self._hooks.show_tuning(self._op.name, self._admission.key["bucket"], step, self._done, self._steps)
+        self._done += 1
+
+    def _pick(self, challengers: Sequence[Candidate], open_clock: OpenClock, timed: bool) -> Candidate:
+        probe = self._probe()
+        return self._contest(challengers, probe, self._yardstick(probe), open_clock, timed)
+
+    def _probe(self) -> Probe:
+        self._bench.restore()
+        probe = self._attempt(self._op.established, lambda: self._op.probe and self._op.probe(*self._bench.args))
+        if probe is None:
+            raise Undecided("the reference could not be computed")
+        if not policy.decidable(probe.reference):
+            raise Undecided("the reference is all zero or not finite on this input")
+        return probe
+
+    def _rounding(self, probe: Probe) -> policy.Error:
+        return policy.measure(probe.reference.to(self._traits.dtype), probe.reference)
+
+    def _yardstick(self, probe: Probe) -> policy.Error:
+        established = self._op.established
+        if (stock := self._measure(established, probe)) is not None:
+            self._verdicts[established.name] = Verdict(established.name, "passed", "", stock.l2)
+            return stock
+        if self._status(established) != "skipped":
+            raise Undecided("the torch path fails on this input")
+        # No path can beat the correctly rounded reference, so this stand-in only makes the check harder.
+        return self._rounding(probe)
+
+    def _contest(
+        self, challengers: Sequence[Candidate], probe: Probe, stock: policy.Error, open_clock: OpenClock, timed: bool
+    ) -> Candidate:
+        for imposed in (True, False):
+            group = [candidate for candidate in challengers if (candidate.backend == self._backend) == imposed]
+            if timed:
+                self._compile(group)
+            passed = self._verify(group, probe, stock, first_only=not timed)
+            if passed and (winner := self._race(passed, open_clock, imposed) if timed else passed[0]):
+                return winner
+        return self._op.established
+
+    def _compile(self, group: Sequence[Candidate]) -> None:
+        """Only saves time: whatever fails here fails again when its candidate is checked."""
+        kernels = [candidate for candidate in group if candidate.backend == "triton" and self._fits(candidate)]
+        if len(kernels) > 1 and self._device.type == "cuda":
+            self._hooks.check_cancel()
+            self._show("compiling")
+            with contextlib.suppress(Exception):
+                args = self._bench.fresh()
+                _compile_together([functools.partial(candidate.run, *args) for candidate in kernels])
+
+    def _fits(self, candidate: Candidate) -> bool:
+        """A challenger is also tried if it needs less than the torch path, which the real call would otherwise take."""
+        needed, established = candidate.workspace * self._traits.scratch, self._op.established
+        leaner = needed + self._bench.nbytes <= established.workspace * self._traits.scratch
+        return needed <= self._budget or (leaner and candidate is not established)
+
+    def _verify(
+        self, group: Sequence[Candidate], probe: Probe, stock: policy.Error, first_only: bool
+    ) -> list[Candidate]:
+        passed = []
+        for candidate in group:
+            error = self._measure(candidate, probe)
+            if error is None:
+                continue
+            fault = policy.violation(error, stock, candidate.needs.lossy)
+            self._verdicts[candidate.name] = Verdict(
+                candidate.name, "wrong" if fault else "passed", fault or "", error.l2
+            )
+            if not fault:
+                passed.append(candidate)
+                if first_only:
+                    break
+        return passed
+
+    def _measure(self, candidate: Candidate, probe: Probe) -> policy.Error | None:
+        self._show(f"checking {candidate.name}")
+        if not self._fits(candidate):
+            needed = candidate.workspace * self._traits.scratch
+            reason = f"needs {needed / 2**20:.0f} MiB to try, and {max(self._budget, 0) / 2**20:.0f} MiB are free"
+            self._verdicts[candidate.name] = Verdict(candidate.name, "skipped", reason)
+            return None
+
+        def check() -> policy.Error | None:
+            args = self._bench.fresh()
+            result = candidate.run(*args)
+            outputs = [args[i] for i in self._bench.overwritten] or (result if isinstance(result, list) else [result])
+            if not all(map(_finite, outputs)):
+                self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", "its result is not finite")
+                return None
+            return policy.measure(probe.sample(*outputs), probe.reference)
+
+        return self._attempt(candidate, check)
+
+    def _race(self, passed: list[Candidate], open_clock: OpenClock, imposed: bool) -> Candidate | None:
+        established = self._op.established
+        times = self._time([established, *passed] if self._status(established) == "passed" else passed, open_clock)
+        if not times:
+            return min(passed, key=lambda candidate: candidate.workspace)
+        self._record_times(times)
+        best = min(passed, key=lambda candidate: times[candidate.name])
+        bar = math.inf if imposed else times.get(established.name, math.inf) * (1 - MARGIN)
+        return best if times[best.name] < bar else None
+
+    def _time(self, field: list[Candidate], open_clock: OpenClock) -> dict[str, float]:
+        """Nothing, if memory is too short to time any challenger."""
+        self._show("timing")
+        short_us, times = SHORT_US if graphs.may_allocate(self._hooks) else 0, {}
+        checked = {candidate.name: self._verdicts[candidate.name] for candidate in field}
+
+        def timer(candidate: Candidate) -> Timer:
+            return self._guarded(candidate, self._attempt(candidate, lambda: clock(lambda: candidate.run(*args))))
+
+        try:
+            if self._flush * flush_bytes(self._device) <= self._budget:
+                args = self._bench.fresh()
+                with open_clock(self._device, short_us, self._flush) as clock:
+                    times = compare({candidate.name: timer(candidate) for candidate in field})
+        except Exception as error:
+            if not self._hooks.is_out_of_memory(error):
+                raise
+        challengers = [candidate for candidate in field if candidate is not self._op.established]
+        if not times or all(self._status(candidate) == "skipped" for candidate in challengers):
+            self._verdicts.update(checked)
+            self._untimed = True
+            return {}
+        return times
+
+    def _guarded(self, candidate: Candidate, timer: Timer | None) -> Timer:
+        def once() -> float:
+            us = None if timer is None else self._attempt(candidate, timer)
+            return math.inf if us is None else us
+
+        return once
+
+    def _record_times(self, times: dict[str, float]) -> None:
+        for name, us in times.items():
+            self._verdicts[name].us = round(us, 2) if math.isfinite(us) else None
+
+    def _attempt(self, candidate: Candidate, action: Callable[[], T]) -> T | None:
+        self._hooks.check_cancel()
+        try:
+            return action()
+        except Exception as error:
+            self._record_failure(candidate, error)
+            return None
+
+    def _record_failure(self, candidate: Candidate, error: Exception) -> None:
+        if self._hooks.is_out_of_memory(error):
+            self._verdicts[candidate.name] = Verdict(candidate.name, "skipped", "ran out of memory while being tried")
+            return
+        self._verdicts[candidate.name] = Verdict(candidate.name, "raised", _summary(error))
+        no_compiler = candidate.backend == "triton" and backends.compiler_problem() is not None
+        compiler_failed = hasattr(error, "returncode")  # subprocess's error; nothing that the nodes load imports that
+        self._mendable |= no_compiler or compiler_failed or isinstance(error, OSError)
+        kind = (candidate.backend, type(error).__name__)
+        if candidate is not self._op.established and kind not in _warned:
+            _warned.add(kind)
+            remedy = f". {backends.triton_remedy()}" if candidate.backend == "triton" else ""
+            log.warning(
+                "Sear: %s (%s) failed and is left out: %s%s", candidate.name, self._op.name, _summary(error), remedy
+            )
+
+    def _status(self, candidate: Candidate) -> Status:
+        return self._verdicts[candidate.name].status
+
+    def _conclude(
+        self, winner: Candidate, challengers: Sequence[Candidate], timed: bool
+    ) -> tuple[Source, list[Verdict]]:
+        established = self._op.established
+        tried = [(c.backend, self._status(c)) for c in (established, *challengers) if c.name in self._verdicts]
+        working = {name for name, status in tried if status != "raised"}
+        # These can end without any version changing: memory comes free, and a back end gets its compiler.
+        missing = any(status == "skipped" or name not in working for name, status in tried)
+        provisional = missing or self._untimed or self._mendable
+        if winner is established:
+            won = f"no other candidate is correct and {MARGIN:.0%} faster"
+            lost = f"is not {MARGIN:.0%} faster than {winner.name}"
+        elif self._traits.imposed or winner.backend == self._backend:
+            won = lost = self._traits.imposed or f"backend is set to {self._backend}"
+        elif self._untimed:
+            won, lost = (
+                "is correct, and memory is too short to time it",
+                "could not be timed for want of memory",
+            )
+        elif timed:
+            won, lost = "is the fastest correct candidate", f"is slower than {winner.name}"
+        else:
+            won, lost = "is the first correct candidate in the fixed order", "comes later in the fixed order"
+
+        verdicts = []
+        for candidate in (established, *challengers):
+            verdict = self._verdicts.get(candidate.name, Verdict(candidate.name, "skipped", lost))
+            if candidate is winner:
+                verdict.status, verdict.reason = "chosen", won
+            elif verdict.status == "passed":
+                verdict.reason = f"is slower than {winner.name}" if candidate.backend == winner.backend else lost
+            verdicts.append(verdict)
+        return "provisional" if provisional else "timed" if timed else "fixed order", verdicts
+
+
+def undecided(op: Op, challengers: Sequence[Candidate], reason: str) -> list[Verdict]:
+    skipped = [Verdict(candidate.name, "skipped", reason) for candidate in challengers]
+    return [Verdict(op.established.name, "chosen", reason), *skipped]

@@ -1,0 +1,1 @@
+"""A VAE's convolutions, and the norms and padding before them."""

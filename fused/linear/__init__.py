@@ -1,0 +1,1 @@
+"""The linear layer on packed weights."""

@@ -1,0 +1,181 @@
+"""A linear layer on a packed weight, composed from a decoder or a kernel.
+
+    y = x W^T + bias + (x down^T) up^T
+
+The last term is any number of LoRAs, stacked along their rank. W is never quantised again with them, which would
+round most of their effect away. Each function here ends with the op's arguments: x [..., K], raw uint8
+[N, row bytes], the type's name, bias [N], down [R, K] and up [N, R]. Each returns a contiguous [..., N].
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...gguf import BLOCK_TYPES, BlockType
+
+SCRATCH_BYTES = 256 << 20
+SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it
+
+Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
+# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
+Kernel = Callable[[Tensor, Tensor, Tensor, str, Tensor | None], object]
+
+
+class GemmPlan(NamedTuple):
+    """For the fused GEMM: tiles of `block_m + more_m` tokens by `block_n` weight rows."""
+
+    block_m: int
+    block_k: int
+    stages: int
+    per_sm: int = 1  # programs on each multiprocessor in a full wave
+    tma: bool = False
+    overlap: bool = False  # whether one step's decoding starts while the last one's product runs; needs sm_90 exactly
+    more_m: int = 0  # a second accumulator, since each must be a power of two wide
+    block_n: int = 64
+
+    @property
+    def tokens(self) -> int:
+        return self.block_m + self.more_m
+
+    @property
+    def k_multiple(self) -> int:
+        """The widest tiles leave no room for rows that end inside a span, whose spans are padded."""
+        return SPAN if self.tma else self.block_k
+
+    @property
+    def shared_memory(self) -> int:
+        """An upper bound, for the type with the largest blocks."""
+        staged = 2 * self.block_n * staging_pitch(BLOCK_TYPES["Q8_0"], self.k_multiple == SPAN)
+        return (
+            staged
+            + 2 * self.stages * self.tokens * self.block_k
+            + (64 if self.tma else 2 * self.block_n * self.block_k)
+        )
+
+
+def staging_pitch(kind: BlockType, aligned: bool) -> int:
+    """The room in shared memory for one span of a row, with the bytes before it unless it starts `aligned` to 16."""
+    lead = 0 if aligned else 14 + kind.block_bytes % 2
+    return 16 * (-(-(lead + kind.nbytes(SPAN)) // 16) | 1)  # an odd multiple spreads the rows over the banks
+
+
+class Int8Plan(NamedTuple):
+    """For the int8 GEMM. With `tma`, each multiprocessor runs one program, which takes tile after tile."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int
+    stages: int
+    tma: bool = False
+
+
+def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's GEMM on the weight rows that `dense` decodes, no more of them at once than fit the scratch."""
+    step = max(1, SCRATCH_BYTES // (rows.shape[1] * rows.element_size()))
+    if n <= step:
+        return F.linear(rows, dense(slice(None)), bias)
+    step = step // 128 * 128 or step  # whole GEMM tiles, and every chunk as aligned as the first
+    y = rows.new_empty((rows.shape[0], n))
+    for start in range(0, n, step):
+        part = slice(start, start + step)
+        y[:, part] = F.linear(rows, dense(part), None if bias is None else bias[part])
+    return y
+
+
+def _in_one_call(x: Tensor, raw: Tensor) -> bool:
+    """Whether torch can take x as it is and W whole. Each view that this saves costs a few microseconds."""
+    return x.is_contiguous() and raw.shape[0] * x.shape[-1] * x.element_size() <= SCRATCH_BYTES
+
+
+def _with_side_branch(y: Tensor, x: Tensor, rows: Tensor, down: Tensor | None, up: Tensor | None) -> Tensor:
+    if down is not None and up is not None:
+        low = F.linear(rows, down)
+        if not low.dtype == up.dtype == y.dtype:  # under autocast
+            low, up = low.to(y.dtype), up.to(y.dtype)
+        y.addmm_(low, up.t())
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])).contiguous()
+
+
+def linear(
+    decode: Decoder, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
+) -> Tensor:
+    """Decode into scratch, then torch's GEMM."""
+    dense = BLOCK_TYPES[type_name].plain_dtype is x.dtype
+    if down is None and not dense and _in_one_call(x, raw):
+        return F.linear(x, decode(raw, type_name, x.dtype), bias)
+    rows = x.reshape(-1, x.shape[-1])
+    if dense:
+        y = F.linear(rows, raw.view(x.dtype), bias)
+    else:
+        y = _in_chunks(lambda part: decode(raw[part], type_name, x.dtype), len(raw), rows, bias)
+    return _with_side_branch(y, x, rows, down, up)
+
+
+def linear_in_bf16(
+    decode: Decoder, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
+) -> Tensor:
+    """Lossy: float32 activations, and the product, are rounded to bf16."""
+    rows = x.reshape(-1, x.shape[-1])
+    y = linear(decode, rows.bfloat16(), raw, type_name, None, None, None)
+    return _with_side_branch(y.float() if bias is None else y + bias, x, rows, down, up)
+
+
+def linear_merged(
+    decode_merged: Callable[[Tensor, str, Tensor, Tensor], Tensor],
+    x: Tensor,
+    raw: Tensor,
+    type_name: str,
+    bias: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+) -> Tensor:
+    """Add the LoRAs inside the decode pass: with many tokens, cheaper than a side branch's extra pass over y."""
+    if _in_one_call(x, raw):
+        return F.linear(x, decode_merged(raw, type_name, down, up), bias)
+    rows = _as_rows(x)  # or torch adds the bias apart, with a rounding of its own
+    y = _in_chunks(lambda part: decode_merged(raw[part], type_name, down, up[part]), len(raw), rows, bias)
+    return y.view(*x.shape[:-1], len(raw))
+
+
+def _empty_result(rows: Tensor, raw: Tensor) -> Tensor:
+    return torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
+
+
+def linear_direct(
+    kernel: Kernel,
+    x: Tensor,
+    raw: Tensor,
+    type_name: str,
+    bias: Tensor | None,
+    down: Tensor | None,
+    up: Tensor | None,
+) -> Tensor:
+    """One of our own matrix kernels, with no dense copy of W."""
+    rows = _as_rows(x)
+    y = _empty_result(rows, raw)
+    kernel(y, rows, raw, type_name, bias)
+    return _with_side_branch(y, x, rows, down, up)
+
+
+def linear_whole(
+    kernel: Callable[..., object],
+    x: Tensor,
+    raw: Tensor,
+    type_name: str,
+    bias: Tensor | None,
+    down: Tensor | None,
+    up: Tensor | None,
+) -> Tensor:
+    """The same, for a kernel that also takes the LoRAs."""
+    rows = _as_rows(x)
+    y = _empty_result(rows, raw)
+    kernel(y, rows, raw, type_name, bias, down, up)
+    return y.view(*x.shape[:-1], y.shape[1])

@@ -1,0 +1,1 @@
+"""Decoding GGUF blocks."""

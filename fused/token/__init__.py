@@ -1,0 +1,1 @@
+"""A language model's step for one token."""

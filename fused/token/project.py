@@ -1,0 +1,73 @@
+"""One token through a packed linear layer, from the layer's feed to its place in a given buffer, in torch.
+
+Unlike linear.py's, these kernels allocate nothing, so a CUDA graph can hold them under any of ComfyUI's allocators.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...gguf import BLOCK_TYPES
+from ...gguf.types.blocks import CHUNK_WEIGHTS
+from ..linear.reference import linear
+from ..quant.decode import decode
+from .feed import UNGROUPED, Feed, Grouped, fed
+
+TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
+
+
+class Projection(NamedTuple):
+    """The op's arguments, with Feed's among them. out is [1, N], and x, gate and staged are [1, K] of its dtype."""
+
+    out: Tensor
+    x: Tensor
+    raw: Tensor
+    type_name: str
+    staged: Tensor  # scratch for the feed's values
+    digits: Tensor  # or for their int8 digits: uint8 [4 K]
+    bias: Tensor | None = None  # float32
+    add: bool = False  # to what out holds
+    weight: Tensor | None = None
+    eps: float = 0.0
+    gate: Tensor | None = None
+    signs: Tensor | None = None
+    block: int = 0
+    grouped: Grouped = UNGROUPED
+
+    @property
+    def feed(self) -> Feed:
+        return Feed(self.staged, self.x, self.weight, self.eps, self.gate, self.signs, self.block, self.grouped)
+
+    @property
+    def after_feed(self) -> "Projection":
+        """What is left to do once the feed has run on its own."""
+        return self._replace(x=self.staged, weight=None, gate=None, signs=None, block=0, grouped=UNGROUPED)
+
+
+class TokenPlan(NamedTuple):
+    ternary: bool  # whether it takes ternary_triton.py's kernel, or gemv_triton.py's
+    digits: int  # of x in int8; 0 leaves x as it is
+    rows: int = 2  # that a thread takes
+
+
+def project_(call: Projection) -> None:
+    x = fed(call.feed, torch.float32).to(call.x.dtype)
+    y = linear(decode, x, call.raw, call.type_name, None, None, None)
+    y = y if call.bias is None else y + call.bias
+    call.out.copy_(y + call.out if call.add else y)
+
+
+def repack(raw: Tensor) -> Tensor:
+    """PTQ1_0 rows as PQ2_0: the same weights in 21% more bytes, which take fewer instructions to decode."""
+    source, target = (BLOCK_TYPES[name] for name in TERNARY_TYPES)
+    blocks = raw.view(-1, source.block_bytes)
+    out = blocks.new_empty((len(blocks), target.block_bytes))
+    out[:, :2] = blocks[:, 26:]
+    step = CHUNK_WEIGHTS // source.block_size
+    for part, packed in zip(blocks.split(step), out.split(step), strict=True):
+        unscaled = part.clone()
+        unscaled[:, 26], unscaled[:, 27] = 0x00, 0x3C  # fp16 one
+        a, b, c, d = (source.decode(unscaled) + 1).to(torch.uint8).view(-1, 32, 4).unbind(2)
+        packed[:, 2:] = a | b << 2 | c << 4 | d << 6
+    return out.view(len(raw), -1)

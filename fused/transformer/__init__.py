@@ -1,0 +1,1 @@
+"""The elementwise work of a diffusion transformer's block."""

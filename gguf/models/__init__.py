@@ -1,0 +1,1 @@
+"""What the names and metadata in a file say about the model that it holds."""

@@ -1,0 +1,1 @@
+"""The block types, and their decoders in torch."""

@@ -1,0 +1,1 @@
+"""Starts a ComfyUI process, and talks to one. Nothing here imports ComfyUI as it loads."""

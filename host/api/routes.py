@@ -1,0 +1,53 @@
+"""The HTTP routes under /sear. docs/headless.md describes them."""
+
+import asyncio
+from typing import Any
+
+from aiohttp import web
+
+from ... import __version__
+from ...dispatch import DISPATCHER
+from .. import bridge
+from . import events, static
+
+SCHEMA = 1
+
+
+def status() -> dict[str, Any]:
+    report = bridge.report()
+    state = {"device": report["device"], "backends": report["backends"], "choices": DISPATCHER.saved(bridge.device())}
+    return {"schema": SCHEMA, "version": __version__, **state}
+
+
+def _refusal(code: int, message: str) -> web.Response:
+    return web.json_response({"schema": SCHEMA, "error": message}, status=code)
+
+
+# Each works in a thread, since the folder of choices can be on a slow network drive.
+
+
+async def get_status(_: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(status))
+
+
+async def get_report(_: web.Request) -> web.Response:
+    return web.json_response(await asyncio.to_thread(bridge.report))
+
+
+async def clear_choices(_: web.Request) -> web.Response:
+    if events.running_server().prompt_queue.get_tasks_remaining():
+        return _refusal(409, "A prompt is running on these kernels. Wait for the queue to empty, or cancel it.")
+    try:
+        removed = await asyncio.to_thread(DISPATCHER.clear, bridge.device())
+    except OSError as error:
+        remedy = "Make its folder writable, or set SEAR_CACHE_DIR to another one and restart ComfyUI."
+        return _refusal(500, f"The saved choice {error.filename} cannot be deleted ({error.strerror}). {remedy}")
+    return web.json_response({"schema": SCHEMA, "removed": removed})
+
+
+def register() -> None:
+    if (server := events.running_server()) is not None:
+        server.routes.get("/sear/status")(get_status)
+        server.routes.get("/sear/report")(get_report)
+        server.routes.post("/sear/cache/clear")(clear_choices)
+        static.register(server.routes)

@@ -1,0 +1,78 @@
+"""The fused steps that the adapters build a block from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ....dispatch import Settings
+from ....fused.transformer import add_norm as plain
+from ....fused.transformer.add_norm import AddNorm
+from ....fused.transformer.rms_rope import RmsRope
+from ....ops import activate, add_norm, rms_rope
+from ..patch import norm_vectors
+
+FLOAT32_EPS = torch.finfo(torch.float32).eps  # what an RMSNorm without one uses, also in half precision
+_NORMS = (comfy.ops.disable_weight_init.RMSNorm, comfy.ops.disable_weight_init.LayerNorm)
+
+
+def unsupported_norm(module: Any) -> str | None:
+    """For bypassed norms: another pack's layers may keep their weights in a form that only they can read."""
+    if isinstance(module, (torch.nn.RMSNorm, torch.nn.LayerNorm)) and not isinstance(module, _NORMS):
+        return "is not one of ComfyUI's layers"
+    return "is no norm" if isinstance(module, torch.nn.Identity) else None
+
+
+@dataclass(frozen=True)
+class Steps:
+    settings: Settings
+    rope: bool
+    elementwise: bool
+
+    def _settings_if(self, switch: bool) -> Settings:
+        return self.settings if switch else Settings(self.settings.precision, "torch")
+
+    def rotates(self, table: Tensor | None, shape: tuple[int, ...]) -> bool:
+        """Whether `normalise_` can take this table for q and k of [B, S, heads, D]. If not, the host's RoPE has to."""
+        return self.rope and table is not None and rms_rope.table_fits(table, shape) and 2 * table.shape[3] == shape[3]
+
+    def normalise_(
+        self, q: Tensor, k: Tensor | None, norms: tuple[Any, ...], table: Tensor | None, interleaved: bool = True
+    ) -> None:
+        """q and k are [B, S, heads, D]. Each norm spans a head or all of them, as its own width says."""
+        if k is not None and (q.shape != k.shape or norms[0].eps != norms[1].eps):
+            self.normalise_(q, None, norms[:1], table, interleaved)
+            self.normalise_(k, None, norms[1:], table, interleaved)
+            return
+        q_scale, k_scale = norm_vectors(norms[0], q)[0], None if k is None else norm_vectors(norms[1], k)[0]
+        eps, across = FLOAT32_EPS if norms[0].eps is None else norms[0].eps, norms[0].normalized_shape[0] > q.shape[3]
+        rms_rope.run(self._settings_if(self.rope), *RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
+
+    def modulated(
+        self,
+        norm: Any,
+        x: Tensor,
+        scale: Tensor | None = None,
+        shift: Tensor | None = None,
+        branch: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """norm(x + branch * gate) * (1 + scale) + shift, and that sum. A LayerNorm with weights takes no scale."""
+        x = x if x.stride(2) == 1 else x.contiguous()  # video models hand their first block a transposed view
+        weight, bias = norm_vectors(norm, x)
+        if weight is not None:
+            scale, shift = weight.view(1, 1, -1), None if bias is None else bias.view(1, 1, -1)
+        call = AddNorm(x, branch, gate, scale, shift, norm.eps, True, weight is None)
+        extras = [tensor for tensor in (branch, gate, scale, shift) if tensor is not None]
+        if all(add_norm.broadcasts(tensor, x) for tensor in extras) and (branch is None or branch.shape == x.shape):
+            outputs: list[Tensor] = add_norm.run(self._settings_if(self.elementwise), *call)
+        else:
+            outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
+        return outputs[0], x if branch is None else outputs[1]
+
+    def activate_(self, out: Tensor, x: Tensor, factor: Tensor | None, function: str) -> None:
+        """All are [B, S, columns], slices of contiguous tensors."""
+        rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in (out, x, factor))
+        activate.run(self._settings_if(self.elementwise), *rows, function)

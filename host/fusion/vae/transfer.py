@@ -1,0 +1,142 @@
+"""Moves pixels to and from the GPU through small pinned buffers.
+
+ComfyUI scales, converts and copies a whole clip several times in pageable memory, which can take as long as a fused
+VAE runs. The values here are the same, bit for bit, and the host's own encode and decode stay in charge.
+"""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import comfy.cli_args
+import torch
+from torch import Tensor
+
+from ..patch import StandIn, run_state
+from .shuffles import join
+
+PIECE, IN_FLIGHT = 1 << 23, 2  # elements, and pieces
+
+
+def _pieces(layout: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Matching parts of two tensors, cut along the first one's outermost axes."""
+    if layout.numel() <= PIECE:
+        yield layout, other
+        return
+    axis = max(range(layout.dim()), key=lambda axis: (layout.shape[axis] > 1, layout.stride(axis)))
+    step = max(1, PIECE * layout.shape[axis] // layout.numel())
+    for parts in zip(layout.split(step, axis), other.split(step, axis), strict=True):
+        yield from _pieces(*parts)
+
+
+def _staging(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Torch keeps pinned buffers for the next piece."""
+    pinned = device.type == "cuda" and not comfy.cli_args.args.disable_pinned_memory
+    return torch.empty_like(like, dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+class _Download:
+    """A piece on its way. The CPU's part of the copy comes later, while the GPU works on the next frames."""
+
+    def __init__(self, place: Tensor, piece: Tensor) -> None:
+        piece = piece.contiguous()
+        self._place, self._staged = place, _staging(piece, piece.dtype, piece.device)
+        self._staged.copy_(piece, non_blocking=piece.is_cuda)
+        self._arrived = torch.cuda.current_stream(piece.device).record_event() if piece.is_cuda else None
+
+    def finish(self) -> None:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        self._place.copy_(self._staged)
+
+
+def _upload(vae: Any, pixels: Tensor) -> Tensor:
+    # A model that takes its input in chunks keeps a long clip out of VRAM that way.
+    chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+    too_large = chunked and 8 * pixels.numel() * vae.vae_dtype.itemsize > vae.patcher.get_free_memory(vae.device)
+    if too_large or pixels.device.type != "cpu":
+        processed: Tensor = vae.process_input(pixels)
+        return processed
+    result = torch.empty_like(pixels, dtype=vae.vae_dtype, device=vae.device)
+    for piece, place in _pieces(pixels, result):
+        place.copy_(vae.process_input(_staging(piece, piece.dtype, vae.device).copy_(piece).to(vae.device)))
+    return result
+
+
+def encode(host_encode: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
+    view = copy.copy(vae)
+    if getattr(vae.process_input, "__module__", None) == "comfy.sd":  # elementwise, which another pack's may not be
+        view.process_input = functools.partial(_upload, vae)
+    return host_encode(view, *args, **kwargs)
+
+
+class _Misfit(Exception):
+    """Another pack has changed the size of the decoder's output."""
+
+
+def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
+    """Downloads consecutive runs of frames."""
+    done, pending = 0, deque[_Download]()
+    for chunk in chunks:
+        frames = destination[:, :, done : done + chunk.shape[2]]
+        if frames.shape != chunk.shape:
+            raise _Misfit
+        done += chunk.shape[2]
+        if frames.device.type != "cpu":
+            frames.copy_(chunk)
+            continue
+        frames.zero_()  # takes the page faults while the GPU is still at work
+        for place, piece in _pieces(frames, chunk):
+            pending.append(_Download(place, piece))
+            if len(pending) > IN_FLIGHT:
+                pending.popleft().finish()
+        del chunk, piece
+    for download in pending:
+        download.finish()
+    if done != destination.shape[2]:
+        raise _Misfit
+    return destination
+
+
+def output_waits() -> bool:
+    return run_state().get(__name__) is not None
+
+
+def collect(chunks: Iterable[Tensor]) -> Tensor:
+    """What a model's `decode` returns for these frames. They skip VRAM if the host's output is there to take them."""
+    output = run_state().pop(__name__, None)
+    return join(*chunks) if output is None else fill(output, chunks)
+
+
+def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
+    channels = getattr(vae, "conv_out_channels", vae.output_channels)
+    frames = [vae.upscale_ratio[0](latent[2])] if len(latent) == 5 else []
+    return (latent[0], channels, *frames, *(size * vae.spacial_compression_decode() for size in latent[-2:]))
+
+
+def _decode_into(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Tensor:
+    run_state()[__name__] = output_buffer  # None in the tiled retry
+    pixels: Tensor = model.decode(z, **options)
+    run_state()[__name__] = None
+    return pixels if output_buffer is None or pixels is output_buffer else fill(output_buffer, [pixels])
+
+
+def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Presents the model as one that fills the host's output buffer itself, if the output's size is known ahead."""
+    model, frames = vae.first_stage_model, samples_in.shape[2]
+    regular = vae.latent_dim == 2 or vae.downscale_ratio[0](vae.upscale_ratio[0](frames)) == frames
+    if regular and not getattr(model, "comfy_has_chunked_io", False):
+        view = copy.copy(vae)
+        view.first_stage_model = StandIn(
+            model,
+            comfy_has_chunked_io=True,
+            decode_output_shape=functools.partial(_output_shape, vae),
+            decode=functools.partial(_decode_into, model),
+        )
+        try:
+            return host_decode(view, samples_in, *args, **kwargs)
+        except _Misfit:
+            pass
+    return host_decode(vae, samples_in, *args, **kwargs)

@@ -1,0 +1,80 @@
+"""The tokenizers that the host expects to find in a state dict, as tensors of bytes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import comfy.text_encoders.flux
+import torch
+from torch import Tensor
+
+from ....gguf import GGUFFile, ModelFileError
+from ....gguf.errors import OTHER_CONVERSION
+from ....gguf.models.encoder_names import TOKENIZERS, bare_names
+from .. import common
+from . import tokenizer_files
+
+
+def stored(file: GGUFFile) -> dict[str, Tensor]:
+    """GGUF has no unsigned bytes, so converters store signed ones, or a float for each."""
+    found = {}
+    for name, key in bare_names(file.tensors).items():
+        if key in TOKENIZERS:
+            values = common.decoded(file, name).flatten()
+            signed = values.to(torch.int16)
+            whole = len(values) and torch.equal(signed.to(values.dtype), values)
+            if not whole or signed.min() < -128 or signed.max() > 255 or file.tensors[name].type.plain_dtype is None:
+                raise ModelFileError(file.path, f"has a damaged tokenizer in the tensor '{name}'", OTHER_CONVERSION)
+            found[key] = signed.to(torch.uint8)
+    return found
+
+
+def needed(file: GGUFFile, kind: str) -> dict[str, Tensor]:
+    """For this kind of model: the file's own tensor, or else one made from its vocabulary. The host bundles some."""
+    if kind not in tokenizer_files.FORMATS:
+        return {}
+    (key, rebuild), found = tokenizer_files.FORMATS[kind], stored(file)
+    return {key: found[key] if key in found else _tensor(rebuild(file))}
+
+
+def _tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def mistral_mended() -> Iterator[None]:
+    """ComfyUI 0.30 reads Mistral's tokenizer through a class whose arguments transformers 5 has since changed."""
+    host = comfy.text_encoders.flux
+    original: Any = getattr(host, "load_mistral_tokenizer", None)
+
+    def either(data: Tensor) -> Any:
+        if not _is_broken(original):
+            return original(data)
+        return {"tokenizer_object": _handed_over(tokenizer_files.from_tekken(data.numpy().tobytes())), "legacy": False}
+
+    with contextlib.ExitStack() as stack:
+        if original is not None:
+            host.load_mistral_tokenizer = either
+            stack.callback(setattr, host, "load_mistral_tokenizer", original)
+        yield
+
+
+def _is_broken(read: Callable[[Tensor], Any]) -> bool:
+    """Tried without tokens, because the host parses them all before it fails."""
+    try:
+        read(_tensor(b'{"config": {"default_vocab_size": 0}, "vocab": [], "special_tokens": []}'))
+    except Exception as error:
+        return isinstance(error, (TypeError, ImportError))
+    return False
+
+
+def _handed_over(tokenizer: Any) -> Any:
+    """transformers copies the tokenizer that it is given, through JSON, which takes longer than building it."""
+
+    def itself(memo: Any) -> Any:
+        del tokenizer.__deepcopy__
+        return tokenizer
+
+    with contextlib.suppress(AttributeError):  # a version that takes no attributes is copied
+        tokenizer.__deepcopy__ = itself
+    return tokenizer

@@ -1,0 +1,250 @@
+"""The parts of an encoder that read images and sound, from a sidecar or from the encoder's own file."""
+
+import copy
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.clip_model
+import comfy.ops
+import comfy.text_encoders.llama
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ....dispatch import Settings
+from ....gguf import GGUFFile
+from ....gguf.metadata import Keys
+from ....gguf.models import sidecars, vision
+from ....gguf.models.language import MAX_LAYERS
+from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS, Sidecar
+from .. import common
+from ..shape_check import Absent, Fitting
+from .part import as_built
+from .sizes import Shapes
+
+_PUT_BESIDE = "put the model's mmproj file in the same folder, or choose it in the mmproj input"
+log = logging.getLogger("sear")
+
+
+def find_sidecar(path: str, family: str, width: int) -> Sidecar | tuple[str, str]:
+    """The sidecar in the encoder's folder, or the cause and remedy to give if there is ever an image."""
+    search = sidecars.find(path, family, width)
+    for fault in search.faults:
+        log.info("Sear: passing over a sidecar. %s", fault)
+    rivals = " and ".join(f"'{name}'" for name in search.rivals)
+    if search.sidecar is not None:
+        name = os.path.basename(search.sidecar.file.path)
+        others = f", and not {rivals}; set mmproj to choose" if rivals else ""
+        if search.borrowed and not rivals:
+            others = ", which fits it but has another model's name; set mmproj to choose"
+        level = logging.WARNING if others else logging.INFO
+        log.log(level, "Sear: '%s' reads images with '%s'%s.", os.path.basename(path), name, others)
+        return search.sidecar
+    if rivals:
+        log.warning("Sear: '%s' has no sidecar until mmproj says which: %s fit.", os.path.basename(path), rivals)
+        return f"{rivals} fit it equally", "choose one in the mmproj input, or name it after the encoder"
+    if search.mismatches:
+        other = search.mismatches[0]
+        name = os.path.basename(other.path)
+        return f"it is '{other.wanted}', and '{name}' beside it was made for '{other.release}'", _PUT_BESIDE
+    if search.faults:
+        return f"'{os.path.basename(search.faults[0].path)}' beside it {search.faults[0].cause}", _PUT_BESIDE
+    return "it has no vision sidecar", _PUT_BESIDE
+
+
+def sidecar_weights(sidecar: Sidecar, settings: Settings) -> dict[str, Tensor]:
+    file, names, weights = copy.copy(sidecar.file), dict(sidecar.names), {}
+    file.tensors = dict(file.tensors)
+    for name in [name for name in names if vision.is_changed(sidecar.kind, name)]:
+        weights[names.pop(name)] = vision.original_values(name, common.decoded(file, name, torch.float32))
+    if "visual." in next(iter(names.values())):
+        halves = ("v.patch_embd.weight", "v.patch_embd.weight.1")  # one for each of a patch's two frames
+        common.refuse_missing(file.path, [name for name in halves if name not in names])
+        frames = [common.decoded(file, name, torch.float32) for name in halves]
+        weights[names.pop(halves[0])] = torch.stack(frames, dim=2)
+        del names[halves[1]]
+    for name in [name for name, key in names.items() if ".attn.q." in key]:
+        three = [name.replace(".attn_q.", f".attn_{part}.") for part in "qkv"]
+        common.refuse_missing(file.path, [other for other in three if other not in names])
+        key = names[name].replace(".attn.q.", ".attn.qkv.")
+        for other in three:
+            del names[other]
+        if _in_a_row(file, three):
+            info = file.tensors[name]
+            file.tensors[name], names[name] = dataclasses.replace(info, shape=(3 * info.shape[0], *info.shape[1:])), key
+        else:
+            weights[key] = torch.cat([common.decoded(file, other) for other in three])
+    return weights | common.read_weights(file, names, settings, any_width=True)
+
+
+def _in_a_row(file: GGUFFile, names: list[str]) -> bool:
+    """Whether the tensors can be read as one, without a copy."""
+    return all(
+        (first.type, first.shape, first.offset + first.nbytes) == (second.type, second.shape, second.offset)
+        and file.homes[first.name] is file.homes[second.name]
+        for first, second in itertools.pairwise(file.tensors[name] for name in names)
+    )
+
+
+class AbsentTower(Absent):
+    patchify = Absent.forward  # what Gemma 4 12B calls first
+
+
+def take_out(transformer: Any) -> dict[str, Any]:
+    """The host's own parts, which have its sizes and no weights."""
+    if type(transformer) is comfy.text_encoders.llama.Gemma3_4B:
+        # The host's wrapper for the class with a tower can only generate, and this class drops images unseen.
+        transformer.__class__ = comfy.text_encoders.llama.Gemma3_4B_Vision
+        transformer.image_size = comfy.text_encoders.llama.GEMMA3_VISION_CONFIG["image_size"]
+        return {"vision_model": None, "multi_modal_projector": None}
+    return {name: transformer._modules.pop(name) for name in IMAGE_PARTS + SOUND_PARTS if name in transformer._modules}
+
+
+def filled(
+    wrapper: Any, host: Mapping[str, Any], shapes: Shapes, weights: dict[str, Any], stated: Sidecar | None
+) -> dict[str, Module]:
+    """Those of `host`'s parts that `weights` is for, at their sizes."""
+    present = {key.partition(".")[0] for key in weights}
+    with Fitting(shapes.path) as fitting, common.building_from(shapes.path):
+        builder, parts = _Builder(wrapper, host, shapes, stated), torch.nn.ModuleDict()
+        if present & host.keys() & {*IMAGE_PARTS}:
+            parts.update(builder.for_images())
+        if present & host.keys() & {*SOUND_PARTS}:
+            parts.update(builder.for_sound())
+        fitting.watch(as_built(parts))
+        parts.load_state_dict(weights, strict=False, assign=getattr(wrapper, "can_assign_sd", False))
+    common.refuse_missing(shapes.path, [shapes.stored_name(key) for key in fitting.missing])
+    fitting.refuse_unapplied()
+    return dict(parts.items())
+
+
+class _Builder:
+    def __init__(self, wrapper: Any, host: Mapping[str, Any], shapes: Shapes, sidecar: Sidecar | None) -> None:
+        self.transformer, self.host, self.shapes, self.sidecar = wrapper.transformer, host, shapes, sidecar
+        self.config, self.operations = wrapper.transformer.model.config, wrapper.operations
+        self.placing: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
+
+    def _stated(self, key: str, default: int) -> int:
+        if self.sidecar is None or key not in (keys := Keys(self.sidecar.file, "clip.")):
+            return default
+        return keys.integer(key, most=MAX_LAYERS)
+
+    def _like(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        return type(self.host[name])(*args, **kwargs, **self.placing, ops=self.operations)
+
+    def _projector(self, name: str) -> Any:
+        """Gemma 4's: a norm without weights, and one matrix."""
+        projector, width = self.host[name], self.shapes.size(f"{name}.embedding_projection.weight", 1)
+        projector.embedding_projection = self.operations.Linear(width, self.config.hidden_size, False, **self.placing)
+        return projector
+
+    def for_images(self) -> dict[str, Module]:
+        if "visual" in self.host:
+            return {"visual": self._qwen3() if hasattr(self.host["visual"], "pos_embed") else self._qwen2()}
+        if self.config.transformer_type == "gemma3":
+            return self._gemma3()
+        tower = self._gemma4() if hasattr(self.host["vision_model"], "encoder") else self._gemma4_unified()
+        return {"vision_model": tower, "multi_modal_projector": self._projector("multi_modal_projector")}
+
+    def _qwen2(self) -> Module:
+        size, depth = self.shapes.size, self.shapes.count("visual.blocks.", self._stated("vision.block_count", 0))
+        tower: Any = self._like(
+            "visual",
+            hidden_size=size("visual.merger.ln_q.weight"),
+            output_hidden_size=self.config.hidden_size,
+            intermediate_size=size("visual.blocks.0.mlp.gate_proj.weight"),
+            num_heads=self._stated("vision.attention.head_count", 16),
+            num_layers=depth,
+        )
+        period = self._stated("vision.n_wa_pattern", 8)
+        tower.fullatt_block_indexes = list(range(period - 1, depth, period))
+        return tower
+
+    def _qwen3(self) -> Module:
+        size, host = self.shapes.size, self.host["visual"]
+        config = {
+            "hidden_size": size("visual.merger.norm.weight"),
+            "intermediate_size": size("visual.blocks.0.mlp.linear_fc1.weight"),
+            "out_hidden_size": self.config.hidden_size,
+            "depth": self.shapes.count("visual.blocks.", self._stated("vision.block_count", 0)),
+            "num_heads": self._stated("vision.attention.head_count", host.num_heads),
+            "num_position_embeddings": size("visual.pos_embed.weight"),
+            "deepstack_visual_indexes": list(self.sidecar.deepstack if self.sidecar else host.deepstack_visual_indexes),
+            "patch_size": host.patch_size,
+            "spatial_merge_size": host.spatial_merge_size,
+            "temporal_patch_size": 2,
+            "in_channels": 3,
+        }
+        return self._like("visual", config)
+
+    def _gemma3(self) -> dict[str, Module]:
+        host, size, blocks = comfy.text_encoders.llama, self.shapes.size, "vision_model.encoder.layers."
+        patch = size("vision_model.embeddings.patch_embedding.weight", -1)
+        side = round(size("vision_model.embeddings.position_embedding.weight") ** 0.5)
+        self.transformer.image_size = side * patch
+        self.config.mm_tokens_per_image = (side // self._stated("vision.projector.scale_factor", 4)) ** 2
+        self.config.vision_config = config = host.GEMMA3_VISION_CONFIG | {
+            "hidden_size": size("vision_model.post_layernorm.weight"),
+            "intermediate_size": size(f"{blocks}0.mlp.fc1.weight"),
+            "num_hidden_layers": self.shapes.count(blocks, self._stated("vision.block_count", 0)),
+            "num_attention_heads": self._stated("vision.attention.head_count", 16),
+            "image_size": side * patch,
+            "patch_size": patch,
+        }
+        shared = {**self.placing, "operations": self.operations}
+        return {
+            "vision_model": comfy.clip_model.CLIPVision(config, **shared),
+            "multi_modal_projector": host.Gemma3MultiModalProjector(self.config, **shared),
+        }
+
+    def _gemma4(self) -> Module:
+        size, blocks = self.shapes.size, "vision_model.encoder.layers."
+        width, head = size(f"{blocks}0.input_layernorm.weight"), size(f"{blocks}0.self_attn.q_norm.weight")
+        sizes = {
+            "hidden_size": width,
+            "head_dim": head,
+            "num_attention_heads": size(f"{blocks}0.self_attn.q_proj.linear.weight") // head,
+            "intermediate_size": size(f"{blocks}0.mlp.gate_proj.linear.weight"),
+            "num_hidden_layers": self.shapes.count(blocks, self._stated("vision.block_count", 0)),
+            "position_embedding_size": size("vision_model.patch_embedder.position_embedding_table", 1),
+        }
+        tower: Module = self._like("vision_model", self.config.vision_config | sizes)
+        if "vision_model.std_bias" in self.shapes or "vision_model.std_scale" in self.shapes:
+            for name in ("std_bias", "std_scale"):
+                tower.register_parameter(name, torch.nn.Parameter(torch.empty(width, **self.placing)))
+            tower.register_forward_hook(_standardised)
+        return tower
+
+    def _gemma4_unified(self) -> Module:
+        size = self.shapes.size
+        sizes = {
+            "mm_embed_dim": size("vision_model.pos_norm.weight"),
+            "mm_posemb_size": size("vision_model.pos_embedding"),
+        }
+        return self._like("vision_model", self.config.vision_config | sizes)
+
+    def for_sound(self) -> dict[str, Module]:
+        parts = {"audio_projector": self._projector("audio_projector")}
+        if "audio_model" in self.host:
+            size, blocks = self.shapes.size, "audio_model.layers."
+            width = size(f"{blocks}0.norm_out.weight")
+            sizes = {
+                "hidden_size": width,
+                "num_attention_heads": width // size(f"{blocks}0.self_attn.per_dim_scale"),
+                "intermediate_size": size(f"{blocks}0.feed_forward1.ffw_layer_1.linear.weight"),
+                "num_hidden_layers": self.shapes.count(blocks, self._stated("audio.block_count", 0)),
+                "output_proj_dims": size("audio_model.output_proj.weight"),
+            }
+            parts["audio_model"] = self._like("audio_model", self.config.audio_config | sizes)
+        return parts
+
+
+def _standardised(tower: Any, _: Any, output: Tensor) -> Tensor:
+    """The last step of the larger Gemma 4 towers, which the host's class lacks."""
+    bias, scale = (comfy.ops.cast_to_input(value, output) for value in (tower.std_bias, tower.std_scale))
+    result: Tensor = (output - bias) * scale
+    return result

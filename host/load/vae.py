@@ -1,0 +1,95 @@
+"""Loads a VAE from a GGUF or safetensors file. Its weights are small and mostly convolutions, so they are decoded."""
+
+import functools
+import re
+from typing import Any, NoReturn
+
+import comfy.sd
+import torch
+from torch import Tensor
+
+from ...gguf import GGUFFile, ModelFileError
+from ...gguf.model_file import computing_from
+from ...gguf.models import identity
+from ...gguf.safetensors_file import SafetensorsFile
+from .. import folders, guard
+from . import common, opening, stored_shapes
+from .checked_vae import LoadedVAE
+from .shape_check import Fitting
+
+DTYPES = {"default": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
+_HALF = re.compile("encoder|decoder|previewer")
+
+
+def _read_gguf(file: GGUFFile) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    common.refuse_rotated(file)
+    names = common.own_names(file.tensors, PREFIXES)
+    # Decoding a large model of an unknown kind that was picked by mistake would take tens of GB.
+    parts = {key.partition(".")[0] for name, key in names.items() if len(file.tensors[name].shape) > 2}
+    if not identity.identify(file.tensors) and not any(part.endswith(("decoder", "encoder")) for part in parts):
+        return {}, {}
+    mended = stored_shapes.for_detection({key: file.tensors[name].shape for name, key in names.items()})
+    weights = {key: common.decoded(file, name).view(mended[key]) for name, key in names.items()}
+    return weights, common.scalar_metadata(file)
+
+
+def _read_plain(file: SafetensorsFile) -> tuple[dict[str, Tensor], Any]:
+    weights, metadata = opening.read_plain(file, runs_fp8=False)
+    return {key: weights[name] for name, key in common.own_names(weights, PREFIXES).items()}, metadata
+
+
+class _Watched(comfy.sd.VAE):
+    """Shows the model to a `Fitting` before the weights go in."""
+
+    def __init__(self, fitting: Fitting, **arguments: Any) -> None:
+        self.fitting = fitting
+        super().__init__(**arguments)
+        del self.fitting
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "first_stage_model" and value is not None:
+            self.fitting.watch(value)
+        super().__setattr__(name, value)
+
+
+def _do_without(path: str, model: torch.nn.Module, missing: list[str]) -> None:
+    """A file may leave out a whole encoder or decoder, with the layers beside it. Any other part must be whole."""
+    parts = {name: part for name, part in model.named_children() if next(part.parameters(), None) is not None}
+    lacking = {key.partition(".")[0] for key in missing}
+    present = {key.partition(".")[0] for key in dict(model.named_parameters()).keys() - missing}
+    absent = (lacking & parts.keys()) - present
+    halves = sorted(filter(_HALF.search, absent))
+    common.refuse_missing(path, [key for key in missing if not halves or key.partition(".")[0] not in absent])
+    for name in absent:
+        for module in parts[name].modules():
+            module.register_forward_pre_hook(functools.partial(_refuse, path, name if name in halves else halves[0]))
+
+
+def _refuse(path: str, half: str, *_: Any) -> NoReturn:
+    raise ModelFileError(path, f"is only a part of a VAE, without its {half}", "use a file that holds the whole VAE")
+
+
+def load(path: str, dtype: str = "default") -> Any:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
+    identity.refuse_other_kind(path, file.tensors, identity.VAE)
+    with computing_from([file]):  # at once, since some nodes call the model itself
+        weights, metadata = _read_gguf(file) if isinstance(file, GGUFFile) else _read_plain(file)
+        with Fitting(path) as fitting, common.building_from(path):
+            vae: Any = _Watched(fitting, sd=weights, dtype=DTYPES[dtype], metadata=metadata or None)
+        if vae.first_stage_model is None:
+            cause = "holds no VAE that this ComfyUI recognises"
+            raise ModelFileError(path, cause, "check that it is a VAE, and update ComfyUI")
+        _do_without(path, vae.first_stage_model, fitting.missing)
+        fitting.refuse_unapplied()
+    vae.__class__, vae.path = LoadedVAE, path
+    guard.watch(vae.patcher, [] if isinstance(file, GGUFFile) else [file])
+    # The host's Select VAE Device node reloads the model through this.
+    vae.patcher.cached_patcher_init = (_reload, (path, dtype))
+    return vae
+
+
+def _reload(path: str, dtype: str, disable_dynamic: bool = False) -> Any:
+    return load(path, dtype).patcher

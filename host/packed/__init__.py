@@ -1,0 +1,1 @@
+"""Layers whose weights stay in their GGUF blocks, and how ComfyUI's patcher loads, moves and patches them."""

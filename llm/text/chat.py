@@ -1,0 +1,86 @@
+"""A file's chat template, applied to one prompt."""
+
+import contextlib
+from collections.abc import Iterator
+
+from ...gguf import GGUFFile, ModelFileError
+from ...gguf.metadata import Keys
+from . import sandbox
+from .vocabulary import Vocabulary
+
+_REMEDY = "turn use_default_template off, and write the model's chat format into the prompt"
+_CHATML_TOKENS = {"<|im_start|>", "<|im_end|>"}
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{{ '' }}"  # Jinja drops a newline that ends the template
+)
+# A template is first given these, which it cannot hold by chance, to see what it does with a prompt.
+_USER, _SYSTEM = "SearUserText", "SearSystemText"
+
+
+class ChatTemplate:
+    """A missing or faulty template raises only in `render`, so that the model stays usable without it."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        vocabulary = Vocabulary(file)
+        self._path, self._added = file.path, tuple(vocabulary.added)
+        self._tokens = {f"{role}_token": vocabulary.text_of(role) for role in ("bos", "eos")}
+        self._source = Keys(file, "tokenizer.").get("chat_template", "")
+        if not self._source and _CHATML_TOKENS.issubset(vocabulary.tokens):
+            self._source = _CHATML
+
+    def render(self, prompt: str, thinking: bool, system_prompt: str | None = None) -> str:
+        """One user turn and the opening of the reply. A prompt that is in the chat format already stays as it is."""
+        if not self._source:
+            raise ModelFileError(self._path, "has no chat template, nor the tokens of ChatML", _REMEDY)
+        if not isinstance(self._source, str):
+            raise ModelFileError(self._path, "has a chat template that is not text", _REMEDY)
+        with self._explaining():
+            template = sandbox.Template(self._source, len(prompt) + len(system_prompt or ""))
+        sample = self._apply(template, _USER, thinking, None)
+        if prompt.startswith(self._openings(sample)):
+            return self.as_written(prompt, system_prompt)
+        if _USER not in sample:
+            cause = "leaves the prompt out" if sample.strip() else "gives no text"
+            raise ModelFileError(self._path, f"has a chat template that {cause}", _REMEDY)
+        if system_prompt and _SYSTEM not in self._apply(template, _USER, thinking, _SYSTEM):
+            prompt, system_prompt = f"{system_prompt}\n{prompt}", None  # as llama.cpp does
+        return self._apply(template, prompt, thinking, system_prompt)
+
+    def as_written(self, prompt: str, system_prompt: str | None) -> str:
+        if system_prompt:
+            cause = "got a system prompt, which has no place in a prompt that skips the chat template"
+            raise ModelFileError(self._path, cause, "write it into the prompt, and leave system_prompt empty")
+        return prompt
+
+    def _openings(self, sample: str) -> tuple[str, ...]:
+        """The control tokens with which a chat starts, such as Llama 3's BOS and the header token after it."""
+        text, found = sample.lstrip(), []
+        while token := max(filter(text.startswith, self._added), key=len, default=""):
+            found.append(token)
+            text = text.removeprefix(token)
+            if token != self._tokens["bos_token"] or len(found) == 2:
+                break
+        return tuple(found)
+
+    def _apply(self, template: sandbox.Template, prompt: str, thinking: bool, system_prompt: str | None) -> str:
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        variables = {
+            "messages": [*system, {"role": "user", "content": prompt}],
+            "add_generation_prompt": True,
+            "enable_thinking": thinking,
+            "thinking": thinking,  # the same switch, in some templates
+            "tools": None,
+            "documents": None,
+            **self._tokens,
+        }
+        with self._explaining():
+            return template.render(variables)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a template can raise whatever Python's operators do
+            cause = f"has a chat template that failed ({str(error)[:200] or type(error).__name__})"
+            raise ModelFileError(self._path, cause, _REMEDY) from error

@@ -1,0 +1,86 @@
+"""Gated residual + LayerNorm or RMSNorm + modulation."""
+
+import torch
+from torch import Tensor
+
+from ..dispatch.entry import expose
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused.runtime import triton_launcher
+from ..fused.transformer.add_norm import AddNorm, add_norm
+from .common import (
+    INT32_MAX,
+    UNIT_STEP,
+    expect,
+    holding,
+    present,
+    sample_points,
+    spread,
+    unit_step,
+    up_to,
+)
+
+EPILOGUES = ("branch", "gate", "scale", "shift")
+
+
+def broadcasts(vector: Tensor, x: Tensor) -> bool:
+    """Whether it can be x's gate, scale or shift."""
+    if vector.dim() != 3 or vector.dtype != x.dtype:
+        return False
+    return vector.shape[0] in (1, x.shape[0]) and vector.shape[1] in (1, x.shape[1]) and vector.shape[2] == x.shape[2]
+
+
+def _describe(call: AddNorm) -> Traits:
+    (b, s, c), extras = call.x.shape, dict(zip(EPILOGUES, call[1:5], strict=True))
+    expect("the branch", call.branch, call.x.shape, call.x.dtype)
+    for name, tensor in extras.items():
+        if tensor is not None and not broadcasts(tensor, call.x):
+            raise ValueError(f"a {name} of {tensor.dtype} {list(tensor.shape)} does not fit {call.x.dtype} {[b, s, c]}")
+    return Traits(
+        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}, {up_to(b * s, 'token')}",
+        call.x.dtype,
+        {"width": c, "tokens": b * s},
+        holding({UNIT_STEP: unit_step(*call[:5])}),
+        present(**extras),
+        call.x.numel() * call.x.element_size(),
+    )
+
+
+def _probe(call: AddNorm) -> Probe:
+    b, s = sample_points(call.x.shape[:2], 32, call.x.device)
+
+    def rows(tensor: Tensor | None, absent: float) -> Tensor | float:
+        return absent if tensor is None else tensor.expand_as(call.x)[b, s].double()
+
+    total = call.x[b, s].double() + rows(call.branch, 0) * rows(call.gate, 1)
+    y = total - total.mean(1, keepdim=True) if call.centred else total
+    y = y / (y.square().mean(1, keepdim=True) + call.eps).sqrt()
+    y = y * (rows(call.scale, 1 - call.plus_one) + call.plus_one) + rows(call.shift, 0)
+    if call.branch is None:
+        return Probe(y, lambda normed: normed[b, s])
+    # A stream can be thousands of times the size of its norm, and would then hide any error in that.
+    balance = y.norm() / total.norm()
+    return Probe(
+        torch.cat([y, total * balance]), lambda *out: torch.cat([out[0][b, s], out[1][b, s].double() * balance])
+    )
+
+
+OP = Op(
+    "add_norm",
+    Candidate("torch", spread(AddNorm, add_norm), workspace=3),
+    (
+        Candidate(
+            "triton",
+            spread(AddNorm, triton_launcher("transformer.add_norm_triton", "add_norm")),
+            Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=EPILOGUES),
+            workspace=2,
+        ),
+    ),
+    spread(AddNorm, _describe),
+    spread(AddNorm, _probe),
+)
+run = expose(
+    OP,
+    "Tensor x, Tensor? branch, Tensor? gate, Tensor? scale, Tensor? shift, float eps, bool centred, bool plus_one",
+    "Tensor[]",
+    spread(AddNorm, AddNorm.empty_outputs),
+)

@@ -1,0 +1,63 @@
+"""A language model's q/k norms and RoPE, with the keys and values going straight into the cache."""
+
+import torch
+from torch import Tensor
+
+from ..dispatch.entry import expose
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused.runtime import triton_launcher
+from ..fused.token.attend import Append, append_, appended, places
+from .common import contiguous, expect, holding, phase, present, sample_points, spread, unit_step
+
+DENSE_HEADS = "contiguous heads"
+
+
+def _describe(call: Append) -> Traits:
+    queries, keys, values, q, k, v, position, table, q_scale, k_scale, _, interleaved = call
+    (m, heads, size), (kv_heads, capacity, _), pairs = q.shape, keys.shape, table.shape[1]
+    expect("the queries", queries, q.shape, keys.dtype)
+    for name, cache, new in (("keys", keys, k), ("values", values, v)):
+        expect(f"the cached {name}", cache, (kv_heads, capacity, size), keys.dtype)
+        expect(f"the new {name}", new, (m, kv_heads, size), q.dtype)
+    expect("the position", position, (1,), torch.int32)
+    expect("the table", table, (capacity, min(pairs, size // 2), 2), torch.float32)
+    for scale in (q_scale, k_scale):
+        expect("a norm's weight", scale, (size,), torch.float32)
+    if not contiguous(queries, keys, values, table, q_scale, k_scale):
+        raise ValueError("the queries, the cache, the table and the norms' weights must be contiguous")
+    return Traits(
+        f"{heads} and {kv_heads} heads of {size}, {2 * pairs} rotated{' in pairs' * interleaved}, {phase(m)}",
+        keys.dtype,
+        {},
+        holding({DENSE_HEADS: unit_step(q) and contiguous(k[0], v[0])}),
+        present(norm=q_scale),
+        24 * (q.numel() + k.numel()),
+    )
+
+
+def _probe(call: Append) -> Probe:
+    (rows,) = sample_points(call.q.shape[:1], 8, call.q.device)
+    at = places(call)[rows]
+
+    def sample(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return torch.cat([queries[rows], keys[:, at].transpose(0, 1), values[:, at].transpose(0, 1)], 1).flatten(1)
+
+    return Probe(torch.cat(appended(call, torch.float64), 1)[rows].flatten(1), sample)
+
+
+_NEEDS = Needs(layout=(DENSE_HEADS,), epilogues=("norm",))
+OP = Op(
+    "append",
+    Candidate("torch", spread(Append, append_)),
+    (Candidate("triton", spread(Append, triton_launcher("token.attend_triton", "append_")), _NEEDS, workspace=0),),
+    spread(Append, _describe),
+    spread(Append, _probe),
+    overwrites=(0, 1, 2),
+)
+run = expose(
+    OP,
+    "Tensor(a!) queries, Tensor(b!) keys, Tensor(c!) values, Tensor q, Tensor k, Tensor v, Tensor position, "
+    "Tensor table, Tensor? q_scale, Tensor? k_scale, float eps, bool interleaved",
+    "()",
+    lambda *_: None,
+)

@@ -1,0 +1,171 @@
+"""3D convolution of a padded clip and the frames before it, with bias and residual."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..dispatch.entry import expose
+from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
+from ..fused import kitchen
+from ..fused.conv.conv3d import Conv, conv3d, conv3d_channels_last
+from ..fused.conv.conv3d_plans import Plan
+from ..fused.runtime import triton_launcher
+from .common import (
+    ALIGNED,
+    DENSE_VECTORS,
+    INT32_MAX,
+    REFERENCE_CHUNK,
+    TENSOR_CORES,
+    aligned,
+    contiguous,
+    expect,
+    holding,
+    middle,
+    present,
+    sample_points,
+    spread,
+    strip,
+    up_to,
+)
+
+EPILOGUES = ("bias", "residual")
+UNIT_STRIDE = "stride 1 in space"
+
+# Those of up to 99 KB fit GeForce cards.
+PLANS = {
+    "triton.tma_128x256": Plan(128, 256, 64, warps=8, shared_kb=200, tma=True),
+    "triton.tma_256x192": Plan(256, 192, 64, warps=8, shared_kb=227, tma=True),
+    "triton.tma_256x96": Plan(256, 96, 64, warps=4, shared_kb=113, tma=True),
+    "triton.tma_128x192": Plan(128, 192, 64, warps=4, shared_kb=99, tma=True),
+    "triton.gather_narrow": Plan(128, 192, 16, warps=4, shared_kb=48, most_stages=3),
+    "triton.gather_k64": Plan(128, 128, 64, warps=4, shared_kb=99, most_stages=4),
+    "triton.gather_k32": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4),
+    "triton.gather_fp16_sum": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4, fp16_sum=True),
+}
+WORTHWHILE = {
+    "triton.tma_256x96": {"output channels": (1, 96)},
+    "triton.gather_narrow": {"input channels": (1, 16)},
+}
+
+
+def _triton(name: str, plan: Plan) -> Candidate:
+    multiples = {"input channels": 32} if plan.tma else {}
+    if plan.widest > 192:  # elsewhere it would be another plan with more warps
+        multiples["output channels"] = plan.widest
+    needs = Needs(
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        shared_memory=plan.shared_kb << 10,
+        dtypes=(torch.float16,) if plan.fp16_sum else HALVES,
+        multiples=multiples,
+        at_most={"input voxels": INT32_MAX // 2, "elements of a frame": INT32_MAX // 2, "weights": INT32_MAX},
+        worthwhile=WORTHWHILE.get(name, {}),
+        layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED) if plan.tma else (DENSE_VECTORS,),
+        epilogues=EPILOGUES,
+        lossy=plan.fp16_sum,
+    )
+    return Candidate(name, spread(Conv, triton_launcher("conv.conv3d_triton", "conv3d"), plan), needs)
+
+
+def _describe(call: Conv) -> Traits:
+    x, weight, bias, residual, stride = call[:5]
+    (b, c, t, h, w), n, taps = x.shape, weight.shape[0], tuple(weight.shape[2:])
+    expect("weight", weight, (n, c, *taps), x.dtype)
+    for frame in call.carried:
+        expect("a carried frame", frame, (b, c, 1, h, w), x.dtype)
+    if min(*stride, t) < 1 or min(call.zeros, call.repeats) < 0 or min(size := call.output_size) < 1:
+        raise ValueError(f"cannot convolve {list(x.shape)} with kernel {list(taps)} and stride {list(stride)}")
+    expect("bias", bias, (n,), x.dtype)
+    expect("residual", residual, (b, n, *size), x.dtype)
+    voxels, frames = b * math.prod(size), call.zeros + len(call.carried) + t + call.repeats
+    around = holding({"zeros": call.zeros > 0, "carried": bool(call.carried), "repeats": call.repeats > 0})
+    reach = max(b * max(clip.stride(0) // c, t * h * w) for clip in (x, *call.carried))
+    return Traits(
+        ", ".join((f"{c} to {n} channels, kernel {taps}, stride {tuple(stride)}", *around, up_to(voxels, "voxel"))),
+        x.dtype,
+        {
+            "input channels": c,
+            "output channels": n,
+            "input voxels": reach,
+            "elements of a frame": h * w * max(c, n),
+            "weights": weight.numel(),
+        },
+        holding(
+            {
+                "channels-last input": x.stride(1) == 1,
+                UNIT_STRIDE: max(stride[1:]) == 1,
+                ALIGNED: aligned(x, bias, residual, *call.carried),
+                DENSE_VECTORS: contiguous(bias),
+            }
+        ),
+        present(bias=bias, residual=residual),
+        (max(voxels * n, b * c * frames * h * w) + x.numel() * (x.stride(1) != 1) + weight.numel()) * x.element_size(),
+    )
+
+
+def _probe(call: Conv) -> Probe:
+    x, weight, bias, residual, stride = call[:5]
+    b, t, h, w = points = sample_points((len(x), *call.output_size), 64, x.device)
+    taps = torch.meshgrid(*(torch.arange(size, device=x.device) for size in weight.shape[2:]), indexing="ij")
+    frame, *place = (at[:, None] * step + tap.flatten() for at, step, tap in zip(points[1:], stride, taps, strict=True))
+    patches = x.new_zeros((*frame.shape, x.shape[1]), dtype=torch.float64)
+    for piece in call.pieces():
+        values = piece.movedim(1, -1)[b[:, None], frame.clamp(0, piece.shape[2] - 1), place[0], place[1]]
+        patches = torch.where(frame[..., None] >= 0, values, patches)  # later pieces overwrite what lies past its end
+        frame = frame - piece.shape[2]
+    patches = patches.transpose(1, 2).flatten(1)
+    filters = weight.split(max(1, REFERENCE_CHUNK // patches.shape[1]))
+    reference = torch.cat([patches @ chunk.flatten(1).double().T for chunk in filters], dim=1)
+    if bias is not None:
+        reference += bias.double()
+    if residual is not None:
+        reference += residual[b, :, t, h, w].double()
+    return Probe(reference, lambda y: y[b, :, t, h, w])
+
+
+def _part(share: float, *args: Any) -> Sequence[Any]:
+    call = Conv(*args)
+    rows, step = middle(call.output_size[1], share), call.stride[1]
+    sources = slice(rows.start * step, (rows.stop - 1) * step + call.weight.shape[3])
+    clips: dict[str, Any] = {name: strip(getattr(call, name), sources) for name in ("x", "older", "newer")}
+    return call._replace(residual=strip(call.residual, rows), **clips)
+
+
+OP = Op(
+    "conv3d",
+    Candidate("torch", spread(Conv, conv3d), workspace=4),
+    (
+        *(_triton(name, plan) for name, plan in PLANS.items()),
+        Candidate(
+            "cudnn.channels_last",
+            spread(Conv, conv3d_channels_last),
+            Needs(epilogues=EPILOGUES, autograd=True),
+            workspace=2,
+        ),
+        Candidate(
+            "kitchen.fp16_sum",
+            spread(Conv, kitchen.conv3d),
+            Needs(
+                capability=(8, 0),
+                dtypes=(torch.float16,),
+                multiples={"input channels": 8, "output channels": 8},
+                layout=(ALIGNED,),
+                epilogues=EPILOGUES,
+                lossy=True,
+                kitchen_op="fp16_conv3d",
+            ),
+            workspace=2,
+        ),
+    ),
+    spread(Conv, _describe),
+    spread(Conv, _probe),
+    part=_part,
+)
+run = expose(
+    OP,
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, Tensor? older, Tensor? newer, int zeros, "
+    "int repeats",
+    "Tensor",
+    spread(Conv, Conv.empty_output),
+)

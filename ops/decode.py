@@ -1,0 +1,51 @@
+"""Packed rows to dense rows: for embeddings, and for patches that need the whole weight."""
+
+import torch
+from torch import Tensor
+
+from ..dispatch.entry import expose
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused.quant.decode import decode
+from ..fused.runtime import triton_launcher
+from ..gguf import BLOCK_TYPES
+from ..gguf.types.blocks import CHUNK_WEIGHTS
+from .common import ALIGNED, aligned, holding, sample_points, up_to
+
+DENSE_ROWS = "contiguous packed rows"
+TRITON_NEEDS = Needs(multiples={"K": 32}, layout=(DENSE_ROWS, ALIGNED))
+triton_decode = triton_launcher("quant.decode_triton", "decode")
+
+
+def row_weights(raw: Tensor, type_name: str) -> int:
+    kind = BLOCK_TYPES[type_name]
+    if raw.dtype != torch.uint8 or raw.dim() != 2 or raw.shape[1] % kind.block_bytes:
+        raise ValueError(f"packed {type_name} must be uint8 rows of whole blocks, got {raw.dtype} {list(raw.shape)}")
+    return kind.weights(raw.shape[1])
+
+
+def packed_layout(raw: Tensor) -> tuple[str, ...]:
+    return holding({DENSE_ROWS: raw.is_contiguous(), ALIGNED: aligned(raw)})
+
+
+def torch_temporaries(weights: int) -> int:
+    """Bytes that the torch decoder allocates beside its result."""
+    return 12 * min(weights, CHUNK_WEIGHTS)
+
+
+def _describe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Traits:
+    n, k = raw.shape[0], row_weights(raw, type_name)
+    scratch = n * k * dtype.itemsize + torch_temporaries(n * k)
+    return Traits(f"{type_name} {k} wide, {up_to(n, 'row')}", dtype, {"K": k}, packed_layout(raw), (), scratch)
+
+
+def _probe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Probe:
+    (rows,) = sample_points(raw.shape[:1], 32, raw.device)
+    return Probe(decode(raw[rows], type_name, torch.float64), lambda out: out[rows])
+
+
+def _fake(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
+    return raw.new_empty((raw.shape[0], row_weights(raw, type_name)), dtype=dtype)
+
+
+OP = Op("decode", Candidate("torch", decode), (Candidate("triton", triton_decode, TRITON_NEEDS),), _describe, _probe)
+run = expose(OP, "Tensor raw, str type_name, ScalarType dtype", "Tensor", _fake)

@@ -1,0 +1,186 @@
+"""A linear layer on a packed weight, with bias and stacked LoRAs."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.entry import expose
+from ..dispatch.environment import describe_device
+from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
+from ..fused.linear.reference import (
+    SCRATCH_BYTES,
+    GemmPlan,
+    Int8Plan,
+    Kernel,
+    linear,
+    linear_direct,
+    linear_in_bf16,
+    linear_merged,
+    linear_whole,
+)
+from ..fused.quant.decode import decode
+from ..fused.runtime import triton_launcher
+from ..gguf import BLOCK_TYPES
+from .common import (
+    INT32_MAX,
+    REFERENCE_CHUNK,
+    TENSOR_CORES,
+    ceiling,
+    contiguous,
+    expect,
+    holding,
+    present,
+    sample_points,
+)
+from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries, triton_decode
+
+QUANTISED = "a quantised type"
+DENSE_EXTRAS = "a contiguous bias and LoRA factors"
+SMALL_OFFSETS = {"packed bytes": INT32_MAX}
+
+# Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
+KERNELS: dict[str, Kernel] = {}
+INT8_PLANS: dict[str, Int8Plan] = {}
+
+
+def _needs(*layout: str, **more: Any) -> Needs:
+    return dataclasses.replace(TRITON_NEEDS, layout=(*TRITON_NEEDS.layout, *layout), epilogues=("bias", "lora"), **more)
+
+
+def _direct(name: str, kernel: Kernel, needs: Needs) -> Candidate:
+    KERNELS[name] = kernel
+    return Candidate(name, functools.partial(linear_direct, kernel), needs)
+
+
+def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
+    needs = _needs(
+        QUANTISED,
+        DENSE_EXTRAS,
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        only_that_generation=plan.overlap,
+        shared_memory=plan.shared_memory,
+        dtypes=HALVES,
+        multiples={"K": plan.k_multiple, "packed bytes": 16},  # it copies whole aligned runs of 16
+        at_most=SMALL_OFFSETS,
+        worthwhile={"M": (least, most)},
+    )
+    name = f"triton.fused_{'tma_' * plan.tma}{plan.tokens}"
+    return _direct(name, functools.partial(triton_launcher("linear.gemm_triton", "gemm"), plan), needs)
+
+
+def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
+    needs = _needs(
+        QUANTISED,
+        DENSE_EXTRAS,
+        capability=(9, 0) if plan.tma else TENSOR_CORES,
+        shared_memory=shared_kb << 10,
+        dtypes=HALVES,
+        multiples={"K": 64},
+        at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
+        # With fewer tokens, its four launches take the CPU longer than they save the GPU.
+        worthwhile={"M": (129, math.inf), "M per multiprocessor": (16, math.inf)},
+        lossy=True,
+    )
+    INT8_PLANS[name], KERNELS[name] = (
+        plan,
+        functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), plan),
+    )
+    return Candidate(name, functools.partial(linear_whole, KERNELS[name]), needs)
+
+
+# The ranges of M end on a bucket's edge, except that 320 makes one of its own.
+CHALLENGERS = (
+    _direct(
+        "triton.gemv_int8",
+        triton_launcher("linear.gemv_triton", "gemv_int8"),
+        # In a smaller layer, the launch that quantises x takes the CPU longer than the faster loop saves the GPU.
+        _needs(
+            QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}, lossy=True
+        ),
+    ),
+    _direct(
+        "triton.gemv",
+        triton_launcher("linear.gemv_triton", "gemv"),
+        _needs(QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8)}),
+    ),
+    _fused(GemmPlan(32, 256, stages=2, tma=True), 2, 32),
+    _fused(GemmPlan(64, 256, stages=2, tma=True), 33, 64),
+    _fused(GemmPlan(32, 128, stages=2, per_sm=2), 2, 32),
+    _fused(GemmPlan(64, 128, stages=2, per_sm=2), 33, 64),
+    _int8("triton.int8_tma", Int8Plan(128, 256, 128, warps=8, stages=4, tma=True), shared_kb=227),
+    _int8("triton.int8", Int8Plan(128, 128, 128, warps=4, stages=3), shared_kb=99),
+    Candidate(
+        "triton.bf16+cublas",
+        functools.partial(linear_in_bf16, triton_decode),
+        _needs(capability=TENSOR_CORES, dtypes=(torch.float32,), lossy=True),
+    ),
+    Candidate(
+        "triton.merge+cublas",
+        functools.partial(linear_merged, triton_launcher("quant.decode_triton", "decode_merged")),
+        _needs(
+            DENSE_EXTRAS,
+            capability=TENSOR_CORES,
+            shared_memory=64 << 10,
+            dtypes=HALVES,
+            multiples={"K": 128, "N": 8},  # on other widths cuBLAS rounds more often, here on the LoRA's part too
+            at_least={"LoRA rank": 1},
+            at_most=SMALL_OFFSETS,
+            worthwhile={"M": (129, math.inf)},
+        ),
+    ),
+    Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
+    _fused(GemmPlan(128, 128, stages=4, tma=True, overlap=True), 65, 128),
+    _fused(GemmPlan(256, 128, stages=3, tma=True, overlap=True), 129, 512),
+    _fused(GemmPlan(256, 64, stages=4, tma=True, overlap=True, more_m=64), 257, 320),
+    _fused(GemmPlan(128, 64, stages=3), 65, 512),
+)
+
+
+def _describe(
+    x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
+) -> Traits:
+    m, n, k = math.prod(x.shape[:-1]), raw.shape[0], row_weights(raw, type_name)
+    if x.shape[-1] != k:
+        raise ValueError(f"a linear layer with {k} inputs got a tensor of shape {list(x.shape)}")
+    if (down is None) != (up is None):
+        raise ValueError("a LoRA needs both of its factors")
+    rank = 0 if down is None else down.shape[0]
+    expect("bias", bias, (n,), x.dtype)
+    expect("the LoRA's down factor", down, (rank, k), x.dtype)
+    expect("the LoRA's up factor", up, (n, rank), x.dtype)
+    size = x.element_size()
+    scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
+    bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
+    sizes = {"M": m, "N": n, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
+    sizes["M per multiprocessor"] = m // describe_device(x.device).multiprocessors
+    more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
+    return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
+
+
+def _probe(
+    x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
+) -> Probe:
+    x = x[None]
+    at = torch.unravel_index(sample_points((math.prod(x.shape[:-1]),), 59, x.device)[0], x.shape[:-1])
+    (columns,) = sample_points(raw.shape[:1], 507, x.device)
+    rows = x[at].double()
+    chunks = columns.split(max(1, REFERENCE_CHUNK // x.shape[-1]))
+    reference = torch.cat([rows @ decode(raw[chunk], type_name, torch.float64).T for chunk in chunks], dim=1)
+    if bias is not None:
+        reference += bias[columns].double()
+    if down is not None and up is not None:
+        reference += rows @ down.double().T @ up[columns].double().T
+    return Probe(reference, lambda y: y[None][at][:, columns])
+
+
+OP = Op("linear", Candidate("torch", functools.partial(linear, decode)), CHALLENGERS, _describe, _probe)
+run = expose(
+    OP,
+    "Tensor x, Tensor raw, str type_name, Tensor? bias, Tensor? down, Tensor? up",
+    "Tensor",
+    lambda x, raw, *_: x.new_empty((*x.shape[:-1], raw.shape[0])),
+)

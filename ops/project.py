@@ -1,0 +1,104 @@
+"""One token's packed linear layer with its norm or gate, into a given buffer. prism.py adds the rotation."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..dispatch.entry import expose
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused.linear.reference import SCRATCH_BYTES
+from ..fused.quant.decode import decode
+from ..fused.runtime import triton_launcher
+from ..fused.token.feed import fed
+from ..fused.token.project import TERNARY_TYPES, Projection, TokenPlan, project_
+from ..gguf import BLOCK_TYPES
+from . import feed
+from .common import (
+    INT32_MAX,
+    REFERENCE_CHUNK,
+    aligned,
+    contiguous,
+    expect,
+    holding,
+    present,
+    sample_points,
+    spread,
+)
+from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries
+from .linear import QUANTISED
+
+TERNARY = " or ".join(TERNARY_TYPES)
+NOT_TERNARY = "a type without a kernel of its own"
+DENSE_BUFFERS = "contiguous, aligned buffers"
+PARAMETERS = (
+    "Tensor(a!) out, Tensor x, Tensor raw, str type_name, Tensor(b!) staged, Tensor(c!) digits, Tensor? bias, "
+    f"bool add, {feed.PARAMETERS}"
+)
+# Three digits hold 22 bits below each block's largest value, which meets strict even in float32.
+PLANS = {
+    "triton.ternary_int8": TokenPlan(ternary=True, digits=2),
+    "triton.ternary": TokenPlan(ternary=True, digits=3),
+    "triton.gemv_int8": TokenPlan(ternary=False, digits=2),
+    "triton.gemv": TokenPlan(ternary=False, digits=0),
+}
+launch: Callable[..., Any] = triton_launcher("token.project_triton", "project_")
+
+
+def _needs(plan: TokenPlan) -> Needs:
+    types = (TERNARY,) if plan.ternary else (NOT_TERNARY, QUANTISED) if plan.digits else (NOT_TERNARY,)
+    return dataclasses.replace(
+        feed.NEEDS,
+        multiples=TRITON_NEEDS.multiples,
+        at_most={**feed.NEEDS.at_most, "offsets": INT32_MAX},
+        layout=(*types, *feed.NEEDS.layout, *TRITON_NEEDS.layout, DENSE_BUFFERS),
+        lossy=plan.digits == 2,
+    )
+
+
+def describe(call: Projection) -> Traits:
+    out, x, raw, type_name, staged, digits, bias, add, *_ = call
+    n, k = raw.shape[0], row_weights(raw, type_name)
+    for name, tensor, width in (("out", out, n), ("x", x, k), ("staged", staged, k)):
+        expect(name, tensor, (1, width), x.dtype)
+    expect("digits", digits, (4 * k,), torch.uint8)
+    expect("bias", bias, (n,), torch.float32)
+    source, plain = feed.describe(call.feed), BLOCK_TYPES[type_name].plain_dtype is not None
+    layout = {
+        TERNARY: type_name in TERNARY_TYPES,
+        NOT_TERNARY: type_name not in TERNARY_TYPES,
+        QUANTISED: not plain,
+        DENSE_BUFFERS: contiguous(out, digits, bias) and aligned(digits),
+    }
+    return Traits(
+        ", ".join([f"{type_name} {n}x{k}", *feed.details(call.feed)]),
+        x.dtype,
+        {**source.sizes, "offsets": n * k if plain else raw.numel()},
+        source.layout + packed_layout(raw) + holding(layout),
+        source.epilogues + present(bias=bias, residual=out if add else None),
+        min(n * k * x.element_size(), SCRATCH_BYTES) + torch_temporaries(n * k),
+    )
+
+
+def _probe(call: Projection) -> Probe:
+    (columns,) = sample_points(call.raw.shape[:1], 507, call.x.device)
+    x, chunks = fed(call.feed, torch.float64), columns.split(max(1, REFERENCE_CHUNK // call.x.shape[1]))
+    reference = torch.cat([x @ decode(call.raw[chunk], call.type_name, torch.float64).T for chunk in chunks], dim=1)
+    if call.bias is not None:
+        reference += call.bias[columns]
+    # Measured with the residual in it, the error of a small update would pass any bound.
+    before = call.out[:, columns].double() if call.add else 0.0
+    return Probe(reference, lambda out: out[:, columns] - before)
+
+
+OP = Op(
+    "project",
+    Candidate("torch", spread(Projection, project_)),
+    tuple(Candidate(name, spread(Projection, launch, plan), _needs(plan), workspace=0) for name, plan in PLANS.items()),
+    spread(Projection, describe),
+    spread(Projection, _probe),
+    overwrites=(0,),
+    scratch=(4, 5),
+)
+run = expose(OP, PARAMETERS, "()", lambda *_: None)
