@@ -84,7 +84,7 @@ def _row(case: _Case, device: torch.device) -> measure.Row:
     DISPATCHER.forget()
     settings = Settings(backend="triton" if device.type == "cuda" else "auto")
     result = DISPATCHER.call(case.op, settings, *case.args)  # verifies the candidates against float64
-    products = ceiling.counted(lambda: case.op.established.run(*case.args))[1].least_ms(device, torch.float16)
+    products = ceiling.counted(lambda: case.op.baseline.run(*case.args))[1].least_ms(device, torch.float16)
     traffic = ceiling.traffic_ms(device, (result, *case.args, *(case.args[i] for i in case.op.overwrites)))
     ops, (name, theirs) = measure.ops_used(device), _baseline(case, device)
     runs = {"ours": lambda args: DISPATCHER.call(case.op, settings, *args), "theirs": lambda args: theirs(*args)}

@@ -28,7 +28,7 @@ def _repeat(function: Callable[..., Any], *args: Any) -> None:
 
 
 def _row(op: Op, args: tuple[Any, ...]) -> measure.Row:
-    dispatcher, idle = Dispatcher(), dataclasses.replace(op, established=Candidate("torch", _nothing), challengers=())
+    dispatcher, idle = Dispatcher(), dataclasses.replace(op, baseline=Candidate("torch", _nothing), candidates=())
     runs = {"ours": (dispatcher.call, idle, Settings(), *args), "direct": (_nothing, *args)}
     us = compare({name: wall_clock(functools.partial(_repeat, *run)) for name, run in runs.items()})
     tensors = sum(isinstance(arg, torch.Tensor) for arg in args)

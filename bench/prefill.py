@@ -72,8 +72,8 @@ def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
 
 def _variants(layer: Layer, x: Tensor) -> list[Candidate]:
     """Those that the dispatcher would try, and the int8 kernels at any size."""
-    candidates = tuple(gates.at_any_size(c) if c.needs.lossy else c for c in linear.OP.challengers)
-    op = dataclasses.replace(linear.OP, challengers=candidates)
+    candidates = tuple(gates.at_any_size(c) if c.needs.lossy else c for c in linear.OP.candidates)
+    op = dataclasses.replace(linear.OP, candidates=candidates)
     return gates.admit(op, settings("fast"), layer.arguments(x, layer.raw), describe_device(x.device)).eligible
 
 
@@ -86,7 +86,7 @@ def _case(layer: Layer, m: int, job: measure.Job) -> dict[str, Any]:
         layer.dispatched(precision, x, layer.raw)
     ops = {op["precision"]: op for op in measure.ops_used(x.device)}
     if any(op["chosen"] == "torch" for op in ops.values()):
-        variants.append(linear.OP.established)
+        variants.append(linear.OP.baseline)
 
     def call(candidate: Candidate, raw: Tensor) -> None:
         candidate.run(*layer.arguments(x, raw))

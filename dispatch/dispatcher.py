@@ -22,7 +22,7 @@ from .signatures import Signatures
 from .store import Store
 from .tuning import selection, timing
 from .tuning.bit_exact import ExactSelection
-from .tuning.large_calls import HeatSelection, share_for_heat
+from .tuning.large_calls import StripSelection, share_for_strip
 from .tuning.trial_inputs import undone_on_error
 
 REPORT_SCHEMA = 1
@@ -40,7 +40,7 @@ def _slot(admission: Admission) -> tuple[Device, str]:
 def _method(admission: Admission) -> type[selection.Selection]:
     if admission.op.probe is None:
         return ExactSelection
-    return HeatSelection if share_for_heat(admission.op, admission.traits) else selection.Selection
+    return StripSelection if share_for_strip(admission.op, admission.traits) else selection.Selection
 
 
 def _capturing(device: torch.device) -> bool:
@@ -104,7 +104,7 @@ class Dispatcher:
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
-        """On this thread, use known choices or the established path, and neither tune nor save."""
+        """On this thread, use known choices or the baseline, and neither tune nor save."""
         before = getattr(self._thread, "frozen", False)
         self._thread.frozen = True
         try:
@@ -150,12 +150,12 @@ class Dispatcher:
     def _first_call(self, context: Any, op: Op, settings: Settings, args: Sequence[Any]) -> Any:
         admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
         if (known := self._known(admission)) is not None:
-            settled = known.chosen == op.established.name or self._capturing(args[0].device)
+            settled = known.chosen == op.baseline.name or self._capturing(args[0].device)
             try:
                 with undone_on_error([] if settled else [args[i] for i in op.overwrites]):
                     return self._run_and_route(context, admission, known, args)
             except Exception as error:
-                if known.chosen == op.established.name or self.hooks.is_out_of_memory(error):
+                if known.chosen == op.baseline.name or self.hooks.is_out_of_memory(error):
                     raise
             # The remembered kernel does not run here and now, as when Triton has lost its compiler.
             self._routes.drop(lambda route: route[1] is known)
@@ -166,7 +166,7 @@ class Dispatcher:
         if choice is not None and choice.source != "undecided":
             return choice
         if not admission.eligible:
-            only = Verdict(admission.op.established.name, "chosen", "no other candidate can serve this call")
+            only = Verdict(admission.op.baseline.name, "chosen", "no other candidate can serve this call")
             return self._record(admission, "only candidate", [only])
         store = self._store(admission.card)
         saved = store and store.load(admission.key, admission.runs)

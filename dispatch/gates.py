@@ -30,7 +30,7 @@ class Admission:
 
     @property
     def runs(self) -> dict[str, Callable[..., Any]]:
-        return {candidate.name: candidate.run for candidate in (self.op.established, *self.eligible)}
+        return {candidate.name: candidate.run for candidate in (self.op.baseline, *self.eligible)}
 
     @property
     def key(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def admit(op: Op, settings: Settings, args: Sequence[Any], card: Device) -> Admi
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ValueError(f"{op.name} needs its tensors on one device, got {' and '.join(sorted(devices))}")
     admission = Admission(op, settings, op.describe(*args), card, [], [])
-    for candidate in op.challengers:
+    for candidate in op.candidates:
         if reason := refusal(candidate, tensors, admission.traits, card, settings):
             admission.refused.append(Verdict(candidate.name, "refused", reason))
         else:

@@ -53,7 +53,7 @@ class Traits:
     layout: tuple[str, ...] = ()  # the properties that hold
     epilogues: tuple[str, ...] = ()
     scratch: int = 0  # bytes
-    imposed: str = ""  # why a challenger that passes need not be faster, if the user asked for it
+    imposed: str = ""  # why a candidate that passes need not be faster, if the user asked for it
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,14 @@ class Op:
     """Candidates, `describe` and `probe` all take the op's arguments, of which the first is a tensor."""
 
     name: str
-    established: Candidate  # the stock torch path: never gated, and the yardstick for error and time
-    challengers: tuple[Candidate, ...]  # in the order that SEAR_TUNE=off prefers
+    baseline: Candidate  # the stock torch path: never gated, and the measure of error and time
+    candidates: tuple[Candidate, ...]  # in the order that SEAR_TUNE=off prefers
     describe: Callable[..., Traits]  # raises ValueError for arguments that do not fit together
-    probe: Callable[..., Probe] | None  # None holds challengers to the established path's bits; see exact.py
+    probe: Callable[..., Probe] | None  # None holds candidates to the baseline's bits; see tuning/bit_exact.py
     overwrites: tuple[int, ...] = ()  # positions of the arguments changed in place
     scratch: tuple[int, ...] = ()  # and of those left with no meaning
-    # Takes a share and the arguments, and gives those of a call on about that share of the rows. See heats.py.
+    # Takes a share and the arguments, and gives those of a call on about that share of the rows, for `large_calls`.
     part: Callable[..., Sequence[Any]] | None = None
 
     def named(self, name: str) -> Candidate:
-        return next(candidate for candidate in (self.established, *self.challengers) if candidate.name == name)
+        return next(candidate for candidate in (self.baseline, *self.candidates) if candidate.name == name)

@@ -174,9 +174,9 @@ def _invalid(outcome: str, workflow: Workflow, answer: Mapping[str, Any]) -> Wor
 def _validation_faults(answer: Mapping[str, Any]) -> Iterator[tuple[str | None, str]]:
     for node_id, node in answer["node_errors"].items():
         for error in node["errors"]:
-            # ComfyUI repeats a node's own objection under each input that it checked, at fault or not.
-            objection = error["type"] == "custom_validation_failed" and error["details"].partition(" - ")[2]
-            yield node_id, objection or ": ".join(filter(None, (error["message"], error["details"])))
+            # ComfyUI repeats a node's own refusal under each input that it checked, at fault or not.
+            refusal = error["type"] == "custom_validation_failed" and error["details"].partition(" - ")[2]
+            yield node_id, refusal or ": ".join(filter(None, (error["message"], error["details"])))
     if not answer["node_errors"]:
         error = answer["error"]
         missing = error["type"] == "missing_node_type"  # for which ComfyUI's own words give the title as the class

@@ -55,7 +55,7 @@ class TokenDecoder(Decoder):
         """Settled by the first matrix of each shape, which the first, eager step meets."""
         key = (call.type_name, call.raw.shape, call.bias is None, call.add)
         if key not in self._paths:
-            path, pays = prism.established_path(self.settings, call, self._decode), False
+            path, pays = prism.baseline_path(self.settings, call, self._decode), False
             if self._may_repack and prism.may_repack(call, path):
                 trial = path._replace(repacked=repack(call.raw) if matrix.repacked is None else matrix.repacked)
                 pays = prism.repack_pays(DISPATCHER.choose(prism.OP, self.settings, *call, *trial))

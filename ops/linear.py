@@ -93,7 +93,7 @@ def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
 
 
 # The ranges of M end on a bucket's edge, except that 320 makes one of its own.
-CHALLENGERS = (
+CANDIDATES = (
     _direct(
         "triton.gemv_int8",
         triton_launcher("linear.gemv_triton", "gemv_int8"),
@@ -177,7 +177,7 @@ def _probe(
     return Probe(reference, lambda y: y[None][at][:, columns])
 
 
-OP = Op("linear", Candidate("torch", functools.partial(linear, decode)), CHALLENGERS, _describe, _probe)
+OP = Op("linear", Candidate("torch", functools.partial(linear, decode)), CANDIDATES, _describe, _probe)
 run = expose(
     OP,
     "Tensor x, Tensor raw, str type_name, Tensor? bias, Tensor? down, Tensor? up",

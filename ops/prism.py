@@ -1,4 +1,4 @@
-"""One token through a layer with rotated weights. Every candidate gives the same bits as the established path.
+"""One token through a layer with rotated weights. Every candidate gives the same bits as the baseline.
 
 That path rotates, and then runs the packed linear layer, which first quantises its input: three launches. A fused
 candidate rotates and quantises in one, and multiplies as that layer's kernel does, with 1, 2 or 4 rows to a thread.
@@ -30,7 +30,7 @@ REPACKED = "the 2-bit repack"
 class Path(NamedTuple):
     """The op's arguments that follow a Projection's."""
 
-    rotation: str  # the established path's candidates of `feed` and of `project`
+    rotation: str  # the baseline's candidates of `feed` and of `project`
     linear: str
     decode: str = "auto"
     repacked: Tensor | None = None  # PTQ1_0's rows as PQ2_0
@@ -40,7 +40,7 @@ def _split(args: tuple[Any, ...]) -> tuple[Projection, Path]:
     return Projection(*args[: len(Projection._fields)]), Path(*args[len(Projection._fields) :])
 
 
-def established_path(settings: Settings, call: Projection, decode: str) -> Path:
+def baseline_path(settings: Settings, call: Projection, decode: str) -> Path:
     """Selects the kernels of its two steps, on this input."""
     feed.run(settings, *call.feed)
     steps = (feed.OP, call.feed), (project.OP, call.after_feed)

@@ -16,7 +16,7 @@ from ..hooks import HostHooks
 from ..op import Candidate, Op, Probe, Traits
 from ..records import Source, Status, Verdict
 from .timing import SHORT_US, OpenClock, Timer, compare, flush_bytes
-from .trial_inputs import Workbench
+from .trial_inputs import TrialInputs
 
 MARGIN = 0.03
 T = TypeVar("T")
@@ -50,39 +50,39 @@ class Selection:
         self._aim(args, admission.traits)
 
     def run(self, open_clock: OpenClock, timed: bool) -> tuple[Source, list[Verdict]]:
-        """Exactly one verdict comes back as chosen. Unless `timed`, the first challenger that passes wins."""
-        challengers = self._admission.eligible
+        """Exactly one verdict comes back as chosen. Unless `timed`, the first candidate that passes wins."""
+        candidates = self._admission.eligible
         try:
-            winner = self._pick(challengers, open_clock, timed)
-            return self._conclude(winner, challengers, timed and not self._untimed)
+            winner = self._pick(candidates, open_clock, timed)
+            return self._conclude(winner, candidates, timed and not self._untimed)
         except Undecided as cause:
-            own = self._verdicts.get(self._op.established.name)
+            own = self._verdicts.get(self._op.baseline.name)
             reason = f"{cause}: {own.reason}" if own and own.reason else str(cause)
-            return "undecided", undecided(self._op, challengers, reason)
+            return "undecided", undecided(self._op, candidates, reason)
         finally:
-            self._bench.restore()
+            self._inputs.restore()
             self._done = self._steps
             self._show("done")
 
     def _aim(self, args: Sequence[Any], traits: Traits) -> None:
         # An exact selection compares with the arguments while it runs, so it must leave them alone.
-        self._bench, self._traits = Workbench(args, self._op.overwrites, self._op.probe is not None), traits
+        self._inputs, self._traits = TrialInputs(args, self._op.overwrites, self._op.probe is not None), traits
         self._device = args[0].device
         # A call that is larger than the cache empties it itself.
         self._flush = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor)) < flush_bytes(self._device)
-        self._budget = self._hooks.scratch_budget(self._device) - self._bench.nbytes
+        self._budget = self._hooks.scratch_budget(self._device) - self._inputs.nbytes
 
     def _show(self, step: str) -> None:
         self._hooks.show_tuning(self._op.name, self._admission.key["bucket"], step, self._done, self._steps)
         self._done += 1
 
-    def _pick(self, challengers: Sequence[Candidate], open_clock: OpenClock, timed: bool) -> Candidate:
+    def _pick(self, candidates: Sequence[Candidate], open_clock: OpenClock, timed: bool) -> Candidate:
         probe = self._probe()
-        return self._contest(challengers, probe, self._yardstick(probe), open_clock, timed)
+        return self._contest(candidates, probe, self._baseline_error(probe), open_clock, timed)
 
     def _probe(self) -> Probe:
-        self._bench.restore()
-        probe = self._attempt(self._op.established, lambda: self._op.probe and self._op.probe(*self._bench.args))
+        self._inputs.restore()
+        probe = self._attempt(self._op.baseline, lambda: self._op.probe and self._op.probe(*self._inputs.args))
         if probe is None:
             raise Undecided("the reference could not be computed")
         if not policy.decidable(probe.reference):
@@ -92,27 +92,27 @@ class Selection:
     def _rounding(self, probe: Probe) -> policy.Error:
         return policy.measure(probe.reference.to(self._traits.dtype), probe.reference)
 
-    def _yardstick(self, probe: Probe) -> policy.Error:
-        established = self._op.established
-        if (stock := self._measure(established, probe)) is not None:
-            self._verdicts[established.name] = Verdict(established.name, "passed", "", stock.l2)
+    def _baseline_error(self, probe: Probe) -> policy.Error:
+        baseline = self._op.baseline
+        if (stock := self._measure(baseline, probe)) is not None:
+            self._verdicts[baseline.name] = Verdict(baseline.name, "passed", "", stock.l2)
             return stock
-        if self._status(established) != "skipped":
+        if self._status(baseline) != "skipped":
             raise Undecided("the torch path fails on this input")
         # No path can beat the correctly rounded reference, so this stand-in only makes the check harder.
         return self._rounding(probe)
 
     def _contest(
-        self, challengers: Sequence[Candidate], probe: Probe, stock: policy.Error, open_clock: OpenClock, timed: bool
+        self, candidates: Sequence[Candidate], probe: Probe, stock: policy.Error, open_clock: OpenClock, timed: bool
     ) -> Candidate:
         for imposed in (True, False):
-            group = [candidate for candidate in challengers if (candidate.backend == self._backend) == imposed]
+            group = [candidate for candidate in candidates if (candidate.backend == self._backend) == imposed]
             if timed:
                 self._compile(group)
             passed = self._verify(group, probe, stock, first_only=not timed)
             if passed and (winner := self._race(passed, open_clock, imposed) if timed else passed[0]):
                 return winner
-        return self._op.established
+        return self._op.baseline
 
     def _compile(self, group: Sequence[Candidate]) -> None:
         """Only saves time: whatever fails here fails again when its candidate is checked."""
@@ -121,14 +121,14 @@ class Selection:
             self._hooks.check_cancel()
             self._show("compiling")
             with contextlib.suppress(Exception):
-                args = self._bench.fresh()
+                args = self._inputs.fresh()
                 _compile_together([functools.partial(candidate.run, *args) for candidate in kernels])
 
     def _fits(self, candidate: Candidate) -> bool:
-        """A challenger is also tried if it needs less than the torch path, which the real call would otherwise take."""
-        needed, established = candidate.workspace * self._traits.scratch, self._op.established
-        leaner = needed + self._bench.nbytes <= established.workspace * self._traits.scratch
-        return needed <= self._budget or (leaner and candidate is not established)
+        """A candidate is also tried if it needs less than the torch path, which the real call would otherwise take."""
+        needed, baseline = candidate.workspace * self._traits.scratch, self._op.baseline
+        leaner = needed + self._inputs.nbytes <= baseline.workspace * self._traits.scratch
+        return needed <= self._budget or (leaner and candidate is not baseline)
 
     def _verify(
         self, group: Sequence[Candidate], probe: Probe, stock: policy.Error, first_only: bool
@@ -157,9 +157,9 @@ class Selection:
             return None
 
         def check() -> policy.Error | None:
-            args = self._bench.fresh()
+            args = self._inputs.fresh()
             result = candidate.run(*args)
-            outputs = [args[i] for i in self._bench.overwritten] or (result if isinstance(result, list) else [result])
+            outputs = [args[i] for i in self._inputs.overwritten] or (result if isinstance(result, list) else [result])
             if not all(map(_finite, outputs)):
                 self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", "its result is not finite")
                 return None
@@ -168,17 +168,17 @@ class Selection:
         return self._attempt(candidate, check)
 
     def _race(self, passed: list[Candidate], open_clock: OpenClock, imposed: bool) -> Candidate | None:
-        established = self._op.established
-        times = self._time([established, *passed] if self._status(established) == "passed" else passed, open_clock)
+        baseline = self._op.baseline
+        times = self._time([baseline, *passed] if self._status(baseline) == "passed" else passed, open_clock)
         if not times:
             return min(passed, key=lambda candidate: candidate.workspace)
         self._record_times(times)
         best = min(passed, key=lambda candidate: times[candidate.name])
-        bar = math.inf if imposed else times.get(established.name, math.inf) * (1 - MARGIN)
+        bar = math.inf if imposed else times.get(baseline.name, math.inf) * (1 - MARGIN)
         return best if times[best.name] < bar else None
 
     def _time(self, field: list[Candidate], open_clock: OpenClock) -> dict[str, float]:
-        """Nothing, if memory is too short to time any challenger."""
+        """Nothing, if memory is too short to time any candidate."""
         self._show("timing")
         short_us, times = SHORT_US if graphs.may_allocate(self._hooks) else 0, {}
         checked = {candidate.name: self._verdicts[candidate.name] for candidate in field}
@@ -188,14 +188,14 @@ class Selection:
 
         try:
             if self._flush * flush_bytes(self._device) <= self._budget:
-                args = self._bench.fresh()
+                args = self._inputs.fresh()
                 with open_clock(self._device, short_us, self._flush) as clock:
                     times = compare({candidate.name: timer(candidate) for candidate in field})
         except Exception as error:
             if not self._hooks.is_out_of_memory(error):
                 raise
-        challengers = [candidate for candidate in field if candidate is not self._op.established]
-        if not times or all(self._status(candidate) == "skipped" for candidate in challengers):
+        candidates = [candidate for candidate in field if candidate is not self._op.baseline]
+        if not times or all(self._status(candidate) == "skipped" for candidate in candidates):
             self._verdicts.update(checked)
             self._untimed = True
             return {}
@@ -229,7 +229,7 @@ class Selection:
         compiler_failed = hasattr(error, "returncode")  # subprocess's error; nothing that the nodes load imports that
         self._mendable |= no_compiler or compiler_failed or isinstance(error, OSError)
         kind = (candidate.backend, type(error).__name__)
-        if candidate is not self._op.established and kind not in _warned:
+        if candidate is not self._op.baseline and kind not in _warned:
             _warned.add(kind)
             remedy = f". {backends.triton_remedy()}" if candidate.backend == "triton" else ""
             log.warning(
@@ -240,15 +240,15 @@ class Selection:
         return self._verdicts[candidate.name].status
 
     def _conclude(
-        self, winner: Candidate, challengers: Sequence[Candidate], timed: bool
+        self, winner: Candidate, candidates: Sequence[Candidate], timed: bool
     ) -> tuple[Source, list[Verdict]]:
-        established = self._op.established
-        tried = [(c.backend, self._status(c)) for c in (established, *challengers) if c.name in self._verdicts]
+        baseline = self._op.baseline
+        tried = [(c.backend, self._status(c)) for c in (baseline, *candidates) if c.name in self._verdicts]
         working = {name for name, status in tried if status != "raised"}
         # These can end without any version changing: memory comes free, and a back end gets its compiler.
         missing = any(status == "skipped" or name not in working for name, status in tried)
         provisional = missing or self._untimed or self._mendable
-        if winner is established:
+        if winner is baseline:
             won = f"no other candidate is correct and {MARGIN:.0%} faster"
             lost = f"is not {MARGIN:.0%} faster than {winner.name}"
         elif self._traits.imposed or winner.backend == self._backend:
@@ -264,7 +264,7 @@ class Selection:
             won, lost = "is the first correct candidate in the fixed order", "comes later in the fixed order"
 
         verdicts = []
-        for candidate in (established, *challengers):
+        for candidate in (baseline, *candidates):
             verdict = self._verdicts.get(candidate.name, Verdict(candidate.name, "skipped", lost))
             if candidate is winner:
                 verdict.status, verdict.reason = "chosen", won
@@ -274,6 +274,6 @@ class Selection:
         return "provisional" if provisional else "timed" if timed else "fixed order", verdicts
 
 
-def undecided(op: Op, challengers: Sequence[Candidate], reason: str) -> list[Verdict]:
-    skipped = [Verdict(candidate.name, "skipped", reason) for candidate in challengers]
-    return [Verdict(op.established.name, "chosen", reason), *skipped]
+def undecided(op: Op, candidates: Sequence[Candidate], reason: str) -> list[Verdict]:
+    skipped = [Verdict(candidate.name, "skipped", reason) for candidate in candidates]
+    return [Verdict(op.baseline.name, "chosen", reason), *skipped]

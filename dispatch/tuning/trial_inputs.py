@@ -43,7 +43,7 @@ def undone_on_error(tensors: Sequence[Tensor | None]) -> Iterator[None]:
         raise
 
 
-class Workbench:
+class TrialInputs:
     """Small tensors are copied for each trial. Large ones are worked on where they lie, and restored from RAM."""
 
     def __init__(self, args: Sequence[Any], overwrites: Sequence[int], may_borrow: bool) -> None:

@@ -1,4 +1,4 @@
-"""A transformer block's seam, in torch: add a gated branch to the stream, then normalise and modulate the sum.
+"""In torch: add a gated branch to the stream, then normalise and modulate the sum.
 
 Returns [normed], or [normed, sum] if there is a branch. Both are contiguous, and no argument changes.
 """

@@ -108,12 +108,12 @@ def parameters(layer: torch.nn.Module, x: Tensor) -> Iterator[tuple[Tensor, Tens
 
 
 def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """A norm's weight and bias, to keep. Those that the host lends are copied: its next layer may reuse the place."""
+    """A norm's weight and bias, to keep. Those in the host's buffer are copied: its next layer may reuse the place."""
     weight, bias = norm.weight, getattr(norm, "bias", None)
     if weight is None:
         return None, None
-    lent = norm.comfy_cast_weights or norm.weight_function or norm.bias_function
-    if not lent and weight.dtype == x.dtype and weight.device == x.device:
+    borrowed = norm.comfy_cast_weights or norm.weight_function or norm.bias_function
+    if not borrowed and weight.dtype == x.dtype and weight.device == x.device:
         return weight, bias
     with parameters(norm, x) as (scale, shift):
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()
@@ -140,9 +140,9 @@ def unserved(device: torch.device) -> str | None:
     return None if device.type in ("cuda", "cpu") else f"is on {device.type}, where Sear has no kernels"
 
 
-def _note(family: str, replacement: Replacement, objection: str | None) -> None:
+def _note(family: str, replacement: Replacement, refusal: str | None) -> None:
     name = replacement.key.removesuffix(".forward")
-    DISPATCHER.note(BlockNote(family, name, "passed through" if objection else "fused", objection or ""))
+    DISPATCHER.note(BlockNote(family, name, "passed through" if refusal else "fused", refusal or ""))
 
 
 def _follow_model(original: Any, clone: Any) -> None:

@@ -75,7 +75,7 @@ def _inside(block: Module, replacement: Replacement) -> Iterator[tuple[str, Modu
             ]
 
 
-def _class_objection(cls: type, path: str, known: Known | None) -> str | None:
+def _class_refusal(cls: type, path: str, known: Known | None) -> str | None:
     if known is not None:
         if cls not in known:
             return f"{path} is a {cls.__name__}, which Sear does not know there"
@@ -117,7 +117,7 @@ def to_running(block: Module, replacement: Replacement) -> str | None:
         for path, module in _inside(block, replacement):
             cls: type = type(module)
             own = vars(module)
-            if cls not in seen and (reason := _class_objection(cls, path, replacement.known)):
+            if cls not in seen and (reason := _class_refusal(cls, path, replacement.known)):
                 return reason
             seen.add(cls)
             hooked = module._forward_hooks or module._forward_pre_hooks

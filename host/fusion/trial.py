@@ -31,7 +31,7 @@ class Trial:
     def __call__(
         self, block: Any, methods: Sequence[Callable[..., Any]], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> str | None:
-        """An objection, given a real call. `methods` are the host's and ours."""
+        """A refusal, given a real call. `methods` are the host's and ours."""
         if not args:
             return None
         x, *rest = args
@@ -44,7 +44,7 @@ class Trial:
             self._tidy(block)
             if isinstance(expected, Exception):  # as on another model's latent, so the next call has its own trial
                 return None
-            self._verdicts[clip] = _objection(result, expected)
+            self._verdicts[clip] = _refusal(result, expected)
         return self._verdicts[clip]
 
 
@@ -61,7 +61,7 @@ def _attempt(run: Callable[..., Any], x: Tensor, rest: Sequence[Any], options: M
     return result
 
 
-def _objection(result: Tensor | Exception, expected: Tensor) -> str | None:
+def _refusal(result: Tensor | Exception, expected: Tensor) -> str | None:
     if not expected.isfinite().all():
         return None  # which decides nothing
     if isinstance(result, Exception):

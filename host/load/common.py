@@ -65,7 +65,7 @@ def read_weights(
 ) -> dict[str, Tensor]:
     """A state dict of the tensors in `names` (stored name to key). Large ones remain views of the file.
 
-    `shapes`, by key, is for a model that a `Fitting` watches: they replace the stored shapes, and every large
+    `shapes`, by key, is for a model that a `ShapeCheck` watches: they replace the stored shapes, and every large
     quantised weight stays packed, also a convolution's. With `any_width`, so does an unquantised matrix whose rows no
     kernel reads, which costs nothing in a model that casts its weights on every call.
     """

@@ -94,7 +94,7 @@ def _joined(parts: list[Any]) -> Any:
         return torch.cat(parts)
     if all(map(_has_own_rows, parts)) and len({part._params.type_name for part in parts}) == 1:
         return _on_rows([(part, slice(None)) for part in parts])
-    # Rows of different types must be decoded. `Fitting` does that, once the model's dtype is known.
+    # Rows of different types must be decoded. `ShapeCheck` does that, once the model's dtype is known.
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     stand_in: Any = torch.empty(shape, dtype=torch.bfloat16, device="meta")
     stand_in.sear_parts = parts

@@ -21,7 +21,7 @@ from ...gguf.safetensors_file import SafetensorsFile
 from .. import folders, guard
 from ..packed.layers import Operations, PackedLayer
 from . import comfy_quant, common, diffusers_names, ltx2, opening, stacks, stored_shapes
-from .shape_check import Fitting, lone_biases
+from .shape_check import ShapeCheck, lone_biases
 
 CHECKPOINT_PREFIX = "model.diffusion_model."
 _MOST_GUESSES = 32
@@ -30,11 +30,11 @@ _MOST_GUESSES = 32
 def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
     settings.check()
     file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
-    with reading([file]), Fitting(path) as fitting:
+    with reading([file]), ShapeCheck(path) as check:
         if isinstance(file, GGUFFile):
-            patcher = _load_gguf(file, fitting, settings, disable_dynamic)
+            patcher = _load_gguf(file, check, settings, disable_dynamic)
         else:
-            patcher = _load_plain(file, fitting, disable_dynamic)
+            patcher = _load_plain(file, check, disable_dynamic)
     guard.watch(patcher, [file])
     guard.watch_sampling(patcher)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
@@ -47,19 +47,19 @@ def _own_names(file: GGUFFile | SafetensorsFile) -> dict[str, str]:
     return common.own_names(file.tensors, prefixes)
 
 
-def _load_plain(file: SafetensorsFile, fitting: Fitting, disable_dynamic: bool) -> Any:
+def _load_plain(file: SafetensorsFile, check: ShapeCheck, disable_dynamic: bool) -> Any:
     path, (weights, metadata) = file.path, opening.read_plain(file)
     own = stacks.first_of_each_block_first({key: weights[name] for name, key in _own_names(file).items()})
     with _building(path):
-        _mend_ltx2(fitting, {key: tuple(value.shape) for key, value in own.items()}, metadata)
+        _mend_ltx2(check, {key: tuple(value.shape) for key, value in own.items()}, metadata)
         if comfy.model_detection.detect_unet_config(own, "", metadata=metadata) is None:
             identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
             common.refuse_missing(path, _needed_for_detection(own))
             diffusers_names.layout_of(path, own)
-        return _built(fitting, weights, {}, metadata, disable_dynamic)
+        return _built(check, weights, {}, metadata, disable_dynamic)
 
 
-def _load_gguf(file: GGUFFile, fitting: Fitting, settings: Settings, disable_dynamic: bool) -> Any:
+def _load_gguf(file: GGUFFile, check: ShapeCheck, settings: Settings, disable_dynamic: bool) -> Any:
     path = file.path
     identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
     common.refuse_rotated(file)
@@ -74,33 +74,33 @@ def _load_gguf(file: GGUFFile, fitting: Fitting, settings: Settings, disable_dyn
         if not on_our_layers:
             comfy_quant.convert(file, names, weights, comfy.memory_management.aimdo_enabled and not disable_dynamic)
         _stack_halves(weights)
-        _mend_ltx2(fitting, mended, metadata)
+        _mend_ltx2(check, mended, metadata)
         if comfy.model_detection.detect_unet_config(weights, "", metadata=metadata) is None:
             common.refuse_missing(path, _needed_for_detection(weights))
             weights = diffusers_names.convert(path, weights) or weights
         # The host takes off one prefix, whatever is left beneath it.
         weights = {CHECKPOINT_PREFIX + key: value for key, value in weights.items()}
-        patcher = _built(fitting, weights, options, metadata, disable_dynamic)
+        patcher = _built(check, weights, options, metadata, disable_dynamic)
     if on_our_layers:
         common.settle(patcher, [file])
         _stop_needless_casts(patcher.model)
     return patcher
 
 
-def _mend_ltx2(fitting: Fitting, stored: Mapping[str, stored_shapes.Shape], metadata: dict[str, Any]) -> None:
-    ltx2.supply_config(fitting.path, stored, metadata)
-    fitting.absent = ltx2.absent_connectors(fitting.path, stored)
+def _mend_ltx2(check: ShapeCheck, stored: Mapping[str, stored_shapes.Shape], metadata: dict[str, Any]) -> None:
+    ltx2.supply_config(check.path, stored, metadata)
+    check.absent = ltx2.absent_connectors(check.path, stored)
 
 
-def _built(fitting: Fitting, weights: dict[str, Tensor], options: dict[str, Any], metadata: Any, static: bool) -> Any:
-    fitting.watch_for("diffusion_model", len(weights))
+def _built(check: ShapeCheck, weights: dict[str, Tensor], options: dict[str, Any], metadata: Any, static: bool) -> Any:
+    check.watch_for("diffusion_model", len(weights))
     patcher = comfy.sd.load_diffusion_model_state_dict(
         stacks.first_of_each_block_first(weights), model_options=options, metadata=metadata, disable_dynamic=static
     )
     if patcher is None:
-        _refuse_unknown(fitting.path)
-    common.refuse_missing(fitting.path, fitting.missing or fitting.lost)
-    fitting.refuse_unapplied()
+        _refuse_unknown(check.path)
+    common.refuse_missing(check.path, check.missing or check.lost)
+    check.refuse_unapplied()
     return patcher
 
 

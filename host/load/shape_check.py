@@ -25,7 +25,7 @@ _UNREAD = ("mask_token", "no_mem_pos_enc")
 _MODULES_PER_TENSOR, _SPARE_MODULES = 16, 10_000
 
 
-class Fitting(contextlib.ExitStack):
+class ShapeCheck(contextlib.ExitStack):
     """Inside its `with`, a watched model takes any shape that `shapes.holds`, and refuses all others.
 
     Afterwards `missing` lists the parameters that it did not get, and the buffers that the host does not compute.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 Shape = tuple[int, ...]
 
-# Tensors whose leading unit axis the host's detection counts on, with their ranks. `Fitting` mends all others.
+# Tensors whose leading unit axis the host's detection counts on, with their ranks. `ShapeCheck` mends all others.
 _RANKS = {
     "pos_embed": 3,
     "pos_embed.pos_embed": 3,
@@ -18,7 +18,7 @@ _RANKS = {
 }
 _UNET_PROJECTION = re.compile(r"((?:input_blocks\.\d+|middle_block|output_blocks\.\d+)\.1)\.proj_(?:in|out)\.weight")
 _SD1_TEXT_WIDTH = 768
-_MOST_FRAMES = 4  # of a 3D kernel. A transposed 2D convolution can look merged too, and `Fitting` then undoes this
+_MOST_FRAMES = 4  # of a 3D kernel. A transposed 2D convolution can look merged too, and `ShapeCheck` then undoes this
 
 
 def holds(stored: Shape, wanted: Shape) -> bool:

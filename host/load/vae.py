@@ -15,7 +15,7 @@ from ...gguf.safetensors_file import SafetensorsFile
 from .. import folders, guard
 from . import common, opening, stored_shapes
 from .checked_vae import LoadedVAE
-from .shape_check import Fitting
+from .shape_check import ShapeCheck
 
 DTYPES = {"default": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
@@ -40,16 +40,16 @@ def _read_plain(file: SafetensorsFile) -> tuple[dict[str, Tensor], Any]:
 
 
 class _Watched(comfy.sd.VAE):
-    """Shows the model to a `Fitting` before the weights go in."""
+    """Shows the model to a `ShapeCheck` before the weights go in."""
 
-    def __init__(self, fitting: Fitting, **arguments: Any) -> None:
-        self.fitting = fitting
+    def __init__(self, check: ShapeCheck, **arguments: Any) -> None:
+        self.check = check
         super().__init__(**arguments)
-        del self.fitting
+        del self.check
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "first_stage_model" and value is not None:
-            self.fitting.watch(value)
+            self.check.watch(value)
         super().__setattr__(name, value)
 
 
@@ -77,13 +77,13 @@ def load(path: str, dtype: str = "default") -> Any:
     identity.refuse_other_kind(path, file.tensors, identity.VAE)
     with computing_from([file]):  # at once, since some nodes call the model itself
         weights, metadata = _read_gguf(file) if isinstance(file, GGUFFile) else _read_plain(file)
-        with Fitting(path) as fitting, common.building_from(path):
-            vae: Any = _Watched(fitting, sd=weights, dtype=DTYPES[dtype], metadata=metadata or None)
+        with ShapeCheck(path) as check, common.building_from(path):
+            vae: Any = _Watched(check, sd=weights, dtype=DTYPES[dtype], metadata=metadata or None)
         if vae.first_stage_model is None:
             cause = "holds no VAE that this ComfyUI recognises"
             raise ModelFileError(path, cause, "check that it is a VAE, and update ComfyUI")
-        _do_without(path, vae.first_stage_model, fitting.missing)
-        fitting.refuse_unapplied()
+        _do_without(path, vae.first_stage_model, check.missing)
+        check.refuse_unapplied()
     vae.__class__, vae.path = LoadedVAE, path
     guard.watch(vae.patcher, [] if isinstance(file, GGUFFile) else [file])
     # The host's Select VAE Device node reloads the model through this.

@@ -16,7 +16,7 @@ from ...dispatch.entry import NAMESPACE
 _layers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def ticket_for(layer: Any) -> Tensor:
+def handle_for(layer: Any) -> Tensor:
     """Names the layer to the op. The compiler would specialise on an int, and compile each block anew."""
     _layers[id(layer)] = layer
     return torch.tensor([id(layer)], device="cpu")
@@ -24,11 +24,11 @@ def ticket_for(layer: Any) -> Tensor:
 
 # A CUDA graph would keep the addresses of weights and LoRAs that have since moved.
 @torch.library.custom_op(f"{NAMESPACE}::packed_layer", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def packed_layer(x: Tensor, ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    y: Tensor = _layers[int(ticket.item())].forward_packed(x, dtype)
+def packed_layer(x: Tensor, handle: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    y: Tensor = _layers[int(handle.item())].forward_packed(x, dtype)
     return y.contiguous()
 
 
 @packed_layer.register_fake
-def _(x: Tensor, ticket: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _(x: Tensor, handle: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return x.new_empty(shape, dtype=dtype)

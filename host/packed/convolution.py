@@ -24,9 +24,9 @@ class PackedConv2d(PackedLayer, comfy.ops.manual_cast.Conv2d):
         module._declare(*declared)
 
     def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-        if self._ticket is not None and torch.compiler.is_compiling():
+        if self._handle is not None and torch.compiler.is_compiling():
             traced = self._conv_forward(input, input.new_empty(self.declared_shapes["weight"]), None)  # for its shape
-            return packed_layer(input, self._ticket, traced.shape, input.dtype)
+            return packed_layer(input, self._handle, traced.shape, input.dtype)
         return self.forward_packed(input, input.dtype)
 
     def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:

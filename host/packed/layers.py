@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...gguf.model_file import ModelFile, computing_from
-from .compiled import packed_layer, ticket_for
+from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
-from .state_dict_view import LentWeight
+from .state_dict_view import StateDictWeight
 from .tensor import LAYOUT, PackedWeight, as_dense, expand, is_packed, multiply, repack
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
@@ -33,7 +33,7 @@ class PackedLayer(torch.nn.Module):
     sear_patches: LayerPatches | None = None
     files: Sequence[ModelFile[Any]] = ()  # those of its model
     _pinned: Tensor | None = None
-    _ticket: Tensor | None = None  # while the weight is packed; with it, `packed_layer` calls `forward_packed`
+    _handle: Tensor | None = None  # while the weight is packed; with it, `packed_layer` calls `forward_packed`
 
     def _declare(self, shape: tuple[int, ...], bias: bool, dtype: torch.dtype | None) -> None:
         torch.nn.Module.__init__(self)
@@ -48,7 +48,7 @@ class PackedLayer(torch.nn.Module):
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         super().register_parameter(name, param)
         if name == "weight":
-            self._ticket = ticket_for(self) if is_packed(param) else None
+            self._handle = handle_for(self) if is_packed(param) else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
         """The copy stays packed, on the same bytes: nothing can write to them."""
@@ -60,7 +60,7 @@ class PackedLayer(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._ticket = None if self._ticket is None else ticket_for(self)  # a copy must not run the original
+        self._handle = None if self._handle is None else handle_for(self)  # a copy must not run the original
 
     def _stays_packed(self) -> bool:
         return True
@@ -118,7 +118,7 @@ class PackedLayer(torch.nn.Module):
         for name in self.declared_shapes:
             if is_packed(value := getattr(self, name)):
                 patches = self.sear_patches
-                destination[prefix + name] = LentWeight(value, functools.partial(self.decoded, patches=patches))
+                destination[prefix + name] = StateDictWeight(value, functools.partial(self.decoded, patches=patches))
             elif value is not None:
                 destination[prefix + name] = value if keep_vars else value.data
 
@@ -232,10 +232,10 @@ class Operations(comfy.ops.manual_cast):
             return self.project(input)
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
-            if self._ticket is None:
+            if self._handle is None:
                 return super().forward_comfy_cast_weights(input)
             if torch.compiler.is_compiling():
-                return packed_layer(input, self._ticket, (*input.shape[:-1], self.out_features), input.dtype)
+                return packed_layer(input, self._handle, (*input.shape[:-1], self.out_features), input.dtype)
             return self.project(input)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
@@ -255,11 +255,11 @@ class Operations(comfy.ops.manual_cast):
             return bool(self.num_embeddings >= MIN_PACKED_TOKENS)
 
         def forward_comfy_cast_weights(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-            if self._ticket is None:
+            if self._handle is None:
                 return super().forward_comfy_cast_weights(input, out_dtype=out_dtype)
             dtype = out_dtype or self.weight.dtype
             if torch.compiler.is_compiling():
-                return packed_layer(input, self._ticket, (*input.shape, self.embedding_dim), dtype)
+                return packed_layer(input, self._handle, (*input.shape, self.embedding_dim), dtype)
             return self.forward_packed(input, dtype)
 
         def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:

@@ -64,7 +64,7 @@ class PackedPatcher(GuardedPatcher):
         self._attach()
         # Factors come before weights: a weight streams in one overlapped copy, and factors in many small ones.
         room = lowvram_model_memory + packed.resident_bytes() if lowvram_model_memory else math.inf
-        kept = _fitting(packed.base, room)
+        kept = _within(packed.base, room)
         room -= sum(packed.base[key].nbytes for key in kept)
         budget = (lowvram_model_memory and max(room, NO_ROOM),) if lowvram_model_memory or args else ()
         with self._packed_keys_hidden():
@@ -199,7 +199,7 @@ class PackedPatcher(GuardedPatcher):
             if packed.holds(key) and (kept := effective(patches))
         }
         room = self.get_free_memory(self.load_device) - comfy.model_management.minimum_inference_memory()
-        for key in _fitting(hooked, room):
+        for key in _within(hooked, room):
             hooked[key].keep_on(self.load_device)
         if self.hook_mode == comfy.hooks.EnumHookMode.MaxSpeed:  # prompts with different hooks alternate in each step
             packed.hook_cache[group] = strengths, hooked
@@ -216,7 +216,7 @@ class PackedPatcher(GuardedPatcher):
             self._packed.refresh()
 
 
-def _fitting(patches: Patches, room: float) -> set[str]:
+def _within(patches: Patches, room: float) -> set[str]:
     """The keys whose factors fit in so many bytes."""
     keys = set()
     for key, each in patches.items():

@@ -13,18 +13,20 @@ from torch import Tensor
 from .read_only import ReadOnly, aten
 
 
-class LentWeight(ReadOnly):
+class StateDictWeight(ReadOnly):
     packed: Any
     decode: Callable[[torch.device], Tensor]
 
     @staticmethod
-    def __new__(cls, packed: Any, decode: Callable[[torch.device], Tensor]) -> "LentWeight":
-        lent: LentWeight = Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype, device=packed.device)
-        lent.packed, lent.decode = packed, decode
-        return lent
+    def __new__(cls, packed: Any, decode: Callable[[torch.device], Tensor]) -> "StateDictWeight":
+        view: StateDictWeight = Tensor._make_wrapper_subclass(
+            cls, packed.shape, dtype=packed.dtype, device=packed.device
+        )
+        view.packed, view.decode = packed, decode
+        return view
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"LentWeight({self.packed!r})"
+        return f"StateDictWeight({self.packed!r})"
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]

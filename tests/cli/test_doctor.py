@@ -86,7 +86,7 @@ def check(name, base=None):
 
 def with_triton_kernel(monkeypatch, kernel):
     replaced = dataclasses.replace(rms_rope.OP.named("triton"), run=kernel)
-    monkeypatch.setattr(rms_rope, "OP", dataclasses.replace(rms_rope.OP, challengers=(replaced,)))
+    monkeypatch.setattr(rms_rope, "OP", dataclasses.replace(rms_rope.OP, candidates=(replaced,)))
 
 
 def test_a_real_kernel_is_launched(monkeypatch):
@@ -99,7 +99,7 @@ def test_a_real_kernel_is_launched(monkeypatch):
     "kernel, words",
     [
         (lambda *args: None, "wrong result"),
-        (lambda *args: (rms_rope.OP.established.run(*args), args[1].mul_(1.01)), "wrong result"),
+        (lambda *args: (rms_rope.OP.baseline.run(*args), args[1].mul_(1.01)), "wrong result"),
         (lambda q, *args: q.fill_(float("nan")), "wrong result"),
         (lambda *args: 1 / 0, "raised ZeroDivisionError"),
     ],

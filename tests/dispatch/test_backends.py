@@ -162,5 +162,5 @@ def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
 def test_every_op_of_kitchens_that_a_candidate_needs_is_asked_for():
     modules = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
     declared = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
-    needed = {candidate.needs.kitchen_op for op in declared for candidate in op.challengers}
+    needed = {candidate.needs.kitchen_op for op in declared for candidate in op.candidates}
     assert needed - {None} == set(backends.KITCHEN_OPS)

@@ -21,7 +21,7 @@ def test_the_first_result_comes_from_the_fastest_correct_kernel():
 
 
 @pytest.mark.parametrize("us, winner", [(101, "torch"), (98, "torch"), (97.01, "torch"), (96.9, "a")])
-def test_the_established_path_stays_unless_another_is_3_percent_faster(us, winner):
+def test_the_baseline_path_stays_unless_another_is_3_percent_faster(us, winner):
     assert Rig(kernel("a", us)).call() == winner
 
 
@@ -36,9 +36,9 @@ def test_timing_is_interleaved_in_rotating_order_and_by_median():
 
 def test_the_real_calls_errors_reach_the_caller():
     with pytest.raises(torch.OutOfMemoryError):
-        Rig(kernel("a", 1, raising(OOM)), established=raising(OOM)).call()
+        Rig(kernel("a", 1, raising(OOM)), baseline=raising(OOM)).call()
     with pytest.raises(IndexError):
-        Rig(kernel("a", 1), established=raising(IndexError("bad input"))).call()
+        Rig(kernel("a", 1), baseline=raising(IndexError("bad input"))).call()
 
 
 def test_cancel_stops_a_selection_and_leaves_nothing_behind():

@@ -114,7 +114,7 @@ def test_a_kernel_loses_for_good_only_by_its_own_fault(error, kept):
 
 def test_a_saved_kernel_that_fails_half_way_leaves_no_trace_in_the_result():
     def in_place(run):
-        rig = Rig(kernel("a", 1, run), established=lambda x: x.mul_(3))
+        rig = Rig(kernel("a", 1, run), baseline=lambda x: x.mul_(3))
         rig.op = dataclasses.replace(rig.op, overwrites=(0,))
         return rig.call(x := X.clone()), x.tolist()
 

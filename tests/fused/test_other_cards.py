@@ -25,12 +25,12 @@ def compiled_for(sm, folder, scope="all"):
 @pytest.mark.parametrize("sm", [slow(sm, when=sm in LIKE_86) for sm in SHARED_KB])
 def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     kernels = compiled_for(sm, tmp_path)
-    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "seam", "mlp", "language"}
+    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "residual", "mlp", "language"}
     assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, *others}
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
-    everything = {candidate.name for candidate in linear.OP.challengers} - {"triton.bf16+cublas"}  # it only decodes
+    everything = {candidate.name for candidate in linear.OP.candidates} - {"triton.bf16+cublas"}  # it only decodes
     assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
     language = {kernel["op"] for kernel in kernels if kernel["case"] == "language"}
     assert language == {"prism", "project", "look_up", "append", "attend", "delta", "sample"}
@@ -69,7 +69,7 @@ WIDTHS = """
 import json, re, runpy, sys, torch
 tools = runpy.run_path(sys.argv[1])
 compiled, shapes = tools["compile_instead_of_launching"](90), {}
-run = next(candidate.run for candidate in tools["conv3d"].OP.challengers if candidate.name == sys.argv[2])
+run = next(candidate.run for candidate in tools["conv3d"].OP.candidates if candidate.name == sys.argv[2])
 for n in (96, 112, 160, 176, 192, 320, 384, 3, 24, 40):
     run(*tools["Conv"](torch.empty(1, 64, 1, 4, 4).bfloat16(), torch.empty(n, 64, 1, 1, 1).bfloat16()))
     shapes[n] = sorted({int(width) for width in re.findall(r"mma_async\\S*\\.m64n(\\d+)k16", compiled[-1].asm["ptx"])})

@@ -1,4 +1,4 @@
-"""The rotation against its makers' vectors, and the fused decode candidates against the established path."""
+"""The rotation against its makers' vectors, and the fused decode candidates against the baseline."""
 
 import hashlib
 import json
@@ -71,7 +71,7 @@ def test_a_whole_decode_gives_the_reference_product(monkeypatch):
     call.signs.copy_(torch.tensor([1.0 if s == "+" else -1.0 for s in source["signs"]]))
     call.raw.copy_(from_hex(case["weight_hex"], "u1").view(call.raw.shape))
     settings = Settings("strict", "triton")
-    prism.run(settings, *call, *prism.established_path(settings, call, "tile1"))
+    prism.run(settings, *call, *prism.baseline_path(settings, call, "tile1"))
     assert call.out[0].tolist() == pytest.approx(case["y_float"], abs=2e-6)
     assert_triton_ran(ops())
 
@@ -100,10 +100,10 @@ FULL_SIZE = [
         *(pytest.param(*case, marks=pytest.mark.gpu) for case in FULL_SIZE),
     ],
 )
-def test_every_fused_candidate_gives_the_established_bits(type_name, n, k, precision, dtype, options, monkeypatch):
+def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precision, dtype, options, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     call, settings = projection(type_name, n, k, dtype, **options), Settings(precision, BACKEND)
-    path = prism.established_path(settings, call, "auto")
+    path = prism.baseline_path(settings, call, "auto")
     path = path._replace(repacked=repack(call.raw) if type_name == "PTQ1_0" else None)
     prism.run(settings, *call, *path)
     tried = {name: verdict["status"] for name, verdict in verdicts(ops("prism")[0]).items()}
@@ -121,7 +121,7 @@ def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
     monkeypatch.setattr(Launch, "__call__", lambda self, *_: launches.append(self))
     path = prism.Path("triton", "triton.ternary_int8" if type_name == "PTQ1_0" else "triton.gemv_int8")
     counts = {}
-    for candidate in (prism.OP.established, *prism.OP.challengers[:3]):
+    for candidate in (prism.OP.baseline, *prism.OP.candidates[:3]):
         launches.clear()
         candidate.run(*call, *path)
         counts[candidate.name] = len(launches)
@@ -131,7 +131,7 @@ def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
 @pytest.mark.gpu
 def test_selection_frees_its_graphs_and_buffers():
     call, settings = projection(*FULL_SIZE[0][:3], **FULL_SIZE[0][5]), Settings("fast")
-    path = prism.established_path(settings, call, "auto")
+    path = prism.baseline_path(settings, call, "auto")
     before = torch.cuda.memory_allocated()
     prism.run(settings, *call, *path)
     assert ops("prism")[0]["source"] == "timed" and torch.cuda.memory_allocated() <= before

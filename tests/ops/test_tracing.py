@@ -105,7 +105,7 @@ def test_gradients_flow_through_the_torch_path():
 @pytest.mark.gpu
 def test_a_real_capture_uses_the_torch_path_or_the_known_kernel():
     module, args = example("norm_pad")
-    module.OP.established.run(*args)
+    module.OP.baseline.run(*args)
     for expected in ("torch", "triton"):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

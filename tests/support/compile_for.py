@@ -76,7 +76,7 @@ def calls(size, small):
     (q, k), scale, table = empty(2, 1, size, 40, 128), empty(5120), empty(1, size, 1, 64, 2, 2, dtype=torch.float32)
     yield "rope", rms_rope.OP, RmsRope(q, k, table, scale, scale, 1e-6, True, True)
     stream, row = q.flatten(2), scale.view(1, 1, -1)
-    yield "seam", add_norm.OP, AddNorm(stream, stream, row, row, row, plus_one=True)
+    yield "residual", add_norm.OP, AddNorm(stream, stream, row, row, row, plus_one=True)
     yield "mlp", activate.OP, Activate(stream[0], None, stream[0], "silu")
     yield from (("language", *call) for call in language_calls(size))
 
@@ -136,7 +136,7 @@ def main(sm, shared_memory, scope):
     compiled, seen = compile_instead_of_launching(sm, first_only), set()
     for size in (16, 23) if scope == "all" else (16,):
         for case, op, args in calls(size, scope != "all"):
-            for candidate in op.challengers:
+            for candidate in op.candidates:
                 if candidate.backend != "triton" or gates.refusal(
                     candidate, [], op.describe(*args), card, Settings("fast")
                 ):

@@ -27,14 +27,14 @@ def kernel(name, us, run=triple, **needs):
 
 
 class Rig:
-    """The established path takes 100 us on the injected clock."""
+    """The baseline takes 100 us on the injected clock."""
 
-    def __init__(self, *kernels, established=triple, card=CARD, **hooks):
+    def __init__(self, *kernels, baseline=triple, card=CARD, **hooks):
         self.ran, self.timed, self.open_clocks, self.capturing = [], [], 0, False
         self.us = {"torch": 100} | {name: us for name, us, _, _ in kernels}
-        challengers = tuple(Candidate(name, self._logged(name, run), needs) for name, _, run, needs in kernels)
-        stock = Candidate("torch", self._logged("torch", established), workspace=2)
-        self.op = Op("toy", stock, challengers, describe, lambda x: Probe(x.double() * 3, lambda y: y))
+        candidates = tuple(Candidate(name, self._logged(name, run), needs) for name, _, run, needs in kernels)
+        stock = Candidate("torch", self._logged("torch", baseline), workspace=2)
+        self.op = Op("toy", stock, candidates, describe, lambda x: Probe(x.double() * 3, lambda y: y))
         self.dispatcher = Dispatcher(HostHooks(**hooks), self._open_clock, lambda _: card, lambda _: self.capturing)
 
     def _logged(self, name, run):

@@ -11,7 +11,7 @@ from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.ops import linear
 from support import DEVICE, HALVES, noise
 
-CANDIDATES = {candidate.name: gates.at_any_size(candidate) for candidate in linear.OP.challengers}
+CANDIDATES = {candidate.name: gates.at_any_size(candidate) for candidate in linear.OP.candidates}
 QUANTISED = [name for name, kind in BLOCK_TYPES.items() if kind.plain_dtype is None]
 HALF = HALVES[-1]
 
@@ -43,5 +43,5 @@ def expected(args):
 
 def assert_within_policy(y, args, lossy):
     reference = expected(args)
-    stock = policy.measure(linear.OP.established.run(*args)[0], reference)
+    stock = policy.measure(linear.OP.baseline.run(*args)[0], reference)
     assert policy.violation(policy.measure(y, reference), stock, lossy) is None

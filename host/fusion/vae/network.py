@@ -100,7 +100,7 @@ class Network:
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
         """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
         self._norm_pad, self._conv3d = (
-            op.OP.established.run if trial.under_way() else partial(op.run, fusion.settings_if(switch))
+            op.OP.baseline.run if trial.under_way() else partial(op.run, fusion.settings_if(switch))
             for op, switch in ((norm_pad, fusion.norm), (conv3d, fusion.conv))
         )
         self._front, self._border, self._causal = front, border, causal

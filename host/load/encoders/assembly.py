@@ -15,7 +15,7 @@ from ....gguf import ModelFileError, leftovers
 from ....gguf.models.encoder_names import LTX_PROJECTION
 from ...packed.layers import PackedLayer
 from .. import common
-from ..shape_check import Fitting
+from ..shape_check import ShapeCheck
 from . import plain
 from .part import RIGHT_TYPE, Part, belongs
 
@@ -52,10 +52,10 @@ class Assembly(contextlib.ExitStack):
         if module is None or parent._modules.get(name) is module or threading.get_ident() != self._thread:
             return
         if name == "transformer" and hasattr(parent, "load_sd"):
-            fitting = self.enter_context(Fitting(""))
-            self.enter_context(module.register_load_state_dict_pre_hook(functools.partial(self._fill, parent, fitting)))
-            fitting.watch(module)
-            self.enter_context(module.register_load_state_dict_post_hook(functools.partial(self._end, parent, fitting)))
+            check = self.enter_context(ShapeCheck(""))
+            self.enter_context(module.register_load_state_dict_pre_hook(functools.partial(self._fill, parent, check)))
+            check.watch(module)
+            self.enter_context(module.register_load_state_dict_post_hook(functools.partial(self._end, parent, check)))
         elif f"{name}." == LTX_PROJECTION:  # which has a file to itself
             self._places[module] = name
             if self._on_our_layers:
@@ -67,10 +67,10 @@ class Assembly(contextlib.ExitStack):
     def _idle(self) -> list[_Source]:
         return [source for source in self._sources if source not in self._filled.values()]
 
-    def _fill(self, wrapper: Any, fitting: Fitting, transformer: Module, weights: dict[str, Any], *_: Any) -> None:
+    def _fill(self, wrapper: Any, check: ShapeCheck, transformer: Module, weights: dict[str, Any], *_: Any) -> None:
         # A class that passes on only some of the keys still gets the files in order.
         source = self._sources[int(weights.pop(_TAG))] if _TAG in weights else (self._idle() or self._sources)[0]
-        fitting.path = source.path
+        check.path = source.path
         if source.part is None and not belongs(weights, transformer):
             self._refuse_type(source)
         if wrapper in self._filled:
@@ -83,12 +83,12 @@ class Assembly(contextlib.ExitStack):
         elif self._on_our_layers:
             plain.quantised_layers(transformer, weights)
 
-    def _end(self, wrapper: Any, fitting: Fitting, transformer: Module, keys: Any) -> None:
+    def _end(self, wrapper: Any, check: ShapeCheck, transformer: Module, keys: Any) -> None:
         if (part := self._filled[wrapper].part) is None:
-            plain.finish(fitting.path, transformer, fitting.missing or fitting.lost)
+            plain.finish(check.path, transformer, check.missing or check.lost)
         else:
             part.finish(wrapper, keys.missing_keys, keys.unexpected_keys)
-        fitting.refuse_unapplied()
+        check.refuse_unapplied()
         keys.missing_keys.clear()
 
     def _end_projection(self, projection: Module, keys: Any) -> None:

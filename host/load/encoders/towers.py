@@ -22,7 +22,7 @@ from ....gguf.models import sidecars, vision
 from ....gguf.models.language import MAX_LAYERS
 from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS, Sidecar
 from .. import common
-from ..shape_check import Absent, Fitting
+from ..shape_check import Absent, ShapeCheck
 from .part import as_built
 from .sizes import Shapes
 
@@ -109,16 +109,16 @@ def filled(
 ) -> dict[str, Module]:
     """Those of `host`'s parts that `weights` is for, at their sizes."""
     present = {key.partition(".")[0] for key in weights}
-    with Fitting(shapes.path) as fitting, common.building_from(shapes.path):
+    with ShapeCheck(shapes.path) as check, common.building_from(shapes.path):
         builder, parts = _Builder(wrapper, host, shapes, stated), torch.nn.ModuleDict()
         if present & host.keys() & {*IMAGE_PARTS}:
             parts.update(builder.for_images())
         if present & host.keys() & {*SOUND_PARTS}:
             parts.update(builder.for_sound())
-        fitting.watch(as_built(parts))
+        check.watch(as_built(parts))
         parts.load_state_dict(weights, strict=False, assign=getattr(wrapper, "can_assign_sd", False))
-    common.refuse_missing(shapes.path, [shapes.stored_name(key) for key in fitting.missing])
-    fitting.refuse_unapplied()
+    common.refuse_missing(shapes.path, [shapes.stored_name(key) for key in check.missing])
+    check.refuse_unapplied()
     return dict(parts.items())
 
 

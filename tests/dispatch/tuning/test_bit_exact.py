@@ -18,7 +18,7 @@ from support.token_calls import projection
 
 
 class Exact:
-    """The op adds 3 x to `out`, through a scratch buffer. The established path takes 100 us."""
+    """The op adds 3 x to `out`, through a scratch buffer. The baseline takes 100 us."""
 
     def __init__(self, us, faults=None, imposed="", **hooks):
         self.us, self.faults = {"unfused": 100, **us}, faults or {}

@@ -32,7 +32,7 @@ def test_running_out_of_memory_while_tuning_makes_the_choice_provisional(after, 
 
 def test_a_kernel_that_needs_more_than_the_budget_and_the_torch_path_is_not_tried():
     rig = short_of_memory(kernel("a", 1), budget=2999)
-    rig.op = dataclasses.replace(rig.op, challengers=(dataclasses.replace(rig.op.challengers[0], workspace=3),))
+    rig.op = dataclasses.replace(rig.op, candidates=(dataclasses.replace(rig.op.candidates[0], workspace=3),))
     assert rig.call() == "torch" and "a" not in rig.ran and rig.choice["source"] == "provisional"
 
 
@@ -58,7 +58,7 @@ def large(monkeypatch):
             return lambda x: (rig.rows.setdefault(name, set()).add(len(x)), run(x))[1]
 
         noted = [(name, us, noting(name, run), needs) for name, us, run, needs in kernels]
-        rig = Rig(*noted, established=noting("torch", triple), **options)
+        rig = Rig(*noted, baseline=noting("torch", triple), **options)
         rig.rows, rig.op = {}, dataclasses.replace(
             rig.op, describe=lambda x: dataclasses.replace(describe(x), scratch=x.nbytes),
             part=lambda share, x: (x[: int(len(x) * share)],),
@@ -68,7 +68,7 @@ def large(monkeypatch):
     return make
 
 
-def test_only_the_winner_of_a_heat_and_those_close_behind_meet_the_whole_call(large):
+def test_only_the_winner_on_a_strip_and_those_close_behind_meet_the_whole_call(large):
     rig = large(kernel("own.a", 50), kernel("own.close", 55), kernel("own.far", 70))
     rig.us["own.close"] = iter([55] * 7 + [190] * 7)
     rig.us["own.a"] = iter([50] * 7 + [200] * 7)
@@ -87,12 +87,12 @@ def test_a_blank_part_does_not_keep_the_whole_from_deciding(large):
     assert rig.call(torch.cat([TALL * 0, TALL])) == "a" and rig.choice["source"] == "timed"
 
 
-def test_the_torch_path_can_win_a_heat(large):
+def test_the_torch_path_can_win_on_a_strip(large):
     rig = large(kernel("a", 99))
     assert rig.call(TALL) == "torch" and rig.rows["a"] == {12} and rig.verdict("torch")["us"] == 400
 
 
-def test_a_heat_without_timing_still_verifies_the_whole(large, monkeypatch):
+def test_a_strip_without_timing_still_verifies_the_whole(large, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     shown = []
     rig = large(kernel("a", 500), kernel("b", 1), show_tuning=lambda *step: shown.append(step[2:]))
@@ -105,19 +105,19 @@ def test_a_part_of_a_convolution_is_those_rows_of_the_whole(stride):
     x, frame, weight = channels_last(noise(2, 4, 2, 23, 7)), noise(2, 4, 1, 23, 7, seed=1), noise(5, 4, 3, 3, 3)
     call = Conv(x, weight, noise(5), None, stride, None, frame, zeros=1)
     call = call._replace(residual=noise(2, 5, *call.output_size))
-    whole, part = (conv3d.OP.established.run(*args) for args in (call, conv3d.OP.part(0.25, *call)))
+    whole, part = (conv3d.OP.baseline.run(*args) for args in (call, conv3d.OP.part(0.25, *call)))
     rows = whole.shape[3] // 4
     assert part.shape[3] == rows and error(part, whole.narrow(3, (whole.shape[3] - rows) // 2, rows)) < 1e-3
 
 
 @pytest.mark.parametrize("op", [conv3d, norm_pad])
-def test_real_kernels_pass_a_heat(op, monkeypatch):
+def test_real_kernels_pass_on_a_strip(op, monkeypatch):
     monkeypatch.setattr(large_calls, "LEAST_BYTES", 0)
     x, vector = channels_last(noise(1, 16, 1, 14, 6, dtype=torch.float16)), noise(16, dtype=torch.float16)
     call = NormPad(x, vector, vector, "frame", 4, 1e-6, True, (1, 1, 1, 1), "reflect")
     call = call if op is norm_pad else Conv(x, noise(16, 16, 1, 3, 3, dtype=x.dtype), vector)
-    assert large_calls.share_for_heat(op.OP, op.OP.describe(*call)) < 0.25
-    assert error(op.run(Settings(backend="triton"), *call), op.OP.established.run(*call)) < 2e-3
+    assert large_calls.share_for_strip(op.OP, op.OP.describe(*call)) < 0.25
+    assert error(op.run(Settings(backend="triton"), *call), op.OP.baseline.run(*call)) < 2e-3
     assert_triton_ran(ops())
 
 

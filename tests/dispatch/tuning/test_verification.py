@@ -75,11 +75,11 @@ FAULTS = {
 def test_a_fault_is_caught(name, fault, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
-    sound = module.OP.established.run
+    sound = module.OP.baseline.run
     record = getattr(args, "_make", tuple)
     faulty = Candidate("faulty", lambda *args: FAULTS[name, fault](sound, record(args)), ANYTHING)
     DISPATCHER.call(
-        dataclasses.replace(module.OP, challengers=(faulty, Candidate("sound", sound, ANYTHING))), Settings(), *args
+        dataclasses.replace(module.OP, candidates=(faulty, Candidate("sound", sound, ANYTHING))), Settings(), *args
     )
     (op,) = ops()
     assert op["chosen"] == "sound"
@@ -102,8 +102,8 @@ def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
 def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
     module, (q, k, *rest) = example("rms_rope", torch.float32)
     _, (q_once, k_once, *_) = example("rms_rope", torch.float32)
-    module.OP.established.run(q_once, k_once, *rest)
-    op = dataclasses.replace(module.OP, challengers=(Candidate("twin", module.OP.established.run, ANYTHING),))
+    module.OP.baseline.run(q_once, k_once, *rest)
+    op = dataclasses.replace(module.OP, candidates=(Candidate("twin", module.OP.baseline.run, ANYTHING),))
     DISPATCHER.call(op, Settings(), q, k, *rest)
     assert verdicts(ops()[0])["twin"]["us"] and torch.equal(q, q_once) and torch.equal(k, k_once)
 

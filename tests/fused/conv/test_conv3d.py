@@ -12,7 +12,7 @@ from comfy_sear.fused.conv.conv3d_plans import tile_widths
 from comfy_sear.ops.conv3d import OP, PLANS
 from support import DEVICE, GPU, HALVES, error, noise, slow
 
-CANDIDATES = {candidate.name: candidate for candidate in (OP.established, *OP.challengers)}
+CANDIDATES = {candidate.name: candidate for candidate in (OP.baseline, *OP.candidates)}
 EXACT = [name for name, c in CANDIDATES.items() if not c.needs.lossy]
 LOSSY = [name for name, c in CANDIDATES.items() if c.needs.lossy and (GPU or c.backend == "triton")]
 CUBE, UNIT = (3, 3, 3), (1, 1, 1)

@@ -15,7 +15,7 @@ def tolerance(dtype):
 
 
 # The leading sizes of the branch, gate, scale and shift; whether it is centred; whether 1 is added to the scale.
-SEAMS = {
+RESIDUALS = {
     "Flux": ([(2, 5), (2, 1), (2, 1), (2, 1)], True, True),
     "no branch": ([None, None, (1, 1), (1, 1)], True, True),
     "a modulation for each token": ([(2, 5), None, (2, 5), (1, 5)], True, True),
@@ -27,9 +27,9 @@ SEAMS = {
 
 @pytest.mark.parametrize("run", [add_norm.add_norm, add_norm_triton.add_norm], ids=["torch", "triton"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("case", SEAMS)
+@pytest.mark.parametrize("case", RESIDUALS)
 def test_add_norm_matches_float64(run, dtype, case):
-    sizes, centred, plus_one = SEAMS[case]
+    sizes, centred, plus_one = RESIDUALS[case]
     x = (noise(2, 8, 200, dtype=dtype) + 2)[:, 3:]
     extras = [size and noise(*size, 600, dtype=dtype, seed=i)[..., 200:400] for i, size in enumerate(sizes, 1)]
     branch, gate, scale, shift = (

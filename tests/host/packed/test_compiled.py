@@ -92,7 +92,7 @@ def test_a_packed_convolution_at_two_sizes(exact_float32):
 def test_the_layers_op_and_a_packed_embedding(ours, our_clip):
     run(ours)
     layer, x = ours.get_model_object(LAYER), noise(2, 3, 1280)
-    torch.library.opcheck(packed_layer, (x, layer._ticket, (2, 3, 256), x.dtype))
+    torch.library.opcheck(packed_layer, (x, layer._handle, (2, 3, 256), x.dtype))
     our_clip.load_model()
     table, ids = (
         our_clip.patcher.get_model_object("t5xxl.transformer.shared"),

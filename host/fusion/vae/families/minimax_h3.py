@@ -102,16 +102,16 @@ class _Decoder:
         branch: Any = None
         gate = None
         for block in blocks:
-            x, branch = self._seam(block.norm1, x, branch, gate)
+            x, branch = self._add_norm(block.norm1, x, branch, gate)
             branch = self._attention(block.attn, table, branch)
-            x, branch = self._seam(block.norm2, x, branch, block.scale1)
+            x, branch = self._add_norm(block.norm2, x, branch, block.scale1)
             branch, value = block.ff.w1(branch).flatten(0, 1).chunk(2, dim=1)
             activate.run(self._norm, branch, None, value, "silu")
             branch, gate = block.ff.w2(branch).view(x.shape), block.scale2
             del value
         return x.addcmul_(branch, comfy.model_management.cast_to(gate, x.dtype, x.device))
 
-    def _seam(self, norm: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _add_norm(self, norm: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None) -> tuple[Tensor, Tensor]:
         """The stream with the branch added, and its norm."""
         gate, scale = (
             None if vector is None else comfy.model_management.cast_to(vector, x.dtype, x.device).view(1, 1, -1)
