@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("SEAR_TUNE", None)
 os.environ.pop("SEAR_CACHE_DIR", None)
+# A run in the background or under nohup ignores these, and so would the commands that the tests stop with them.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform != "win32":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 spec = importlib.util.spec_from_file_location("comfy_sear", ROOT / "__init__.py")
 sys.modules["comfy_sear"] = importlib.util.module_from_spec(spec)

@@ -105,7 +105,7 @@ def test_nothing_assumes_posix():
     posix = r"(fcntl|resource|pwd|grp|termios|pty)\b|mmap\.(MAP|PROT|MADV)_|signal\.(SIG(KILL|ALRM|HUP|USR)|alarm)"
     calls = r"os\.(fork|killpg|setsid|gete?uid|symlink|p(read|write)|posix_|sched_|sysconf|uname|mkfifo)"
     scripts = [path.relative_to(ROOT) for path in (ROOT / "scripts").glob("*.py")]
-    assert not uses(f"{posix}|{calls}", [*EVERY_SOURCE, *scripts])
+    assert {path for path, _ in uses(f"{posix}|{calls}", [*EVERY_SOURCE, *scripts])} == {"gguf/sigbus.py"}  # Linux only
     # Windows reads text in a legacy code page, unless told otherwise.
     for path in [*EVERY_SOURCE, *scripts]:
         for call in (node for node in syntax(path) if isinstance(node, ast.Call)):
