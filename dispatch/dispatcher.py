@@ -29,7 +29,7 @@ REPORT_SCHEMA = 1
 log = logging.getLogger("sear")
 
 
-def _tuning() -> bool:
+def tuning_enabled() -> bool:
     return os.environ.get("SEAR_TUNE", "").lower() != "off"
 
 
@@ -71,7 +71,7 @@ class Dispatcher:
         self._open_clock, self._describe_device, self._capturing = open_clock, describe_device, capturing
         self._routes: Signatures[tuple[Callable[..., Any], Choice]] = Signatures()
         self._choices: dict[Any, Choice] = {}
-        self._blocks: dict[tuple[str, str], BlockNote] = {}
+        self._blocks: dict[tuple[int, str, str], BlockNote] = {}
         self._stores: dict[tuple[Path, Device], Store] = {}
         self._lock = threading.RLock()
         self._thread = threading.local()
@@ -113,7 +113,14 @@ class Dispatcher:
             self._thread.frozen = before
 
     def note(self, note: BlockNote) -> None:
-        self._blocks[note.model, note.block] = note
+        self._blocks[note.instance, note.model, note.block] = note
+
+    def drop_notes(self, instance: int) -> None:
+        self._blocks = {key: note for key, note in self._blocks.items() if note.instance != instance}
+
+    def store(self, device: torch.device) -> Store | None:
+        """For a choice that is made above the ops. None if nothing is saved."""
+        return self._store(self._describe_device(device))
 
     def forget(self) -> None:
         """Drop what this process knows. Saved choices stay on disk."""
@@ -135,7 +142,7 @@ class Dispatcher:
     def saved(self, device: torch.device) -> dict[str, Any]:
         store = self._folder(self._describe_device(device))
         survey = store.survey() if store else {"problem": None, "others": 0, "damaged": 0, "saved": []}
-        return {"folder": store and str(store.root), "tuning": _tuning(), **survey}
+        return {"folder": store and str(store.root), "tuning": tuning_enabled(), **survey}
 
     def report(self, device: torch.device) -> dict[str, Any]:
         card = self._describe_device(device)
@@ -178,7 +185,7 @@ class Dispatcher:
             reason = "nothing is tuned during tracing or CUDA-graph capture"
             return self._record(admission, "undecided", selection.undecided(op, eligible, reason))
         with torch.no_grad():
-            source, verdicts = _method(admission)(admission, args, self.hooks).run(self._open_clock, _tuning())
+            source, verdicts = _method(admission)(admission, args, self.hooks).run(self._open_clock, tuning_enabled())
         if source == "timed" and (store := self._store(admission.card)):
             standing = store.save(admission.key, verdicts)
             if standing is not verdicts:
@@ -206,7 +213,7 @@ class Dispatcher:
         return result
 
     def _store(self, card: Device) -> Store | None:
-        return self._folder(card) if _tuning() else None
+        return self._folder(card) if tuning_enabled() else None
 
     def _folder(self, card: Device) -> Store | None:
         root = Path(folder) if (folder := os.environ.get("SEAR_CACHE_DIR")) else self.hooks.cache_dir()

@@ -1,6 +1,7 @@
 """What the dispatcher needs from the program around it. The defaults suit a plain script."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,5 +22,7 @@ class HostHooks:
     is_out_of_memory: Callable[[Exception], bool] = lambda error: isinstance(error, torch.OutOfMemoryError)
     cache_dir: Callable[[], Path | None] = lambda: None  # SEAR_CACHE_DIR overrides it; None saves nothing
     may_capture: Callable[[], bool] = lambda: True  # whether allocating during CUDA-graph capture is safe
+    # A host may record a step's allocations to replay them. Tuning, and whatever outlives a layer, runs inside this.
+    unrecorded: Callable[[], AbstractContextManager[object]] = nullcontext
     # Takes the op, its bucket, the step, and how many steps are done of how many. The last call has done them all.
     show_tuning: Callable[[str, str, str, int, int], None] = lambda *_: None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["chosen", "passed", "refused", "wrong", "raised", "skipped"]
+BlockStatus = Literal["fused", "passed through", "native"]
 Source = Literal["timed", "saved", "fixed order", "only candidate", "provisional", "undecided"]
 
 
@@ -38,5 +39,7 @@ class BlockNote:
 
     model: str
     block: str
-    status: Literal["fused", "passed through", "native"]
+    status: BlockStatus
     reason: str
+    file: str = ""  # the model's, where that is known
+    instance: int = 0  # tells models of one family apart

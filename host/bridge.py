@@ -10,6 +10,7 @@ import folder_paths
 import torch
 
 from ..dispatch import DISPATCHER, HostHooks, backends
+from . import compat
 from .api import events
 
 log = logging.getLogger("sear")
@@ -38,6 +39,7 @@ def connect() -> None:
         cache_dir=lambda: Path(folder_paths.get_system_user_directory("sear")),
         # Dynamic VRAM may evict weights inside any allocation, which a capture does not survive.
         may_capture=lambda: not comfy.memory_management.aimdo_enabled,
+        unrecorded=compat.unrecorded,
         show_tuning=events.show_tuning,
     )
     if device().type == "cuda" and (problem := backends.state("triton", "cuda")[1]):
