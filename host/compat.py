@@ -45,3 +45,8 @@ def handed_over(host: ModuleType, *tensors: Tensor) -> list[Any]:
 def runs_in_chunks(host: ModuleType, x: Tensor, options: dict[str, Any], ranges: Any) -> bool:
     """Whether Flux's blocks take this stream a part at a time to save memory (after 0.33)."""
     return hasattr(host, "chunk_tokens") and bool(host.chunk_tokens(x, options, ranges))
+
+
+def fills_output(model: Any) -> bool:
+    """Whether a VAE takes its pixels, and gives them, a chunk at a time: LTX's, and from 0.33 H3's."""
+    return bool(getattr(model, "comfy_has_chunked_io", False))

@@ -89,12 +89,14 @@ function folded(summary, items) {
 
 /** One cause often applies to every block of a model. */
 function blockLines(blocks) {
-  const groups = Map.groupBy(blocks, ({ model, status, reason }) => JSON.stringify([model, status, reason]));
+  const groups = Map.groupBy(blocks, ({ model, instance, status, reason }) =>
+    JSON.stringify([model, instance, status, reason]),
+  );
   return [...groups.values()].map((group) => {
-    const [{ model, block, status, reason }] = group;
+    const [{ model, file, block, status, reason }] = group;
     const which = group.length > 1 ? `${block} and ${group.length - 1} more` : block;
     const title = group.map((each) => each.block).join("\n");
-    const name = element("strong", {}, `${model}, ${which}`);
+    const name = element("strong", {}, `${model}${file ? ` (${file})` : ""}, ${which}`);
     return element("p", { title }, name, `: ${status}. `, muted(sentence(reason)));
   });
 }

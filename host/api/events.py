@@ -26,6 +26,14 @@ def send(event: str, **fields: Any) -> None:
         server.send_sync(event, where | fields, server.client_id)
 
 
+def show_text(text: str) -> None:
+    """ComfyUI's front end puts it on the node, as text."""
+    server, context = running_server(), get_executing_context()
+    if server is not None and context is not None and server.client_id is not None:
+        shown = get_progress_state().dynprompt.get_display_node_id(context.node_id)
+        server.send_progress_text(text, shown, server.client_id)
+
+
 def show_tuning(op: str, key: str, step: str, done: int, total: int) -> None:
     send("sear.tuning", op=op, key=key, step=step, done=done, total=total)
 

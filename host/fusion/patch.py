@@ -1,172 +1,144 @@
-"""Replaces methods of a model's blocks, usually `forward`, through its patcher, where that is known to be safe.
+"""Replaces methods of a model's blocks, usually `forward`, through its patcher.
 
-Clones of a patcher share one module tree, on which the patches of the last one loaded stay in place. Other nodes reach
-a VAE's modules without loading it, so its replacements are *scoped*: they act only inside `fused_run`.
+Clones of a patcher share one module tree, on which the patches of the last one loaded stay in place. So a patch runs
+the host's method unless it has been reviewed for the run that is under way.
 """
 
-import contextlib
 import copy
-import importlib
-import logging
-import pkgutil
 import weakref
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from types import ModuleType
+from collections.abc import Iterable
 from typing import Any
 
-import comfy.ops
+import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP
-from torch import Tensor
 
-from ...dispatch import DISPATCHER
-from ...dispatch.records import BlockNote
 from . import refusals
-from .refusals import Ours, Replacement
+from .notes import Notes
+from .replacement import Arguments, Gate, Refusal, Replacement
+from .run import CURRENT
+from .signature import Signature, signature
 
-_run_state: ContextVar[dict[Any, Any] | None] = ContextVar("sear_run_state", default=None)
-log = logging.getLogger("sear")
 
+class Patch(refusals.Ours):
+    """For a diffusion model, whose patcher has it reviewed before each sampling run."""
 
-class _Patch(Ours):
-    def __init__(self, block: torch.nn.Module, replacement: Replacement, family: str, scoped: bool) -> None:
+    def __init__(self, block: torch.nn.Module, replacement: Replacement, notes: Notes) -> None:
         # Weak, because the patch is stored on the block: a cycle would hold its VRAM until the next collection.
-        self._block, self.replacement, self._family, self._scoped = weakref.ref(block), replacement, family, scoped
-        self._active = False
+        self._block, self.replacement, self.notes = weakref.ref(block), replacement, notes
+        self._ready: tuple[Signature, Gate] | None = None
+        self._refusal: Refusal | None = None
+        self._sure = False  # of the host's code
 
-    def moved_to(self, block: Any) -> "_Patch":
-        return _Patch(block, self.replacement, self._family, self._scoped)
+    def moved_to(self, block: Any) -> "Patch":
+        return type(self)(block, self.replacement, self.notes)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Patch":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Patch":
         return self.moved_to(copy.deepcopy(self._block(), memo))
 
-    def review(self, *call: Any) -> bool:
-        """`call` is the positional and the keyword arguments of the one that waits, if one does."""
+    def review(self) -> None:
         block, replacement = self._block(), self.replacement
         assert block is not None
-        reason = refusals.to_running(block, replacement)
-        if reason is None and call and replacement.trial is not None:
-            theirs = getattr(type(block), replacement.method)
-            reason = replacement.trial(block, (theirs, replacement.function), *call)
-        _note(self._family, replacement, reason)
-        self._active = reason is None
-        return self._active
+        self._ready, survey = None, refusals.survey(block, replacement)
+        outcome = Refusal(survey) if isinstance(survey, str) else replacement.trial.gate(block, replacement, survey)
+        if not isinstance(outcome, Refusal) and not isinstance(survey, str):
+            self._ready = signature(getattr(type(block), replacement.method), replacement.function), outcome
+            self._sure = survey.mirrored.known
+        self._refusal = outcome if isinstance(outcome, Refusal) else None
+        self._note()
 
-    def _applies(self, *call: Any) -> bool:
-        if not self._scoped:
-            return self._active and not torch.is_grad_enabled()
-        state = _run_state.get()
-        if state is not None and self not in state:
-            state[self] = self.review(*call)
-        return state is not None and state[self]
+    def retire(self) -> None:
+        self._ready = None
+        self._note()
+
+    def _note(self) -> None:
+        self.notes.add(self.replacement.key.removesuffix(".forward"), self._refusal)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if self._refusal is None:
+            self._refusal = refusal
+            if not torch.compiler.is_compiling():  # which leaves it to `retire`
+                self._note()
+
+    def _admitted(self, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        if self._ready is None or torch.is_grad_enabled():
+            return None
+        bound, gate = self._ready
+        arguments = bound.bind(args, kwargs)
+        if getattr(type(block), self.replacement.method) is not bound.host:  # as within a pack's wrapper of one step
+            arguments = "another pack has patched it"
+        refusal = Refusal(arguments) if isinstance(arguments, str) else gate(block, arguments)
+        if refusal is not None:
+            self._refuse(refusal)
+        return None if refusal is not None or isinstance(arguments, str) else arguments
+
+    def _host(self, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        return getattr(type(block), self.replacement.method)(block, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block = self._block()
-        if not self._applies(args, kwargs):
-            return getattr(type(block), self.replacement.method)(block, *args, **kwargs)
-        return self.replacement.function(block, *args, **kwargs)
+        arguments = self._admitted(block, args, kwargs)
+        return self._host(block, args, kwargs) if arguments is None else self.replacement.function(block, **arguments)
 
 
-class StandIn:
-    """A block with some attributes swapped, on which the host's own method can run."""
+class ScopedPatch(Patch):
+    """For a VAE. It acts only inside `fused_run`, and is reviewed on its first call in each."""
 
-    def __init__(self, block: Any, **swapped: Any) -> None:
-        self._block = block
-        for name, value in swapped.items():
-            setattr(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._block, name)
-
-
-@contextlib.contextmanager
-def fused_run() -> Iterator[None]:
-    token = _run_state.set({})
-    try:
-        yield
-    finally:
-        _run_state.reset(token)
-
-
-def run_state() -> dict[Any, Any]:
-    """Room for what a replacement keeps during one encode or decode, and no longer."""
-    state = _run_state.get()
-    assert state is not None, "scoped replacements only run inside fused_run"
-    return state
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block, run = self._block(), CURRENT.get()
+        if run is not None and self not in run.reviewed:
+            run.reviewed.add(self)
+            self.review()
+        if run is not None and (arguments := self._admitted(block, args, kwargs)) is not None:
+            try:
+                return self.replacement.function(block, **arguments)
+            except Exception as error:
+                # Sear needs no more memory than the hosts that it knows. Later ones work in strips, and reserve less.
+                if self._sure or not comfy.model_management.is_oom(error):
+                    raise
+            self._ready = None
+            self._refuse(Refusal("needs more memory when fused than was free"))
+        return self._host(block, args, kwargs)
 
 
-@contextlib.contextmanager
-def parameters(layer: torch.nn.Module, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """A layer's weight and bias, ready for `x`. Under dynamic VRAM, `layer.weight` itself stays on the CPU."""
-    comfy.ops.run_every_op()  # Cancel; the host checks for it in the layers that we bypass
-    weight, bias, lease = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
-    try:
-        yield weight, bias
-    finally:
-        comfy.ops.uncast_bias_weight(layer, weight, bias, lease)
-
-
-def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """A norm's weight and bias, to keep. Those in the host's buffer are copied: its next layer may reuse the place."""
-    weight, bias = norm.weight, getattr(norm, "bias", None)
-    if weight is None:
-        return None, None
-    borrowed = norm.comfy_cast_weights or norm.weight_function or norm.bias_function
-    if not borrowed and weight.dtype == x.dtype and weight.device == x.device:
-        return weight, bias
-    with parameters(norm, x) as (scale, shift):
-        return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()
-
-
-def adapters(package: ModuleType) -> Iterator[ModuleType]:
-    """Those that fit this ComfyUI. Each names the host's classes as it is imported."""
-    for module in pkgutil.iter_modules(package.__path__):
-        try:
-            yield importlib.import_module(f".{module.name}", package.__name__)
-        except (ImportError, AttributeError) as error:
-            DISPATCHER.note(
-                BlockNote(module.name, "", "passed through", f"is built differently in this ComfyUI ({error})")
-            )
-
-
-def pass_through(model: str, reason: str) -> None:
-    DISPATCHER.note(BlockNote(model, "", "passed through", reason))
-    log.info("Sear: %s %s, so it runs unchanged.", model, reason)
-
-
-def unserved(device: torch.device) -> str | None:
-    """Elsewhere there is no kernel to gain from, and channels-last clips are not known to work."""
-    return None if device.type in ("cuda", "cpu") else f"is on {device.type}, where Sear has no kernels"
-
-
-def _note(family: str, replacement: Replacement, refusal: str | None) -> None:
-    name = replacement.key.removesuffix(".forward")
-    DISPATCHER.note(BlockNote(family, name, "passed through" if refusal else "fused", refusal or ""))
+def _patches(patcher: Any) -> list[Patch]:
+    return [patch for patch in patcher.object_patches.values() if isinstance(patch, Patch)]
 
 
 def _follow_model(original: Any, clone: Any) -> None:
     """A clone for another GPU has a module tree of its own, and must not run the original's blocks."""
-    for key, patch in clone.object_patches.items():
-        if isinstance(patch, _Patch) and clone.model is not original.model:
-            clone.object_patches[key] = patch.moved_to(clone.model.get_submodule(patch.replacement.path))
+    for patch in _patches(clone) if clone.model is not original.model else ():
+        block = clone.model.get_submodule(patch.replacement.path)
+        clone.object_patches[patch.replacement.key] = patch.moved_to(block)
 
 
 def _review_all(patcher: Any) -> None:
-    for patch in patcher.object_patches.values():
-        if isinstance(patch, _Patch):
-            patch.review()
+    for patch in (patches := _patches(patcher)):
+        patch.review()
+    if patches:
+        patches[0].notes.show()
 
 
-def install(patcher: Any, replacements: Iterable[tuple[str, Replacement]], scoped: bool) -> None:
-    """Replace any patches of ours on `patcher` with these, each of which comes with its family's name."""
-    patcher.object_patches = {key: obj for key, obj in patcher.object_patches.items() if not isinstance(obj, _Patch)}
-    for event, callback in ((CallbacksMP.ON_CLONE, _follow_model), (CallbacksMP.ON_PRE_RUN, _review_all)):
+def _retire_all(patcher: Any) -> None:
+    for patch in (patches := _patches(patcher)):
+        patch.retire()
+    if patches:
+        patches[0].notes.show()
+
+
+def install(patcher: Any, kind: type[Patch], replacements: Iterable[Replacement], notes: Notes) -> None:
+    """Replace any patches of ours on `patcher` with these."""
+    patcher.object_patches = {key: obj for key, obj in patcher.object_patches.items() if not isinstance(obj, Patch)}
+    callbacks: dict[str, Any] = {CallbacksMP.ON_CLONE: _follow_model}
+    if kind is Patch:
+        callbacks |= {CallbacksMP.ON_PRE_RUN: _review_all, CallbacksMP.ON_CLEANUP: _retire_all}
+    for event, callback in callbacks.items():
         patcher.remove_callbacks_with_key(event, __name__)
         patcher.add_callback_with_key(event, __name__, callback)
-    for family, replacement in replacements:
+    for replacement in replacements:
         reason = refusals.to_installing(patcher, replacement)
-        _note(family, replacement, reason)
+        notes.add(replacement.key.removesuffix(".forward"), Refusal(reason) if reason else None)
         if reason is None:
-            block = patcher.model.get_submodule(replacement.path)
-            patcher.add_object_patch(replacement.key, _Patch(block, replacement, family, scoped))
+            patch = kind(patcher.model.get_submodule(replacement.path), replacement, notes)
+            patcher.add_object_patch(replacement.key, patch)
+    notes.show()

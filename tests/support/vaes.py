@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from comfy_sear.bench import vaes
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.host.fusion.vae import Fusion, fuse
-from support import DEVICE, GPU, error, ops
+from support import DEVICE, error, ops
 
 
 def miniature(family, dtype=torch.float32):
@@ -48,5 +48,5 @@ def assert_within_strict(exact, half, ours, pixels):
         stock_error = error(work(half), reference)
         print(f"{what}: error {error(result, reference):.3e}, stock's {stock_error:.3e}")
         assert error(result, reference) <= 1.1 * stock_error
-        assert not GPU or torch.equal(work(ours), result)
+        assert torch.equal(work(ours), result)
     assert not notes("passed through")

@@ -1,11 +1,16 @@
 """Fuses the blocks of a diffusion model, dense or GGUF. `families/` has the adapters, which build on `steps.py`."""
 
+from functools import partial
 from typing import Any
 
 from ....dispatch import Settings
-from .. import patch
+from .. import adapters, patch
+from ..notes import fresh_notes
+from ..replacement import Refusal, Replacement
 from . import families
+from .adapter import BlockAdapter
 from .steps import Steps
+from .trial import BlockTrial
 
 INHERIT = "inherit"
 
@@ -16,25 +21,31 @@ def _loaded_precision(model: Any) -> str:
     return next((str(layer.weight.params.settings.precision) for layer in layers), Settings().precision)
 
 
+def _replacement(path: str, adapter: BlockAdapter, steps: Steps) -> Replacement:
+    forward, trial = partial(adapter.forward, steps), BlockTrial(adapter, steps)
+    return Replacement(path, adapter.block, forward, trial, adapter.bypassed, unsupported=adapter.unsupported)
+
+
 def fuse(
     patcher: Any, rope: bool = True, elementwise: bool = True, precision: str = INHERIT, backend: str = "auto"
 ) -> Any:
     """A clone of `patcher` whose blocks run Sear's ops. `patcher` itself behaves as before."""
     settings = Settings(_loaded_precision(patcher.model) if precision == INHERIT else precision, backend)
     settings.check()
-    steps, adapters = Steps(settings, rope, elementwise), list(patch.adapters(families))
-    modules = list(patcher.model.named_modules())
-    name = type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__
+    steps, (known, faults) = Steps(settings, rope, elementwise), adapters.load(families)
+    notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
     found = [
-        (path, module, adapter)
-        for path, module in modules
-        for adapter in adapters
-        if isinstance(module, adapter.BLOCKS)
+        (path, adapter)
+        for path, module in patcher.model.named_modules()
+        for adapter in known
+        if isinstance(module, adapter.block) and not isinstance(module, adapter.ignored)
     ]
-    if reason := patch.unserved(patcher.load_device) if found else "has no block that Sear fuses":
-        patch.pass_through(name, reason)
+    nothing = adapters.unmatched("has no block that Sear fuses", faults)
+    if reason := adapters.unserved(patcher.load_device) if found else nothing:
+        notes.add("", Refusal(reason))
+        notes.show()
         return patcher
     fused = patcher.clone()
-    replacements = (adapter.replacement(path, module, steps) for path, module, adapter in found)
-    patch.install(fused, ((name, each) for each in replacements if each is not None), scoped=False)
+    replacements = (_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps))
+    patch.install(fused, patch.Patch, replacements, notes)
     return fused

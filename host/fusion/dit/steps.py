@@ -1,6 +1,7 @@
 """The fused steps that the adapters build a block from."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import comfy.ops
@@ -12,7 +13,7 @@ from ....fused.transformer import add_norm as plain
 from ....fused.transformer.add_norm import AddNorm
 from ....fused.transformer.rms_rope import RmsRope
 from ....ops import activate, add_norm, rms_rope
-from ..patch import norm_vectors
+from ..weights import norm_vectors
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps  # what an RMSNorm without one uses, also in half precision
 _NORMS = (comfy.ops.disable_weight_init.RMSNorm, comfy.ops.disable_weight_init.LayerNorm)
@@ -30,9 +31,12 @@ class Steps:
     settings: Settings
     rope: bool
     elementwise: bool
+    trial: bool = False  # which uses the ops' torch paths, and so tunes nothing
 
-    def _settings_if(self, switch: bool) -> Settings:
-        return self.settings if switch else Settings(self.settings.precision, "torch")
+    def _run(self, op: ModuleType, switch: bool, *args: Any) -> Any:
+        if self.trial:
+            return op.OP.baseline.run(*args)
+        return op.run(self.settings if switch else Settings(self.settings.precision, "torch"), *args)
 
     def rotates(self, table: Tensor | None, shape: tuple[int, ...]) -> bool:
         """Whether `normalise_` can take this table for q and k of [B, S, heads, D]. If not, the host's RoPE has to."""
@@ -48,7 +52,7 @@ class Steps:
             return
         q_scale, k_scale = norm_vectors(norms[0], q)[0], None if k is None else norm_vectors(norms[1], k)[0]
         eps, across = FLOAT32_EPS if norms[0].eps is None else norms[0].eps, norms[0].normalized_shape[0] > q.shape[3]
-        rms_rope.run(self._settings_if(self.rope), *RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
+        self._run(rms_rope, self.rope, *RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
 
     def modulated(
         self,
@@ -59,15 +63,21 @@ class Steps:
         branch: Tensor | None = None,
         gate: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """norm(x + branch * gate) * (1 + scale) + shift, and that sum. A LayerNorm with weights takes no scale."""
+        """norm(x + branch * gate) * (1 + scale) + shift, and that sum. The norm is a LayerNorm or an RMSNorm."""
         x = x if x.stride(2) == 1 else x.contiguous()  # video models hand their first block a transposed view
-        weight, bias = norm_vectors(norm, x)
+        weight, bias = (None if vector is None else vector.view(1, 1, -1) for vector in norm_vectors(norm, x))
+        if weight is not None and (scale is not None or shift is not None):
+            # Folding the two into one would round the norm's weights again.
+            normed, x = self.modulated(norm, x, branch=branch, gate=gate)
+            normed = normed if scale is None else normed * (1 + scale)
+            return normed if shift is None else normed + shift, x
         if weight is not None:
-            scale, shift = weight.view(1, 1, -1), None if bias is None else bias.view(1, 1, -1)
-        call = AddNorm(x, branch, gate, scale, shift, norm.eps, True, weight is None)
+            scale, shift = weight, bias
+        eps, centred = FLOAT32_EPS if norm.eps is None else norm.eps, isinstance(norm, torch.nn.LayerNorm)
+        call = AddNorm(x, branch, gate, scale, shift, eps, centred, weight is None)
         extras = [tensor for tensor in (branch, gate, scale, shift) if tensor is not None]
         if all(add_norm.broadcasts(tensor, x) for tensor in extras) and (branch is None or branch.shape == x.shape):
-            outputs: list[Tensor] = add_norm.run(self._settings_if(self.elementwise), *call)
+            outputs: list[Tensor] = self._run(add_norm, self.elementwise, *call)
         else:
             outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
         return outputs[0], x if branch is None else outputs[1]
@@ -75,4 +85,4 @@ class Steps:
     def activate_(self, out: Tensor, x: Tensor, factor: Tensor | None, function: str) -> None:
         """All are [B, S, columns], slices of contiguous tensors."""
         rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in (out, x, factor))
-        activate.run(self._settings_if(self.elementwise), *rows, function)
+        self._run(activate, self.elementwise, *rows, function)

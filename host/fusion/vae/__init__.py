@@ -7,23 +7,26 @@ from typing import Any
 
 import torch
 
-from ....dispatch import DISPATCHER
-from ....dispatch.records import BlockNote
-from .. import patch
+from .. import adapters, patch
+from ..notes import fresh_notes
+from ..replacement import Refusal
+from ..run import fused_run
 from . import families, transfer
-from .network import Fusion
+from .adapter import Fusion, VaeAdapter
 
 __all__ = ["Fusion", "family_of", "fuse"]
 
 
 def _in_fused_run(method: Callable[..., Any], around: Callable[..., Any] | None = None) -> Callable[..., Any]:
     @functools.wraps(method)
-    def scoped(*args: Any, **kwargs: Any) -> Any:
+    def scoped(vae: Any, *args: Any, **kwargs: Any) -> Any:
         tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return method(*args, **kwargs)
-        with patch.fused_run(), torch.no_grad():
-            return around(method, *args, **kwargs) if around else method(*args, **kwargs)
+            return method(vae, *args, **kwargs)
+        with fused_run(), torch.no_grad():
+            result = around(method, vae, *args, **kwargs) if around else method(vae, *args, **kwargs)
+        vae.sear_notes.show()
+        return result
 
     return scoped
 
@@ -54,16 +57,21 @@ def _fused_class(host_class: Any) -> type:
         "encode_tiled": _in_fused_run(host_class.encode_tiled),
         "decode_tiled": _explaining(_in_fused_run(host_class.decode_tiled)),
     }
-    return type(f"Fused{host_class.__name__}", (host_class,), {**methods, "sear_fused": True})
+    return type(f"Fused{host_class.__name__}", (host_class,), methods)
 
 
-def _adapter(model: Any) -> Any:
-    return next((adapter for adapter in patch.adapters(families) if adapter.family(model)), None)
+def _match(model: Any) -> tuple[VaeAdapter, str] | str:
+    """The adapter and the family's name, or why there is none."""
+    known, faults = adapters.load(families)
+    for adapter in known:
+        if family := adapter.family(model):
+            return adapter, family
+    return adapters.unmatched("is not a family that Sear fuses", faults)
 
 
 def family_of(vae: Any) -> str | None:
-    adapter = _adapter(vae.first_stage_model)
-    return None if adapter is None else str(adapter.family(vae.first_stage_model))
+    match = _match(vae.first_stage_model)
+    return None if isinstance(match, str) else match[1]
 
 
 def fuse(vae: Any, fusion: Fusion) -> Any:
@@ -71,19 +79,17 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
     fusion.settings.check()
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
-    adapter = _adapter(model)
-    if reason := "is not a family that Sear fuses" if adapter is None else patch.unserved(vae.device):
-        patch.pass_through(type(model).__name__, reason)
-        return vae
-    family = adapter.family(model)
-    if adapter.native(model):
-        DISPATCHER.note(BlockNote(family, "", "native", "this ComfyUI has fused kernels of its own for it"))
+    match = _match(model)
+    notes = fresh_notes(vae.patcher, type(model).__name__ if isinstance(match, str) else match[1])
+    if isinstance(match, str) or adapters.unserved(vae.device):
+        notes.add("", Refusal(match if isinstance(match, str) else str(adapters.unserved(vae.device))))
+        notes.show()
         return vae
 
     fused = copy.copy(vae)
-    if not getattr(vae, "sear_fused", False):
+    if not hasattr(vae, "sear_notes"):
         host_class: type = type(vae)
         fused.__class__ = _fused_class(host_class)
-    fused.patcher = vae.patcher.clone()
-    patch.install(fused.patcher, ((family, each) for each in adapter.replacements(model, fusion)), scoped=True)
+    fused.patcher, fused.sear_notes = vae.patcher.clone(), notes
+    patch.install(fused.patcher, patch.ScopedPatch, match[0].replacements(model, fusion), notes)
     return fused

@@ -1,8 +1,8 @@
 """What the adapters build a channels-last encoder or decoder from: its layers, and its memory between chunks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -10,37 +10,23 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ....dispatch import Settings
 from ....fused.conv.channels_last import empty_clip
 from ....fused.conv.conv3d import Conv
 from ....fused.conv.norm_pad import BORDERS
 from ....ops import conv3d, norm_pad
-from .. import trial
-from ..patch import norm_vectors, parameters
-from ..refusals import LAYER, Known, Replacement
+from ..replacement import Replacement, Trial
+from ..run import current_run
+from ..weights import norm_vectors, parameters
+from .adapter import Fusion
 from .shuffles import join
 
 _OPS = comfy.ops.disable_weight_init
-LAYERS: Known = dict.fromkeys(
-    (
-        *(_OPS.Conv2d, _OPS.Conv3d, _OPS.GroupNorm),
-        *(getattr(torch.nn, name) for name in ("Module", "ModuleList", "Sequential", "SiLU", "Dropout", "Identity")),
-    ),
-    LAYER,
+LAYERS: tuple[type, ...] = (
+    *(_OPS.Conv2d, _OPS.Conv3d, _OPS.GroupNorm),
+    *(getattr(torch.nn, name) for name in ("Module", "ModuleList", "Sequential", "SiLU", "Dropout", "Identity")),
 )
 # Of a chunk's widest tensor. One frame of 480 x 832 already fills an H100, and a stage holds three such tensors.
 CHUNK_BYTES = 40 << 20
-
-
-@dataclass(frozen=True)
-class Fusion:
-    settings: Settings
-    norm: bool = True
-    conv: bool = True
-    rope: bool = True
-
-    def settings_if(self, switch: bool) -> Settings:
-        return self.settings if switch else self.settings._replace(backend="torch")
 
 
 class Norm(NamedTuple):
@@ -57,6 +43,12 @@ class Stage(NamedTuple):
 
     run: Callable[[Tensor], Tensor]
     growth: float = 1  # its widest tensor, relative to its input
+
+
+def runner(op: ModuleType, fusion: Fusion, switch: bool) -> Callable[..., Any]:
+    """Takes the op's arguments."""
+    run: Callable[..., Any] = op.OP.baseline.run if current_run().trial else partial(op.run, fusion.settings_if(switch))
+    return run
 
 
 def group_norm(norm: Any, x: Tensor, kind: str, silu: bool = True) -> Norm:
@@ -86,12 +78,12 @@ def widening(conv: Any) -> float:
 
 
 def halves(
-    model: Any, host: Any, functions: Sequence[Callable[..., Any]], trials: Sequence[trial.Trial], **rest: Any
+    model: Any, host: Any, functions: Sequence[Callable[..., Any]], trials: Sequence[Trial], **rest: Any
 ) -> Iterator[Replacement]:
     """For a model whose `encoder` and `decoder` are the `Encoder` and `Decoder` of the host's module."""
     for path, function, check in zip(("encoder", "decoder"), functions, trials, strict=True):
         children = tuple(name for name, _ in getattr(model, path).named_children())
-        yield Replacement(path, getattr(host, path.title()), function, children, trial=check, **rest)
+        yield Replacement(path, getattr(host, path.title()), function, check, children, **rest)
 
 
 class Network:
@@ -99,10 +91,7 @@ class Network:
 
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
         """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
-        self._norm_pad, self._conv3d = (
-            op.OP.baseline.run if trial.under_way() else partial(op.run, fusion.settings_if(switch))
-            for op, switch in ((norm_pad, fusion.norm), (conv3d, fusion.conv))
-        )
+        self._norm_pad, self._conv3d = runner(norm_pad, fusion, fusion.norm), runner(conv3d, fusion, fusion.conv)
         self._front, self._border, self._causal = front, border, causal
         self._past: dict[Any, tuple[int, list[Tensor]]] = {}
         self._held: dict[Any, Tensor] = {}

@@ -4,21 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import comfy.ldm.modules.diffusionmodules.model as stock
-import comfy.ops
 from torch import Tensor
 
-from ..refusals import CALLED, Known
 from .network import LAYERS, Network, Norm
 
-CARRIES = "conv_carry_in, conv_carry_out"
-KNOWN: Known = {
-    **LAYERS,
-    comfy.ops.disable_weight_init.Linear: CALLED,  # projects a timestep, which no VAE has
-    stock.CarriedConv3d: ("x",),
-    stock.AttnBlock: ("x",),
-    # Later versions take a buffer, which only their own fused path uses.
-    stock.ResnetBlock: (f"x, temb, {CARRIES}", f"x, temb, {CARRIES}, hidden"),
-}
+KNOWN = (*LAYERS, stock.CarriedConv3d, stock.AttnBlock, stock.ResnetBlock)
 
 
 def inner(conv: Any) -> Any:

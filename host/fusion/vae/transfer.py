@@ -14,7 +14,9 @@ import comfy.cli_args
 import torch
 from torch import Tensor
 
-from ..patch import StandIn, run_state
+from ... import compat
+from ..replacement import Refusal, StandIn
+from ..run import current_run
 from .shuffles import join
 
 PIECE, IN_FLIGHT = 1 << 23, 2  # elements, and pieces
@@ -54,7 +56,7 @@ class _Download:
 
 def _upload(vae: Any, pixels: Tensor) -> Tensor:
     # A model that takes its input in chunks keeps a long clip out of VRAM that way.
-    chunked = getattr(vae.first_stage_model, "comfy_has_chunked_io", False)
+    chunked = compat.fills_output(vae.first_stage_model)
     too_large = chunked and 8 * pixels.numel() * vae.vae_dtype.itemsize > vae.patcher.get_free_memory(vae.device)
     if too_large or pixels.device.type != "cpu":
         processed: Tensor = vae.process_input(pixels)
@@ -74,6 +76,8 @@ def encode(host_encode: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any)
 
 class _Misfit(Exception):
     """Another pack has changed the size of the decoder's output."""
+
+    pixels: Tensor | None = None  # that output, if it was made whole
 
 
 def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
@@ -100,13 +104,10 @@ def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
     return destination
 
 
-def output_waits() -> bool:
-    return run_state().get(__name__) is not None
-
-
 def collect(chunks: Iterable[Tensor]) -> Tensor:
     """What a model's `decode` returns for these frames. They skip VRAM if the host's output is there to take them."""
-    output = run_state().pop(__name__, None)
+    run = current_run()
+    output, run.output = run.output, None
     return join(*chunks) if output is None else fill(output, chunks)
 
 
@@ -117,26 +118,39 @@ def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
 
 
 def _decode_into(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Tensor:
-    run_state()[__name__] = output_buffer  # None in the tiled retry
+    current_run().output = output_buffer  # None in the tiled retry
     pixels: Tensor = model.decode(z, **options)
-    run_state()[__name__] = None
-    return pixels if output_buffer is None or pixels is output_buffer else fill(output_buffer, [pixels])
+    current_run().output = None
+    try:
+        return pixels if output_buffer is None or pixels is output_buffer else fill(output_buffer, [pixels])
+    except _Misfit as misfit:
+        misfit.pixels = pixels
+        raise
+
+
+def _decode_after(model: Any, made: list[Tensor], z: Tensor, **options: Any) -> Any:
+    """The first batch is made already, and the patch that changed its size is not to see it twice."""
+    first = made.pop() if made else None
+    return first if first is not None and len(first) == len(z) else model.decode(z, **options)
 
 
 def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Presents the model as one that fills the host's output buffer itself, if the output's size is known ahead."""
     model, frames = vae.first_stage_model, samples_in.shape[2]
     regular = vae.latent_dim == 2 or vae.downscale_ratio[0](vae.upscale_ratio[0](frames)) == frames
-    if regular and not getattr(model, "comfy_has_chunked_io", False):
-        view = copy.copy(vae)
-        view.first_stage_model = StandIn(
-            model,
-            comfy_has_chunked_io=True,
-            decode_output_shape=functools.partial(_output_shape, vae),
-            decode=functools.partial(_decode_into, model),
-        )
-        try:
-            return host_decode(view, samples_in, *args, **kwargs)
-        except _Misfit:
-            pass
-    return host_decode(vae, samples_in, *args, **kwargs)
+    if not regular or compat.fills_output(model):
+        return host_decode(vae, samples_in, *args, **kwargs)
+    view = copy.copy(vae)
+    view.first_stage_model = StandIn(
+        model,
+        comfy_has_chunked_io=True,
+        decode_output_shape=functools.partial(_output_shape, vae),
+        decode=functools.partial(_decode_into, model),
+    )
+    try:
+        return host_decode(view, samples_in, *args, **kwargs)
+    except _Misfit as misfit:
+        made = [] if misfit.pixels is None else [misfit.pixels]
+    vae.sear_notes.add("download", Refusal("has another size than ComfyUI states for this VAE"))
+    view.first_stage_model = StandIn(model, decode=functools.partial(_decode_after, model, made))
+    return host_decode(view, samples_in, *args, **kwargs)

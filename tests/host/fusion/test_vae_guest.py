@@ -3,7 +3,6 @@
 import copy
 import sys
 
-import comfy.ldm.minimax.vae as host_h3
 import comfy.ldm.modules.diffusionmodules.model as host_ldm
 import comfy.ldm.wan.vae as host_wan
 import comfy.model_management
@@ -12,10 +11,11 @@ import pytest
 import torch
 
 from comfy_sear.bench import vaes
-from comfy_sear.host.fusion import refusals, trial
-from comfy_sear.host.fusion.vae import transfer
+from comfy_sear.host.fusion import source
+from comfy_sear.host.fusion.vae import transfer, trial
 from comfy_sear.ops import conv3d
 from support import DEVICE, error, ops
+from support.drift import replaced, rewrite
 from support.vaes import calls, decoded, fused, miniature, notes, photograph
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
@@ -57,10 +57,11 @@ def test_pixels_travel_in_pieces_and_arrive_as_the_host_would_bring_them(family,
 
 
 def test_a_decoder_that_another_pack_made_to_upscale_still_works(stock):
-    decoder = stock.first_stage_model.decoder
-    decoder.register_forward_hook(lambda module, args, out: out.repeat_interleave(2, -1))
+    decoder, seen = stock.first_stage_model.decoder, []
+    decoder.register_forward_hook(lambda module, args, out: seen.append(None) or out.repeat_interleave(2, -1))
     latent = stock.encode(PIXELS)
     assert error(fused(stock).decode(latent), stock.decode(latent)) < 1e-5
+    assert len(seen) == 2 and list(notes("passed through")) == ["download"]
 
 
 @pytest.mark.parametrize("family", ["sd", "wan2.1", "ltx", "hunyuan"])
@@ -144,7 +145,7 @@ def test_a_network_that_another_pack_patched_passes_through(stock, how, when):
 
 def test_a_method_that_a_library_gave_every_module_is_no_patch(stock, monkeypatch):
     monkeypatch.setattr(torch.nn.Module, "smart_apply", lambda self: self, raising=False)  # as transformers does
-    refusals._methods.cache_clear()
+    monkeypatch.setattr(source, "_traced", {})
     fused(stock).encode(PIXELS)
     assert not notes("passed through") and ops("conv3d")
 
@@ -156,38 +157,10 @@ def test_another_packs_forward_on_the_network_itself_stays(stock):
     assert notes("passed through") == {"encoder": "another pack has patched it"}
 
 
-def as_the_hosts(function):
-    function.__module__ = "comfy.ldm.later"
-    return function
-
-
-def test_a_changed_signature_passes_through_unless_its_maths_is_known(stock, monkeypatch):
-    forward, expected = host_ldm.ResnetBlock.forward, stock.encode(PIXELS)
-
-    @as_the_hosts
-    def known(self, x, temb=None, conv_carry_in=None, conv_carry_out=None, hidden=None):
-        return forward(self, x, temb, conv_carry_in, conv_carry_out)
-
-    @as_the_hosts
-    def unknown(self, x, temb=None, conv_carry_in=None, conv_carry_out=None, gain=2):
-        return forward(self, x, temb, conv_carry_in, conv_carry_out) * gain
-
-    monkeypatch.setattr(host_ldm.ResnetBlock, "forward", known)
-    assert error(fused(stock).encode(PIXELS), expected) < 1e-5 and not notes("passed through")
-    monkeypatch.setattr(host_ldm.ResnetBlock, "forward", unknown)
-    assert torch.equal(fused(stock).encode(PIXELS), stock.encode(PIXELS))
-    assert "conv_carry_out, gain) in this ComfyUI" in notes("passed through")["encoder"]
-
-
 @pytest.mark.parametrize("family", ["hunyuan", "wan2.1"])
 def test_maths_that_changed_under_the_same_signatures_passes_through(family, monkeypatch):
-    stock, pixels, carry = miniature(family), photograph(9, 32, 32), host_ldm.conv_carry_causal_3d
-
-    @as_the_hosts
-    def forgetful(xl, op, conv_carry_in=None, conv_carry_out=None):
-        return carry(xl, op)
-
-    monkeypatch.setattr(host_ldm, "conv_carry_causal_3d", forgetful)
+    stock, pixels = miniature(family), photograph(9, 32, 32)
+    rewrite(monkeypatch, host_ldm.conv_carry_causal_3d, replaced("if conv_carry_in is None:", "if True:"))
     monkeypatch.setattr(host_wan, "CACHE_T", 1)
     ours, latent, state = fused(stock), stock.encode(pixels), torch.get_rng_state()
     assert torch.equal(ours.encode(pixels), latent) and torch.equal(ours.decode(latent), stock.decode(latent))
@@ -204,7 +177,8 @@ def test_another_models_latent_is_named_as_the_cause(family, size, method):
 
 
 def test_a_call_that_the_host_refuses_does_not_count_as_the_trial(stock, monkeypatch):
-    monkeypatch.setattr(trial, "TOLERANCE", -1)
+    monkeypatch.setattr(trial, "TOLERANCES", {torch.float32: -1})
+    monkeypatch.setattr(trial, "MOST", -1)
     ours, latent = fused(stock), stock.encode(PIXELS)
     with pytest.raises(ValueError, match="4 channels"):
         ours.decode(latent[:, :4])
@@ -213,7 +187,8 @@ def test_a_call_that_the_host_refuses_does_not_count_as_the_trial(stock, monkeyp
 
 
 def test_a_failed_trial_leaves_nothing_in_the_caches_of_ltx(monkeypatch):
-    monkeypatch.setattr(trial, "TOLERANCE", -1)
+    monkeypatch.setattr(trial, "TOLERANCES", {torch.float32: -1})
+    monkeypatch.setattr(trial, "MOST", -1)
     stock, pixels = miniature("ltx"), photograph(17, 64, 64)
     ours, latent = fused(stock), stock.encode(pixels)
     assert torch.equal(ours.encode(pixels), latent) and torch.equal(decoded(ours, latent), decoded(stock, latent))
@@ -232,7 +207,10 @@ def test_an_adapter_whose_classes_the_host_lacks_leaves_the_others_working(monke
     monkeypatch.delitem(sys.modules, "comfy_sear.host.fusion.vae.families.autoencoder_kl", raising=False)
     monkeypatch.delattr(host_ldm, "Upsample")
     assert error(fused(stock).encode(PIXELS), stock.encode(PIXELS)) < 1e-5 and ops("conv3d")
-    assert "no attribute 'Upsample'" in notes("passed through")[""]
+    assert not notes("passed through")
+    other = miniature("ltx")
+    other.first_stage_model = torch.nn.Identity()
+    assert fused(other) is other and "no attribute 'Upsample'" in notes("passed through")[""]
 
 
 def test_a_device_without_kernels_passes_through(stock):
@@ -247,19 +225,7 @@ def test_a_replaced_helper_or_layer_passes_through(stock, monkeypatch):
     assert "decoder.norm_out is a InstanceNorm2d" in notes("passed through")["decoder"]
     monkeypatch.setattr(host_ldm, "nonlinearity", lambda x: x.relu())
     assert torch.equal(fused(stock).encode(PIXELS), stock.encode(PIXELS))
-    assert "nonlinearity is not ComfyUI's own" in notes("passed through")["encoder"]
-
-
-@pytest.mark.parametrize("family", ["h3", "flux2", "wan2.1"])
-def test_a_vae_that_the_host_fuses_itself_is_left_to_it(family, monkeypatch):
-    stock = miniature(family)
-    owner, marker = {
-        "h3": (host_h3, "_fused_norm_pad"),
-        "flux2": (stock.first_stage_model.decoder, "fused_norm"),
-        "wan2.1": (host_wan, "kitchen_norm_silu"),
-    }[family]
-    monkeypatch.setattr(owner, marker, True, raising=False)
-    assert fused(stock) is stock and notes("native")
+    assert "has replaced comfy.ldm.modules.diffusionmodules.model.nonlinearity" in notes("passed through")["encoder"]
 
 
 def test_another_family_passes_through():

@@ -1,6 +1,5 @@
 """What is particular to MiniMax H3's VAE: its tiles, clips and transformer."""
 
-import comfy.ldm.minimax.vae as host_h3
 import comfy.memory_management
 import pytest
 import torch
@@ -43,15 +42,9 @@ def test_switches_belong_to_the_returned_vae(stock):
     assert {op["backend"] for op in ops()} == {"kitchen"} and len({op["op"] for op in ops()}) == 5
 
 
-def test_the_rotation_table_is_built_once_per_decode(stock, monkeypatch):
-    built, build = [], host_h3.RotaryEmbeddingND.forward
-
-    def counted(self, img_ids):
-        built.append(img_ids.shape)
-        return build(self, img_ids)
-
-    ours, latent = fused(stock), torch.ones(1, 24, 12, 2, 30)
-    monkeypatch.setattr(host_h3.RotaryEmbeddingND, "forward", counted)
+def test_the_rotation_table_is_built_once_per_decode(stock):
+    ours, latent, built = fused(stock), torch.ones(1, 24, 12, 2, 30), []
+    stock.first_stage_model.decoder.pos_embed.register_forward_pre_hook(lambda module, args: built.append(None))
     stock.decode(latent)
     assert len(built) == 6
     ours.decode(latent)

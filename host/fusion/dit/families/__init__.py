@@ -1,5 +1,1 @@
-"""Each module here adapts one family of transformer blocks, in whichever model they are, and provides:
-
-- `BLOCKS`, their classes;
-- `replacement(path, block, steps)`, how to take one over, or None if the switches leave nothing to fuse in it.
-"""
+"""Each module here lists in `ADAPTERS` a `BlockAdapter` for each class of block of one family of transformers."""

@@ -10,19 +10,16 @@ from typing import Any
 import comfy.ldm.modules.diffusionmodules.model as stock
 from torch import Tensor
 
-from ...refusals import Known, Replacement
-from ...trial import Trial
+from ...replacement import Replacement
 from .. import resnets
-from ..network import Fusion, Network, group_norm, halves, unsupported_convolution
-from ..resnets import CARRIES, Resnets, inner
+from ..adapter import Fusion, VaeAdapter
+from ..network import Network, group_norm, halves, unsupported_convolution
+from ..race import Entry
+from ..resnets import Resnets, inner
 from ..shuffles import join
+from ..trial import NetworkTrial
 
-KNOWN: Known = {
-    **resnets.KNOWN,
-    stock.Downsample: (f"x, {CARRIES}",),
-    stock.Upsample: (f"x, {CARRIES}", f"x, {CARRIES}, out"),
-}
-HELPERS = tuple((stock, name) for name in ("nonlinearity", "interpolate_up", "conv_carry_causal_3d"))
+KNOWN = (*resnets.KNOWN, stock.Downsample, stock.Upsample)
 
 
 def family(model: Any) -> str | None:
@@ -32,25 +29,20 @@ def family(model: Any) -> str | None:
     return "Hunyuan Video" if encoder.carried else "SD/Flux"
 
 
-def native(model: Any) -> bool:
-    # Newer hosts run such a VAE in strips, and reserve too little memory for anything else.
-    return any(getattr(half, "fused_norm", False) for half in (model.encoder, model.decoder))
-
-
 def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
     def encode(encoder: Any, x: Tensor) -> Tensor:
         return _Run(fusion, encoder.carried).encode(encoder, x)
 
-    def decode(decoder: Any, z: Tensor, **kwargs: Any) -> Any:
-        return (
-            stock.Decoder.forward(decoder, z, **kwargs) if kwargs else _Run(fusion, decoder.carried).decode(decoder, z)
-        )
+    def decode(decoder: Any, z: Tensor) -> Tensor:
+        return _Run(fusion, decoder.carried).decode(decoder, z)
 
     if fusion.norm or fusion.conv:
-        trials = (Trial(13, 32), Trial(4, 4))
-        yield from halves(
-            model, stock, (encode, decode), trials, known=KNOWN, unsupported=_unsupported, helpers=HELPERS
-        )
+        entry = functools.partial(Entry, str(family(model)), fusion)
+        trials = (NetworkTrial((13, 32, 32), entry()), NetworkTrial((4, 4, 4), entry((4, 8))))
+        yield from halves(model, stock, (encode, decode), trials, known=KNOWN, unsupported=_unsupported)
+
+
+ADAPTERS = (VaeAdapter(family, replacements),)
 
 
 def _factors(upsample: Any) -> tuple[int, ...]:

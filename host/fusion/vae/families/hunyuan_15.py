@@ -8,31 +8,23 @@ import comfy.ldm.hunyuan_video.vae_refiner as stock
 import comfy.ldm.models.autoencoder
 from torch import Tensor
 
-from ...refusals import CALLED, Known, Replacement
-from ...trial import Trial
+from ...replacement import Replacement
 from .. import resnets
-from ..network import Fusion, Network, Stage, halves, unit_norm, unsupported_convolution, widening
-from ..resnets import CARRIES, Resnets, inner
+from ..adapter import Fusion, VaeAdapter
+from ..network import Network, Stage, halves, unit_norm, unsupported_convolution, widening
+from ..race import Entry
+from ..resnets import Resnets, inner
 from ..shuffles import add_repeated_, averaged, fold, join, unfold
+from ..trial import NetworkTrial
 
-KNOWN: Known = {
-    **resnets.KNOWN,
-    comfy.ldm.models.autoencoder.DiagonalGaussianRegularizer: CALLED,
-    stock.RMS_norm: ("x",),
-    stock.DnSmpl: (f"x, {CARRIES}",),
-    stock.UpSmpl: (f"x, {CARRIES}",),
-}
-HELPERS = ((stock, "conv_carry_causal_3d"),)
+KNOWN = (*resnets.KNOWN, stock.RMS_norm, stock.DnSmpl, stock.UpSmpl)
+CALLED = (comfy.ldm.models.autoencoder.DiagonalGaussianRegularizer,)
 SPACE, SPACE_AND_TIME, ORDER = (1, 2, 2), (2, 2, 2), "thwc"
 
 
 def family(model: Any) -> str | None:
     encoder = getattr(model, "encoder", None)
     return "Hunyuan Video 1.5" if isinstance(encoder, stock.Encoder) and encoder.refiner_vae else None
-
-
-def native(model: Any) -> bool:
-    return False
 
 
 def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
@@ -43,10 +35,14 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         return _Run(fusion).decode(decoder, z)
 
     if fusion.norm or fusion.conv:
-        trials = (Trial(13, 32), Trial(4, 2))
+        entry = partial(Entry, str(family(model)), fusion)
+        trials = (NetworkTrial((13, 32, 32), entry()), NetworkTrial((4, 2, 2), entry((4, 16))))
         yield from halves(
-            model, stock, (encode, decode), trials, known=KNOWN, unsupported=unsupported_convolution, helpers=HELPERS
+            model, stock, (encode, decode), trials, known=KNOWN, called=CALLED, unsupported=unsupported_convolution
         )
+
+
+ADAPTERS = (VaeAdapter(family, replacements),)
 
 
 class _Run(Resnets):

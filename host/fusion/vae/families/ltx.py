@@ -13,32 +13,24 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ...refusals import CALLED, Known, Replacement
-from ...trial import Trial
+from ...replacement import Replacement
 from .. import transfer
-from ..network import LAYERS, Fusion, Network, Norm, Stage, halves, unsupported_convolution, widening
+from ..adapter import Fusion, VaeAdapter
+from ..network import LAYERS, Network, Norm, Stage, halves, unsupported_convolution, widening
+from ..race import Entry
 from ..shuffles import averaged, fold, join, unfold
+from ..trial import NetworkTrial
 
-KNOWN: Known = {
-    **LAYERS,
-    stock.PixArtAlphaCombinedTimestepSizeEmbeddings: CALLED,
-    stock.LayerNorm: CALLED,
-    stock.PixelNorm: ("x",),
-    stock.CausalConv3d: ("x, causal",),
-    stock.SpaceToDepthDownsample: ("x, causal",),
-    stock.DepthToSpaceUpsample: ("x, causal, timestep",),
-    stock.UNetMidBlock3D: ("hidden_states, causal, timestep",),
-    stock.ResnetBlock3D: ("input_tensor, causal, timestep",),
-}
+KNOWN = (
+    *(*LAYERS, stock.PixelNorm, stock.CausalConv3d, stock.SpaceToDepthDownsample, stock.DepthToSpaceUpsample),
+    *(stock.UNetMidBlock3D, stock.ResnetBlock3D),
+)
+CALLED = (stock.PixArtAlphaCombinedTimestepSizeEmbeddings, stock.LayerNorm)
 ORDER, PATCH_ORDER = "cthw", "ctwh"
 
 
 def family(model: Any) -> str | None:
     return "LTX" if isinstance(model, stock.VideoVAE) else None
-
-
-def native(model: Any) -> bool:
-    return False
 
 
 def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
@@ -49,10 +41,15 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
         return _Run(fusion, "edge", causal=decoder.causal).decode(decoder, sample, timestep, output_buffer)
 
     if fusion.norm or fusion.conv:
-        trials = (Trial(17, 64, _clear_caches), Trial(3, 2, _clear_caches))
-        yield from halves(
-            model, stock, (encode, decode), trials, method="forward_orig", known=KNOWN, unsupported=_unsupported
+        trials = (
+            NetworkTrial((17, 64, 64), Entry("LTX", fusion), _clear_caches),
+            NetworkTrial((3, 2, 2), Entry("LTX", fusion, (8, 32)), _clear_caches),
         )
+        rest = {"method": "forward_orig", "known": KNOWN, "called": CALLED, "unsupported": _unsupported}
+        yield from halves(model, stock, (encode, decode), trials, **rest)
+
+
+ADAPTERS = (VaeAdapter(family, replacements),)
 
 
 def _clear_caches(half: Any) -> None:

@@ -12,37 +12,29 @@ import comfy.ldm.wan.vae2_2 as wan22
 import torch
 from torch import Tensor
 
-from ...refusals import LAYER, Known, Replacement
-from ...trial import Trial
+from ...replacement import Replacement
 from .. import transfer
-from ..network import LAYERS, Fusion, Network, Stage, unit_norm, unsupported_convolution, widening
+from ..adapter import Fusion, VaeAdapter
+from ..network import LAYERS, Network, Stage, unit_norm, unsupported_convolution, widening
+from ..race import Entry
 from ..shuffles import averaged, fold, join, unfold
+from ..trial import NetworkTrial
 
-CACHED = "x, feat_cache, feat_idx"
-KNOWN: Known = {
-    **LAYERS,
-    **dict.fromkeys((torch.nn.Upsample, torch.nn.ZeroPad2d), LAYER),
-    **dict.fromkeys((wan21.RMS_norm, wan22.AvgDown3D), ("x",)),
-    **dict.fromkeys(
-        (wan21.Encoder3d, wan21.Resample, wan21.ResidualBlock, wan21.AttentionBlock), (f"{CACHED}, final",)
+KNOWN = (
+    *(*LAYERS, torch.nn.Upsample, torch.nn.ZeroPad2d, wan21.RMS_norm, wan21.CausalConv3d, wan21.AttentionBlock),
+    *(
+        getattr(host, name)
+        for host in (wan21, wan22)
+        for name in ("Encoder3d", "Decoder3d", "Resample", "ResidualBlock")
     ),
-    **dict.fromkeys(
-        (wan21.Decoder3d, wan22.Encoder3d, wan22.Resample, wan22.ResidualBlock, wan22.Down_ResidualBlock), (CACHED,)
-    ),
-    **dict.fromkeys((wan22.Decoder3d, wan22.Up_ResidualBlock), (f"{CACHED}, first_chunk",)),
-    wan21.CausalConv3d: ("x, cache_x, cache_list, cache_idx",),
-    wan22.DupUp3D: ("x, first_chunk",),
-}
+    *(wan22.Down_ResidualBlock, wan22.Up_ResidualBlock, wan22.AvgDown3D, wan22.DupUp3D),
+)
 PATCH, PATCH_ORDER = (1, 2, 2), "ctwh"  # of Wan 2.2's pixels
 TIME_RATIO = 4
 
 
 def family(model: Any) -> str | None:
     return "Wan 2.2" if isinstance(model, wan22.WanVAE) else "Wan 2.1" if isinstance(model, wan21.WanVAE) else None
-
-
-def native(model: Any) -> bool:
-    return hasattr(wan21, "kitchen_norm_silu")
 
 
 def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
@@ -52,11 +44,17 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
     def decode(vae: Any, z: Tensor) -> Tensor:
         return _Run(fusion).decode(vae, z)
 
-    expected = wan22.WanVAE if isinstance(model, wan22.WanVAE) else wan21.WanVAE
+    expected, in_space = (wan22.WanVAE, 16) if isinstance(model, wan22.WanVAE) else (wan21.WanVAE, 8)
     if fusion.norm or fusion.conv:
         make = partial(Replacement, "", expected, known=KNOWN, unsupported=unsupported_convolution)
-        yield make(encode, ("encoder",), "encode", trial=Trial(13, 32))
-        yield make(decode, ("decoder",), "decode", trial=Trial(4, 2))
+        entry = partial(Entry, str(family(model)), fusion)
+        yield make(encode, NetworkTrial((13, 32, 32), entry()), ("encoder",), "encode", apart=("decoder",))
+        yield make(
+            decode, NetworkTrial((4, 2, 2), entry((TIME_RATIO, in_space))), ("decoder",), "decode", apart=("encoder",)
+        )
+
+
+ADAPTERS = (VaeAdapter(family, replacements),)
 
 
 class _Run(Network):

@@ -1,0 +1,68 @@
+"""Tells the user which blocks of a model are fused, and why the others are not: in the report, log and web UI."""
+
+import itertools
+import logging
+import os
+import weakref
+from typing import Any
+
+from ...dispatch import DISPATCHER
+from ...dispatch.records import BlockNote
+from ..api import events
+from .replacement import Refusal
+
+log = logging.getLogger("sear")
+_numbers = itertools.count(1)
+
+
+class Notes:
+    """Of one model, such as one of Wan 2.2's two experts."""
+
+    def __init__(self, model: Any, family: str, file: str) -> None:
+        self._model, self._family, self._file, self._instance = weakref.ref(model), family, file, next(_numbers)
+        self._refusals: dict[str, Refusal | None] = {}
+        self._logged = False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
+        return self
+
+    def _name(self) -> str:
+        return f"{self._family} ({self._file})" if self._file else self._family
+
+    def add(self, block: str, refusal: Refusal | None) -> None:
+        self._refusals[block] = refusal
+        reason, status = refusal or ("", "fused")
+        DISPATCHER.note(BlockNote(self._family, block, status, reason, self._file, self._instance))
+        if refusal and not self._logged:
+            self._logged = True
+            level = logging.WARNING if block and status == "passed through" else logging.INFO
+            text = "Sear: ComfyUI's own code runs %s. The result is right, and Sear Kernel Report lists every block."
+            log.log(level, text, f"{block} of {self._name()}: {reason}" if block else f"{self._name()}: it {reason}")
+
+    def show(self) -> None:
+        """On the node that is running, unless all is fused."""
+        if refused := [(block, each.reason) for block, each in self._refusals.items() if each]:
+            block, reason = refused[0]
+            count = f"{len(refused)} of {len(self._refusals)} parts run on ComfyUI's own code. {block}: {reason}"
+            events.show_text(f"Sear, {self._name()}: {count if block else reason}.")
+
+    def clear(self) -> None:
+        self._refusals.clear()
+        DISPATCHER.drop_notes(self._instance)
+
+
+_all: list[Notes] = []
+
+
+def fresh_notes(patcher: Any, family: str) -> Notes:
+    """Those of a model that is gone stay in the report until its file is loaded again."""
+    path = next(iter(patcher.cached_patcher_init[1]), "") if patcher.cached_patcher_init else ""
+    file = os.path.basename(path) if isinstance(path, str) else ""
+    for gone in [each for each in _all if each._model() is None and (each._family, each._file) == (family, file)]:
+        gone.clear()
+        _all.remove(gone)
+    notes = next((each for each in _all if each._model() is patcher.model), None)
+    if notes is None:
+        _all.append(notes := Notes(patcher.model, family, file))
+    notes.clear()
+    return notes

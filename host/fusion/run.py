@@ -1,0 +1,34 @@
+"""The state of one encode or decode. Other nodes reach a VAE's modules directly, so Sear acts only inside a run."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class Run:
+    trial: bool = False  # which uses the ops' torch paths, and so tunes nothing for its sizes
+    output: Tensor | None = None  # the host's buffer for the pixels, until a decoder takes it
+    reviewed: set[object] = field(default_factory=set)  # patches
+    tables: dict[Hashable, Tensor] = field(default_factory=dict)  # rotations, which the tiles of one shape share
+
+
+CURRENT: ContextVar[Run | None] = ContextVar("sear_run", default=None)
+
+
+@contextlib.contextmanager
+def fused_run(trial: bool = False) -> Iterator[None]:
+    token = CURRENT.set(Run(trial))
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
+
+
+def current_run() -> Run:
+    run = CURRENT.get()
+    assert run is not None, "a VAE's replacements only run inside fused_run"
+    return run
