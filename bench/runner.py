@@ -1,11 +1,13 @@
 """Runs suites in this process, with empty caches of choices, and prints their rows."""
 
 import collections
+import contextlib
 import dataclasses
 import gc
 import importlib
 import json
 import os
+import platform
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +57,19 @@ def _line(row: Row) -> str:
     )  # fmt: skip
 
 
+def _processor() -> str:
+    with contextlib.suppress(OSError):  # on Linux, `platform` gives only the architecture
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    if path is not None:
+        path.write_text(json.dumps(results, indent=1), encoding="utf-8")
+
+
 def run(
     suites: Sequence[str],
     json_path: Path | None,
@@ -82,11 +97,16 @@ def run(
         print(_COLUMNS.format(*_HEADINGS))
 
         rows: list[dict[str, Any]] = []
+        finished: list[str] = []
         results = {
             "schema": SCHEMA,
             "device": report["device"],
-            "versions": versions,
+            "cpu": {"name": _processor(), "cores": os.cpu_count()},
+            "versions": {**versions, "cuda": report["backends"]["torch"]["cuda"]},
             "miniature": miniature,
+            "portable": card.portable(),
+            "changed": [name for name, value in vars(sweep).items() if value != getattr(Sweep, name)],
+            "finished": finished,
             "rows": rows,
         }
         job = Job(Path(folder), device, miniature, sweep, theirs)
@@ -100,7 +120,8 @@ def run(
                     rows.append(
                         {"suite": suite, "ratio": row.ratio, "on_target": row.on_target, **dataclasses.asdict(row)}
                     )
-                    if json_path is not None:
-                        json_path.write_text(json.dumps(results, indent=1), encoding="utf-8")
+                    _save(results, json_path)
                     if chart_path is not None:
                         chart_path.write_text(chart.draw(results), encoding="utf-8")
+            finished.append(suite)
+            _save(results, json_path)
