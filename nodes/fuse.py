@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..dispatch import Settings
 from ..host.fusion import dit
 from ..host.fusion.vae import Fusion, fuse
-from .inputs import CATEGORY, kernel_inputs
+from .inputs import CATEGORY, VAE_PRECISION, kernel_inputs
 
 
 class SearFuseVAE(io.ComfyNode):
@@ -15,14 +15,14 @@ class SearFuseVAE(io.ComfyNode):
             node_id="SearFuseVAE",
             display_name="Sear Fuse VAE",
             category=CATEGORY,
-            description="Runs an SD, Flux, Wan, Hunyuan Video, LTX or H3 VAE on fused kernels. Others pass through.",
+            description="Speeds up an SD, Flux, Wan, Hunyuan Video, LTX or H3 VAE. Others pass through.",
             search_aliases=["fast vae", "speed up vae", "optimize vae", "fused vae", "triton"],
             inputs=[
                 io.Vae.Input("vae", tooltip="Left as it is; the output shares its weights."),
-                io.Boolean.Input("norm", default=True, optional=True, tooltip="Fuse norm, SiLU and padding."),
-                io.Boolean.Input("conv", default=True, optional=True, tooltip="Fuse convolution, bias and residual."),
-                io.Boolean.Input("rope", default=True, optional=True, tooltip="Fuse H3's q/k norm and RoPE."),
-                *kernel_inputs(),
+                io.Boolean.Input("norm", default=True, optional=True, tooltip="Speeds up the norms. Leave it on."),
+                io.Boolean.Input("conv", default=True, optional=True, tooltip="Speeds up convolutions. Leave it on."),
+                io.Boolean.Input("rope", default=True, optional=True, tooltip="Speeds up H3's decoder. Leave it on."),
+                *kernel_inputs(VAE_PRECISION),
             ],
             outputs=[io.Vae.Output(tooltip="For VAE Decode and VAE Encode.")],
         )
@@ -47,15 +47,19 @@ class SearFuseModel(io.ComfyNode):
             node_id="SearFuseModel",
             display_name="Sear Fuse Model",
             category=CATEGORY,
-            description="Fuses the norms and RoPE of a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model.",
+            description="Speeds up a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model. Others pass through.",
             search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton"],
             inputs=[
-                io.Model.Input("model", tooltip="Dense or GGUF. Left as it is; the output shares its weights."),
-                io.Boolean.Input("rope", default=True, optional=True, tooltip="Fuse the q/k norms and RoPE."),
+                io.Model.Input("model", tooltip="GGUF or not. Left as it is; the output shares its weights."),
                 io.Boolean.Input(
-                    "elementwise", default=True, optional=True, tooltip="Fuse residuals, layer norms and modulation."
+                    "rope", default=True, optional=True, tooltip="Speeds up the preparation for attention. Leave it on."
                 ),
-                *kernel_inputs(inherit=dit.INHERIT),
+                io.Boolean.Input(
+                    "elementwise", default=True, optional=True, tooltip="Speeds up norms and additions. Leave it on."
+                ),
+                *kernel_inputs(
+                    "Changes nothing here. To gain from fast, set it on Sear's loader.", inherit=dit.INHERIT
+                ),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler, or for further LoRAs and patches.")],
         )

@@ -7,26 +7,27 @@ from comfy_api.latest import io
 from ..dispatch import BACKENDS, PRECISIONS
 
 CATEGORY = "sear"
+STRICT = "strict: about as exact as stock ComfyUI."
+VAE_PRECISION = f"{STRICT} fast: changes nothing unless the VAE runs in float16, and then allows 2% error a layer."
 
 
-def kernel_inputs(inherit: str | None = None, default: str = "strict") -> list[Any]:
+def kernel_inputs(precision_tooltip: str, inherit: str | None = None, default: str = "strict") -> list[Any]:
     """`inherit` names a further precision, the default, which keeps that of the model's loader."""
     precisions = [inherit, *PRECISIONS] if inherit else list(PRECISIONS)
-    meanings = "strict: only kernels about as exact as stock ComfyUI. fast: also lossy ones, up to 2% error a layer."
     return [
         io.Combo.Input(
             "precision",
             options=precisions,
             default=inherit or default,
             optional=True,
-            tooltip=f"{inherit}: as Sear's loader is set, or else strict. {meanings}" if inherit else meanings,
+            tooltip=precision_tooltip,
         ),
         io.Combo.Input(
             "backend",
             options=list(BACKENDS),
             default="auto",
             optional=True,
-            tooltip="auto: the fastest correct kernel on this GPU. triton, kitchen: that one wherever it is correct. "
-            "torch: no kernels, to rule Sear's out.",
+            tooltip="auto: the fastest kernel that passes Sear's check. triton, kitchen: prefer that library's. "
+            "torch: plain PyTorch, which is slower and rules the kernels out.",
         ),
     ]

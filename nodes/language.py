@@ -29,9 +29,11 @@ class SearLoadLanguageModel(io.ComfyNode):
                     options=list(DECODES),
                     default="auto",
                     optional=True,
-                    tooltip="The kernel for rotated (Bonsai 2) layers. It changes the speed, never the text.",
+                    tooltip="Leave it at auto. The rest force a kernel for Bonsai 2, and never change the text.",
                 ),
-                *kernel_inputs(default="fast"),
+                *kernel_inputs(
+                    "fast: 16 bits where that is quicker. strict: float32, which takes more VRAM.", default="fast"
+                ),
             ],
             outputs=[io.Clip.Output(tooltip="For Generate Text only. It cannot encode prompts.")],
         )

@@ -7,7 +7,7 @@ from ..host import folders, stamps
 from ..host.fusion.vae import Fusion, fuse
 from ..host.load import diffusion, text_encoder
 from ..host.load import vae as vae_loader
-from .inputs import CATEGORY, kernel_inputs
+from .inputs import CATEGORY, STRICT, VAE_PRECISION, kernel_inputs
 
 NONE = "none"
 
@@ -19,7 +19,7 @@ class SearLoadDiffusionModel(io.ComfyNode):
             node_id="SearLoadDiffusionModel",
             display_name="Sear Load Diffusion Model",
             category=CATEGORY,
-            description="Loads a GGUF diffusion model. Its weights stay packed, also with LoRAs.",
+            description="Loads a GGUF diffusion model. Its weights stay quantised, also with LoRAs.",
             search_aliases=["gguf", "unet loader", "load gguf model", "quantized model", "dit", "flux", "wan"],
             inputs=[
                 io.Combo.Input(
@@ -27,7 +27,7 @@ class SearLoadDiffusionModel(io.ComfyNode):
                     options=folders.names("diffusion_models"),
                     tooltip="A GGUF or safetensors file in models/diffusion_models or models/unet.",
                 ),
-                *kernel_inputs(),
+                *kernel_inputs(f"{STRICT} fast: quicker on large pictures and video, with up to 2% error a layer."),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler, a LoRA loader or Sear Fuse Model.")],
         )
@@ -87,7 +87,7 @@ class SearLoadTextEncoder(io.ComfyNode):
                     optional=True,
                     tooltip="cpu leaves the VRAM to the diffusion model, and encodes more slowly.",
                 ),
-                *kernel_inputs(),
+                *kernel_inputs(f"{STRICT} fast: a GGUF encoder runs in bf16, with up to 2% error a layer."),
             ],
             outputs=[io.Clip.Output(tooltip="For CLIP Text Encode, a LoRA loader or Generate Text.")],
         )
@@ -146,10 +146,9 @@ class SearLoadVAE(io.ComfyNode):
                     options=list(vae_loader.DTYPES),
                     default="default",
                     optional=True,
-                    tooltip="default is ComfyUI's choice. float16 lets precision fast sum in fp16, but some "
-                    "VAEs overflow in it and give black pictures.",
+                    tooltip="default is ComfyUI's choice. precision fast needs float16, in which some VAEs overflow.",
                 ),
-                *kernel_inputs(),
+                *kernel_inputs(VAE_PRECISION),
             ],
             outputs=[io.Vae.Output(tooltip="For VAE Decode and VAE Encode. It needs no Sear Fuse VAE.")],
         )
