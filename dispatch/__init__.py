@@ -1,4 +1,4 @@
-"""Chooses a kernel for each op: gate, verify, time, remember. docs/selection.md describes the rules."""
+"""Chooses a kernel for each op: gate, verify, time, remember. docs/internals/selection.md has the rules."""
 
 from .dispatcher import DISPATCHER, Dispatcher
 from .hooks import HostHooks

@@ -1,4 +1,4 @@
-"""The GGUF file format. Nothing here knows ComfyUI or a GPU."""
+"""The GGUF file format. Nothing here imports ComfyUI or needs a GPU."""
 
 from .errors import ModelFileError
 from .reader import GGUFFile

@@ -1,1 +1,1 @@
-"""The language-model decoder: weights, cache, the token step and its graph, the tokenizer. Knows no ComfyUI."""
+"""The language-model decoder: weights, cache, the token step and its graph, the tokenizer. Imports no ComfyUI."""

@@ -15,6 +15,7 @@ from comfy_sear.cli import main
 from comfy_sear.gguf import GGUFFile
 from comfy_sear.ops import linear
 from support import DEVICE, GPU, ROOT, error, oracle_weights, run_python
+from support.figures import Docs
 from support.layers import CANDIDATES
 
 
@@ -36,6 +37,14 @@ def test_the_benchmark(suite, tmp_path):
     longest = max([1, *(row["ratio"] for row in drawn)])
     assert widths == pytest.approx([chart.BARS * row["ratio"] / longest for row in drawn], abs=0.06)
     assert {row["work"] for row in drawn} < {label.text for label in svg.findall("{*}text")}
+
+    assert results["finished"] == ([suite] if GPU else list(SUITES)) and results["cpu"]["name"]
+    assert results["changed"] == ["shapes", "tokens", "samples", *([] if GPU else ["families"])]
+    docs = Docs(tmp_path / "published")
+    assert "--miniature" in docs.publish(results).stderr
+    done = docs.publish(results | {"miniature": False, "changed": [], "device": {"name": docs.gpu}})
+    assert done.returncode == 0, done.stderr
+    assert [row["work"] for row in results["rows"] if f"| {row['work']} |" not in docs.tables] == []
 
 
 @pytest.mark.cpu

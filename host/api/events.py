@@ -1,4 +1,4 @@
-"""Websocket events about the running node, for the client that queued it. docs/headless.md lists their fields."""
+"""Websocket events about the running node, for the client that queued it. docs/api.md lists their fields."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The HTTP routes under /sear. docs/headless.md describes them."""
+"""The HTTP routes under /sear. docs/api.md describes them."""
 
 import asyncio
 from typing import Any

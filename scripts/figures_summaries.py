@@ -1,0 +1,107 @@
+"""The few figures that the README and docs/speed.md give, in a user's words."""
+
+import re
+
+from figures_file import Row, Unusable, of_kind
+from figures_tables import Cells, added_s, captioned, ms, number, source, table
+
+FLUX = "Flux.1 step, 1024x1024, "
+BF16 = "stock, bf16"
+# What to call a row and its baseline, then its suite and its name.
+STEPS = (
+    ("Flux.1 at 1024², Q8_0", BF16, "flux", FLUX + "Q8_0, strict"),
+    ("Flux.1 at 1024², Q4_K", BF16, "flux", FLUX + "Q4_K, strict"),
+    ("The same with Sear Fuse Model", BF16, "dit", FLUX + "Q4_K, strict, fused"),
+    ("And with `fast` on the loader", BF16, "dit", FLUX + "Q4_K, fast, fused"),
+    ("Flux.1 at 1024², bf16 with Sear Fuse Model", BF16, "dit", FLUX + "dense, fused"),
+    ("Flux.1 at 1024², Q4_K with four LoRAs", "Sear, no LoRA", "flux", "Flux.1 step, 4 .*LoRAs, Q4_K, strict"),
+    ("Flux.1 at 1024², Q4_K, with VRAM for half of it", "stock, fp8, same VRAM", "streamed", ".*, fp8"),
+    ("Flux.1 at 512², Q4_K", BF16, "flux", "Flux.1 step, 512x512, Q4_K, strict"),
+    ("Wan 14B, 33 frames of 832x480, Q4_K with Sear Fuse Model", "stock, 16 bits", "dit", "Wan .*Q4_K, strict, fused"),
+    ("And with `fast` on the loader", "stock, 16 bits", "dit", "Wan .*Q4_K, fast, fused"),
+    ("Encoding a prompt with Qwen3-8B, Q4_K", BF16, "encoder", ".*, strict"),
+    ("The same with `fast`", BF16, "encoder", ".*, fast"),
+)
+
+
+def _all(rows: list[Row], suite: str, work: str, kind: str = "default") -> list[Row]:
+    found = [row for row in of_kind(rows, kind, suite) if re.fullmatch(work, row["work"])]
+    if not found:
+        raise Unusable(f"figures_summaries.py looks for {work!r} in the {suite} suite, which has no such row")
+    return found
+
+
+def _headline(rows: list[Row]) -> str:
+    flux, small = (_all(rows, "flux", f"Flux.1 step, {side}x{side}, Q4_K, strict")[0] for side in (1024, 512))
+    fused, fast = (_all(rows, "dit", f"{FLUX}Q4_K, {precision}, fused")[0] for precision in ("strict", "fast"))
+    theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
+    vaes, texts = _all(rows, "vae", ".*"), _all(rows, "language", ".*, decode")
+    first = _all(rows, "startup", "Flux.*first run")[0]
+    speed_ups = [1 / row["ratio"] for row in vaes]
+    peak, stock_peak = (number(flux, name, ".1f") for name in ("peak_gib", "baseline_peak_gib"))
+    lines = {
+        "Flux.1 step at 1024², Q4_K": f"{flux['ratio']:.2f}x the time of the bf16 model, in {peak} GiB instead of "
+        f"{stock_peak}. ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
+        "The same with Sear Fuse Model": f"{fused['ratio']:.2f}x",
+        "And with `precision` at `fast` on the loader": f"{fast['ratio']:.2f}x",
+        "Flux.1 step at 512², Q4_K": f"{small['ratio']:.2f}x",
+        "Image and video VAEs": f"{min(speed_ups):.1f} to {max(speed_ups):.1f} times as fast as stock",
+        **{f"Text from {row['work'].removesuffix(', decode')}": f"{row['tokens_per_s']:.0f} tokens/s" for row in texts},
+        "The first Flux image": f"{added_s(first):.0f} s longer, once, to compile and time kernels",
+    }
+    used = [flux, small, fused, fast, *vaes, *texts, first, theirs]
+    return f"{table({'Work': work, 'Sear': words} for work, words in lines.items())}\n\n{source(used)}"
+
+
+def _steps(rows: list[Row]) -> str:
+    def cells(row: Row) -> Cells:
+        return {
+            "Work": row["work"],
+            "Sear, ms": ms(row, "ours_ms"),
+            "Compared with": row["baseline"],
+            "Its time, ms": ms(row, "baseline_ms"),
+            "Sear takes": f"{row['ratio']:.2f}x",
+        }
+
+    named = [_all(rows, suite, work)[0] | {"work": ours, "baseline": theirs} for ours, theirs, suite, work in STEPS]
+    return captioned(named, cells)
+
+
+def _vaes(rows: list[Row]) -> str:
+    def cells(decode: Row) -> Cells:
+        name, size = decode["work"].split(" decode, ")
+        frames, height, width = size.split("x")
+        encode = _all(rows, "vae", re.escape(f"{name} encode, {size}"))[0]
+        return {
+            "VAE": name,
+            "Size": f"{width}x{height}" + f", {frames} frames" * (frames != "1"),
+            "Encodes": f"{1 / encode['ratio']:.1f}x as fast",
+            "Decodes": f"{1 / decode['ratio']:.1f}x as fast",
+            "VRAM to decode, GiB": number(decode, "peak_gib", ".1f"),
+            "Stock's, GiB": number(decode, "baseline_peak_gib", ".1f"),
+        }
+
+    return captioned(_all(rows, "vae", ".* decode, .*"), cells)
+
+
+def _texts(rows: list[Row]) -> str:
+    def cells(prefill: Row) -> Cells:
+        name = prefill["work"].removesuffix(", prefill")
+        decode = _all(rows, "language", re.escape(f"{name}, decode"))[0]
+        return {
+            "Model": name,
+            "Reads the prompt, tokens/s": number(prefill, "tokens_per_s", ".0f"),
+            "Writes, tokens/s": number(decode, "tokens_per_s", ".0f"),
+            "VRAM, GiB": number(decode, "peak_gib", ".1f"),
+        }
+
+    return captioned(_all(rows, "language", ".*, prefill"), cells)
+
+
+def _waits(rows: list[Row]) -> str:
+    return captioned(
+        _all(rows, "startup", ".*"), lambda row: {"Work": row["work"], "Extra wait, s": f"{added_s(row):.1f}"}
+    )
+
+
+SUMMARIES = {"headline": _headline, "steps": _steps, "vaes": _vaes, "texts": _texts, "waits": _waits}
