@@ -34,44 +34,36 @@ class Lengths(NamedTuple):
 
 
 class Case(NamedTuple):
-    repack: bool
     decode: float  # the least tokens a second wanted
     prefill: float | None = None
     peak_gib: float | None = None
 
 
 MODELS = {
-    "Bonsai 2 27B": (language_models.bonsai_27b, [Case(True, 175, 4000), Case(False, 130, None, 7.25)]),
-    "Qwen3-8B": (language_models.qwen3_8b, [Case(True, 250, 10000)]),
+    "Bonsai 2 27B": (language_models.bonsai_27b, Case(175, 4000, 7.25)),
+    "Qwen3-8B": (language_models.qwen3_8b, Case(250, 10000)),
 }
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
     lengths = Lengths(6, 3, 12, 16) if job.miniature else Lengths()
-    for name, (make_recipe, cases) in MODELS.items():
+    for name, (make_recipe, case) in MODELS.items():
         recipe = make_recipe(job.miniature)
         path = language_models.write(job.scratch / "language.gguf", recipe, job.device)
         ids = random.Random(0).choices(range(recipe.config.vocabulary), k=lengths.long)
         reference, rounded = (
-            _logits(_load(path, Settings(precision, "torch"), False), ids[: lengths.prompt]) for precision in PRECISIONS
+            _logits(_load(path, Settings(precision, "torch")), ids[: lengths.prompt]) for precision in PRECISIONS
         )
-        texts = []
-        for case in cases:
-            DISPATCHER.forget()
-            measure.release_models()
-            trial = _Trial(f"{name}, {recipe.type_name}{'' if case.repack else ', no repack'}", job, lengths, ids)
-            yield from trial.rows(_load(path, Settings("fast"), case.repack), case, reference, rounded)
-            texts.append(trial.text)
-        if texts[-1] != texts[0]:
-            raise measure.WrongResult(f"{name}: the repack changed the text")
+        DISPATCHER.forget()
+        measure.release_models()
+        trial = _Trial(f"{name}, {recipe.type_name}", job, lengths, ids)
+        yield from trial.rows(_load(path, Settings("fast")), case, reference, rounded)
         measure.release_models()
         os.remove(path)
 
 
-def _load(path: Path, settings: Settings, repack: bool) -> LanguageClip:
-    clip = LanguageClip(str(path), "auto", settings)
-    clip.engine.may_repack = repack
-    return clip
+def _load(path: Path, settings: Settings) -> LanguageClip:
+    return LanguageClip(str(path), "auto", settings)
 
 
 def _logits(clip: LanguageClip, ids: list[int]) -> Tensor:
@@ -97,7 +89,6 @@ def _dense_ms(clip: LanguageClip, tokens: int) -> float:
 class _Trial:
     def __init__(self, work: str, job: measure.Job, lengths: Lengths, ids: list[int]) -> None:
         self._work, self._job, self._lengths, self._ids = work, job, lengths, ids
-        self.text: list[int] = []
 
     def rows(self, clip: LanguageClip, case: Case, reference: Tensor, rounded: Tensor) -> Iterator[measure.Row]:
         """`reference` and `rounded` are the torch path's logits under strict and under fast."""
@@ -115,7 +106,7 @@ class _Trial:
         )
         if not error <= measure.MAX_LOSSY_MODEL_ERROR:
             raise measure.WrongResult(f"{self._work}: the logits are {error:.3e} from float32's")
-        self.text = clip.generate(prompt, max_length=lengths.tokens, **SAMPLING)
+        clip.generate(prompt, max_length=lengths.tokens, **SAMPLING)
         if device.type == "cuda":
             measure.require_fused(self._work, device)
 
@@ -151,7 +142,7 @@ def _step_bytes(clip: LanguageClip, context: int) -> int:
     """The weights that a token reads, its keys and values, and the delta nets' state, which it also writes."""
     model, cache = clip.engine.model, clip.engine.session(context).cache
     read = (matrix for matrix in model.matrices if matrix is not model.embedding or model.config.tied)
-    total = sum(matrix.nbytes if matrix.repacked is None else matrix.repacked.nbytes for matrix in read)
+    total = sum(matrix.nbytes for matrix in read)
     for recurrent, tensors in zip(model.config.recurrent, cache.layers, strict=True):
         total += sum(2 * t.nbytes if recurrent else t[:, :context].nbytes for t in tensors)
     return total

@@ -1,14 +1,12 @@
 """A language model that generates within the memory that its host gives it."""
 
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.environment import describe_device
-from ..dispatch.hooks import free_memory
 from ..dispatch.policy import one_of
 from ..fused.token.sample import NOT_FINITE, Sampling
 from ..gguf import GGUFFile, ModelFileError
@@ -20,7 +18,6 @@ from .prompt import working_bytes
 from .session import Session
 
 CAPACITY_STEP = 1024  # so that similar requests share a cache and its graph
-PLENTIFUL = 2.5  # free memory, in sizes of the model, from which the repack is tried: twice the repack's own
 
 
 class Engine:
@@ -30,7 +27,6 @@ class Engine:
         settings.check()
         one_of("decode", decode, DECODES)
         self.model, self.device, self._settings, self._decode = Model(file), device, settings, decode
-        self.may_repack = os.environ.get("SEAR_REPACK", "").lower() != "off"
         narrow = settings.precision == "fast" and (describe_device(device).capability or (0, 0)) >= TENSOR_CORES
         self.dtype = torch.bfloat16 if narrow else torch.float32  # of a prompt's activations, and of the cache
         self._session: Session | None = None
@@ -38,7 +34,7 @@ class Engine:
     @property
     def spare_bytes(self) -> int:
         """What it holds on the device beside its weights, and gives up first."""
-        return self.model.repacked_bytes + (0 if self._session is None else self._session.cache.nbytes)
+        return 0 if self._session is None else self._session.cache.nbytes
 
     def load(self, budget: float) -> None:
         if not self.model.fully_loaded:
@@ -49,7 +45,6 @@ class Engine:
         if nbytes > 0:
             nbytes -= self.spare_bytes
             self._session = None
-            self.model.drop_repacks()
             self.model.unload(nbytes)
 
     def room(self, prompt: int, most: int) -> int:
@@ -74,9 +69,7 @@ class Engine:
             self._session = None  # frees its cache first
             self.model.load(self.device, 0)
             cache = Cache(self.model.config, self._capacity(length), self.dtype, self.device)
-            plentiful = self.model.repacked_bytes > 0 or free_memory(self.device) > PLENTIFUL * self.model.nbytes
-            may_repack = self.may_repack and self.model.fully_loaded and plentiful
-            self._session = Session(self.model, cache, self._settings, self._decode, may_repack)
+            self._session = Session(self.model, cache, self._settings, self._decode)
         return self._session
 
     def generate(

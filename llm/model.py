@@ -23,7 +23,6 @@ class Matrix:
         self.heights = [len(part) for part in self.parts]
         self.nbytes = sum(part.nbytes for part in self.parts)
         self.resident: Tensor | None = None
-        self.repacked: Tensor | None = None  # a second copy, for the token step alone
 
     def on(self, device: torch.device) -> Tensor:
         if self.resident is not None:
@@ -73,10 +72,6 @@ class Model:
         return matrices + sum(vector.nbytes for vector in self.vectors.values())
 
     @property
-    def repacked_bytes(self) -> int:
-        return sum(matrix.repacked.nbytes for matrix in self.matrices if matrix.repacked is not None)
-
-    @property
     def fully_loaded(self) -> bool:
         return all(matrix.resident is not None for matrix in self.matrices)
 
@@ -88,10 +83,6 @@ class Model:
         for matrix in self.matrices:
             if matrix.resident is None and matrix.nbytes <= budget:
                 matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
-
-    def drop_repacks(self) -> None:
-        for matrix in self.matrices:
-            matrix.repacked = None
 
     def unload(self, nbytes: float) -> None:
         for matrix in reversed(self.matrices):

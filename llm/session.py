@@ -21,10 +21,10 @@ from .step import TokenDecoder
 class Session:
     """Valid only while the model's weights stay where they are, and the kernel choices stand."""
 
-    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str, may_repack: bool) -> None:
+    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str) -> None:
         self.cache, self.prompt = cache, PromptDecoder(model, cache, settings, cache.dtype)
         self._model, self._settings, self._device = model, settings, cache.position.device
-        self._decoder = TokenDecoder(model, cache, settings, decode, may_repack)
+        self._decoder = TokenDecoder(model, cache, settings, decode)
         buffer, size = self._decoder.buffer, model.config.vocabulary
         self._sample = Sample(
             buffer("token", 1, dtype=torch.int32), cache.position, buffer("seen", size, dtype=torch.uint8),

@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import DISPATCHER, Settings
+from ..dispatch import Settings
 from ..fused.token.attend import SPLITS
-from ..fused.token.project import Projection, repack
+from ..fused.token.project import Projection
 from ..ops import attend, prism, project
 from .cache import Cache
 from .decoder import Decoder
-from .model import Group, Matrix, Model
+from .model import Group, Model
 
 
 class TokenDecoder(Decoder):
-    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str, may_repack: bool) -> None:
+    def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str) -> None:
         super().__init__(model, cache, settings, torch.float32)
-        self._decode, self._may_repack = decode, may_repack
+        self._decode = decode
         self._buffers: dict[Any, Tensor] = {}
-        self._paths: dict[Any, tuple[prism.Path, bool]] = {}  # and whether the repack pays
+        self._paths: dict[Any, prism.Path] = {}
 
     def buffer(self, role: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         if (role, shape) not in self._buffers:
@@ -41,7 +41,7 @@ class TokenDecoder(Decoder):
             if call.signs is None:
                 project.run(self.settings, *call)
             else:
-                prism.run(self.settings, *call, *self._path(matrix, call))
+                prism.run(self.settings, *call, *self._path(call))
             results += out.split(matrix.heights, 1)
         return results
 
@@ -51,17 +51,9 @@ class TokenDecoder(Decoder):
         attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials)
         return out
 
-    def _path(self, matrix: Matrix, call: Projection) -> prism.Path:
+    def _path(self, call: Projection) -> prism.Path:
         """Settled by the first matrix of each shape, which the first, eager step meets."""
         key = (call.type_name, call.raw.shape, call.bias is None, call.add)
         if key not in self._paths:
-            path, pays = prism.baseline_path(self.settings, call, self._decode), False
-            if self._may_repack and prism.may_repack(call, path):
-                trial = path._replace(repacked=repack(call.raw) if matrix.repacked is None else matrix.repacked)
-                pays = prism.repack_pays(DISPATCHER.choose(prism.OP, self.settings, *call, *trial))
-                matrix.repacked = trial.repacked if pays else None
-            self._paths[key] = path, pays
-        path, pays = self._paths[key]
-        if pays and matrix.repacked is None:
-            matrix.repacked = repack(call.raw)
-        return path._replace(repacked=matrix.repacked)
+            self._paths[key] = prism.baseline_path(self.settings, call, self._decode)
+        return self._paths[key]

@@ -7,24 +7,17 @@ candidate rotates and quantises in one, and multiplies as that layer's kernel do
 import dataclasses
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from ..dispatch.dispatcher import DISPATCHER
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Traits
 from ..dispatch.policy import Settings, one_of
-from ..dispatch.records import Choice
-from ..dispatch.tuning.selection import MARGIN
 from ..fused.token.project import Projection
-from ..gguf import BLOCK_TYPES
 from . import feed, project
-from .common import aligned, contiguous, expect, holding
+from .common import holding
 
 TILES = (2, 4, 1)
 DECODES = ("auto", "unfused", *(f"tile{rows}" for rows in sorted(TILES)))
 FUSABLE = "Triton's rotation, and a linear kernel that quantises its input"
-REPACKED = "the 2-bit repack"
 
 
 class Path(NamedTuple):
@@ -33,7 +26,6 @@ class Path(NamedTuple):
     rotation: str  # the baseline's candidates of `feed` and of `project`
     linear: str
     decode: str = "auto"
-    repacked: Tensor | None = None  # PTQ1_0's rows as PQ2_0
 
 
 def _split(args: tuple[Any, ...]) -> tuple[Projection, Path]:
@@ -48,17 +40,6 @@ def baseline_path(settings: Settings, call: Projection, decode: str) -> Path:
     return Path(rotation, linear, decode)
 
 
-def may_repack(call: Projection, path: Path) -> bool:
-    return call.type_name == "PTQ1_0" and path.decode != "unfused" and _fusable(path)
-
-
-def repack_pays(choice: Choice) -> bool:
-    """Whether the chosen candidate reads the repack, and is clearly faster than all that do without its memory."""
-    times = {verdict.name: verdict.us for verdict in choice.candidates if verdict.us is not None}
-    without = [us for name, us in times.items() if not name.endswith("_repacked")]
-    return choice.chosen in times and times[choice.chosen] < min(without) * (1 - MARGIN)
-
-
 def _fusable(path: Path) -> bool:
     return path.rotation == "triton" and path.linear in project.PLANS and project.PLANS[path.linear].digits > 0
 
@@ -69,15 +50,13 @@ def _unfused(*args: Any) -> None:
     project.OP.named(path.linear).run(*call.after_feed)
 
 
-def _fused(rows: int, repacked: bool) -> Candidate:
+def _fused(rows: int) -> Candidate:
     def run(*args: Any) -> None:
         call, path = _split(args)
-        if repacked and path.repacked is not None:
-            call = call._replace(raw=path.repacked, type_name="PQ2_0")
         project.launch(project.PLANS[path.linear]._replace(rows=rows), call)
 
-    needs = Needs(layout=(_allowing(rows), FUSABLE, *[REPACKED] * repacked), epilogues=feed.NEEDS.epilogues)
-    return Candidate(f"triton.tile{rows}{'_repacked' * repacked}", run, needs, workspace=0)
+    needs = Needs(layout=(_allowing(rows), FUSABLE), epilogues=feed.NEEDS.epilogues)
+    return Candidate(f"triton.tile{rows}", run, needs, workspace=0)
 
 
 def _allowing(rows: int) -> str:
@@ -88,14 +67,10 @@ def _describe(*args: Any) -> Traits:
     call, path = _split(args)
     traits = project.describe(call)
     one_of("decode", path.decode, DECODES)
-    shape = len(call.raw), BLOCK_TYPES["PQ2_0"].nbytes(call.x.shape[1])
-    expect("the repack", path.repacked, shape, torch.uint8)
-    repacked = path.repacked is not None and may_repack(call, path)
-    layout = {_allowing(rows): path.decode in ("auto", f"tile{rows}") for rows in TILES}
-    layout |= {FUSABLE: _fusable(path), REPACKED: repacked and contiguous(path.repacked) and aligned(path.repacked)}
+    layout = {_allowing(rows): path.decode in ("auto", f"tile{rows}") for rows in TILES} | {FUSABLE: _fusable(path)}
     return dataclasses.replace(
         traits,
-        bucket=f"{traits.bucket}, on {path.linear}, decode {path.decode}{', repack at hand' * repacked}",
+        bucket=f"{traits.bucket}, on {path.linear}, decode {path.decode}",
         layout=traits.layout + holding(layout),
         imposed="" if path.decode == "auto" else f"decode is set to {path.decode}",
     )
@@ -104,10 +79,10 @@ def _describe(*args: Any) -> Traits:
 OP = Op(
     "prism",
     Candidate("unfused", _unfused),
-    tuple(_fused(rows, repacked) for repacked in (False, True) for rows in TILES),
+    tuple(map(_fused, TILES)),
     _describe,
     probe=None,
     overwrites=project.OP.overwrites,
     scratch=project.OP.scratch,
 )
-run = expose(OP, f"{project.PARAMETERS}, str rotation, str linear, str decode, Tensor? repacked", "()", lambda *_: None)
+run = expose(OP, f"{project.PARAMETERS}, str rotation, str linear, str decode", "()", lambda *_: None)

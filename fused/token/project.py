@@ -1,6 +1,6 @@
 """One token through a packed linear layer, from the layer's feed to its place in a given buffer, in torch.
 
-Unlike linear.py's, these kernels allocate nothing, so a CUDA graph can hold them under any of ComfyUI's allocators.
+Unlike the linear op's, these kernels allocate nothing, so a CUDA graph can hold them under any of ComfyUI's allocators.
 """
 
 from typing import NamedTuple
@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
-from ...gguf.types.blocks import CHUNK_WEIGHTS
 from ..linear.reference import linear
 from ..quant.decode import decode
 from .feed import UNGROUPED, Feed, Grouped, fed
@@ -56,18 +54,3 @@ def project_(call: Projection) -> None:
     y = linear(decode, x, call.raw, call.type_name, None, None, None)
     y = y if call.bias is None else y + call.bias
     call.out.copy_(y + call.out if call.add else y)
-
-
-def repack(raw: Tensor) -> Tensor:
-    """PTQ1_0 rows as PQ2_0: the same weights in 21% more bytes, which take fewer instructions to decode."""
-    source, target = (BLOCK_TYPES[name] for name in TERNARY_TYPES)
-    blocks = raw.view(-1, source.block_bytes)
-    out = blocks.new_empty((len(blocks), target.block_bytes))
-    out[:, :2] = blocks[:, 26:]
-    step = CHUNK_WEIGHTS // source.block_size
-    for part, packed in zip(blocks.split(step), out.split(step), strict=True):
-        unscaled = part.clone()
-        unscaled[:, 26], unscaled[:, 27] = 0x00, 0x3C  # fp16 one
-        a, b, c, d = (source.decode(unscaled) + 1).to(torch.uint8).view(-1, 32, 4).unbind(2)
-        packed[:, 2:] = a | b << 2 | c << 4 | d << 6
-    return out.view(len(raw), -1)

@@ -8,12 +8,9 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import Settings
-from comfy_sear.fused.quant.decode import decode
 from comfy_sear.fused.token.feed import Feed
-from comfy_sear.fused.token.project import repack
-from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.ops import feed, prism
-from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, awkward_blocks, ops, verdicts
+from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, ops, verdicts
 from support.token_calls import projection, unwritten
 
 VECTORS = ROOT.parent / "shared/vectors/prism.json"
@@ -76,12 +73,6 @@ def test_a_whole_decode_gives_the_reference_product(monkeypatch):
     assert_triton_ran(ops())
 
 
-def test_the_repack_holds_the_same_weights_in_21_percent_more():
-    raw = awkward_blocks(BLOCK_TYPES["PTQ1_0"], 40, 3).to(DEVICE)
-    assert_same(decode(repack(raw), "PQ2_0", torch.float32), decode(raw.cpu(), "PTQ1_0", torch.float32))
-    assert repack(raw).nbytes * 28 == raw.nbytes * 34
-
-
 GROUPED = {"run": 128, "gate": True, "block": 512, "grouped": (4, 3, 128), "add": True}
 FULL_SIZE = [
     ("PTQ1_0", 34816, 5120, "fast", torch.float32, {"run": 5120, "block": 1024}),
@@ -104,12 +95,10 @@ def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precisio
     monkeypatch.setenv("SEAR_TUNE", "off")
     call, settings = projection(type_name, n, k, dtype, **options), Settings(precision, BACKEND)
     path = prism.baseline_path(settings, call, "auto")
-    path = path._replace(repacked=repack(call.raw) if type_name == "PTQ1_0" else None)
     prism.run(settings, *call, *path)
     tried = {name: verdict["status"] for name, verdict in verdicts(ops("prism")[0]).items()}
     equal = {name for name, status in tried.items() if status in ("passed", "chosen")}
-    forms = ["", "_repacked"] if type_name == "PTQ1_0" else [""]
-    assert equal == {"unfused", *(f"triton.tile{rows}{form}" for rows in (1, 2, 4) for form in forms)}, tried
+    assert equal == {"unfused", *(f"triton.tile{rows}" for rows in (1, 2, 4))}, tried
     assert_triton_ran(ops())
 
 
@@ -121,7 +110,7 @@ def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
     monkeypatch.setattr(Launch, "__call__", lambda self, *_: launches.append(self))
     path = prism.Path("triton", "triton.ternary_int8" if type_name == "PTQ1_0" else "triton.gemv_int8")
     counts = {}
-    for candidate in (prism.OP.baseline, *prism.OP.candidates[:3]):
+    for candidate in (prism.OP.baseline, *prism.OP.candidates):
         launches.clear()
         candidate.run(*call, *path)
         counts[candidate.name] = len(launches)

@@ -87,8 +87,7 @@ def language_calls(size):
 
     heads = {"run": 128, "gate": True, "block": 1024, "grouped": (4, 2, 128), "add": True}
     rotated = make.projection("PTQ1_0", size, 1024, **heads)
-    repacked = torch.empty(size, 272, dtype=torch.uint8, device=rotated.raw.device)
-    yield prism.OP, (*rotated, *prism.Path("triton", "triton.ternary_int8", "tile2", repacked))
+    yield prism.OP, (*rotated, *prism.Path("triton", "triton.ternary_int8", "tile2"))
     yield project.OP, make.projection("BF16", size, 256, run=256)
     yield look_up.OP, (rotated.staged, make.whole(0), rotated.raw, "PTQ1_0")
     yield append.OP, make.append_call(size, 4, 2, 256, 32, torch.bfloat16)

@@ -216,14 +216,10 @@ def test_without_kernels_the_graph_holds_torchs_path(model):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("plentiful", [False, True])
-def test_the_repack_needs_plenty_of_memory_and_changes_no_bit(plentiful, tmp_path, monkeypatch):
+def test_a_fused_decode_changes_no_bit_of_the_logits(tmp_path):
     path, _ = miniature(tmp_path, "qwen35", **BONSAI)
     plain, clip = (LanguageClip(str(path), decode, Settings("fast")) for decode in ("unfused", "tile2"))
-    monkeypatch.setattr(prism, "repack_pays", lambda choice: True)
-    monkeypatch.setattr("comfy_sear.llm.engine.free_memory", lambda _: (3 if plentiful else 2) * path.stat().st_size)
     assert run(clip) == run(plain) and torch.equal(clip.engine.session(1).logits, plain.engine.session(1).logits)
-    assert (clip.engine.model.repacked_bytes > 0) == plentiful and plain.engine.model.repacked_bytes == 0
     assert not [v for op in ops() for v in op["candidates"] if v["status"] in ("wrong", "raised")]
 
 
