@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Settings
-from ..dispatch.environment import interpreting
+from ..dispatch.backends import TRITON
 from ..fused.quant.decode import decode
 from ..gguf import BLOCK_TYPES
 from ..ops import linear
@@ -17,7 +17,7 @@ from .incumbent import Incumbent
 
 
 def settings(precision: str) -> Settings:
-    return Settings(precision, "triton" if interpreting() else "auto")
+    return Settings(precision, "triton" if TRITON.interpreted() else "auto")
 
 
 class Layer:

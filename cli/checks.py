@@ -9,6 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from ..dispatch.backends import TABLE, TORCH
+from ..dispatch.backends.record import Backend, gpu_problem
+
 if TYPE_CHECKING:
     import torch
 
@@ -54,86 +57,37 @@ def _device() -> "torch.device":
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def _error_of(candidate: str) -> float:
-    """Runs the one op that every back end has, RMSNorm and RoPE, and compares it with torch's float64 on the CPU."""
-    import torch
+def _self_test(backend: Backend, device: "torch.device") -> Finding:
+    from ..dispatch.environment import describe_device
 
-    from ..fused.transformer.rms_rope import RmsRope, rms_rope_
-    from ..ops.rms_rope import OP
-
-    generator = torch.Generator().manual_seed(0)
-    q, k = torch.randn(2, 1, 8, 2, 64, generator=generator).half()
-    scales = (torch.rand(2, 64, generator=generator) + 0.5).half()
-    angles = torch.randn(1, 8, 1, 32, generator=generator)
-    table = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
-    q, k, table, q_scale, k_scale = (x.to(_device(), copy=True) for x in (q, k, table, *scales))
-    call = RmsRope(q, k, table, q_scale, k_scale)
-    reference = RmsRope._make([*(x.cpu().double() for x in (q, k, table, q_scale, k_scale)), *call[5:]])
-    rms_rope_(reference)
-    OP.named(candidate).run(*call)
-    got, wanted = (torch.cat([x.cpu().double() for x, _ in each.parts()]) for each in (call, reference))
-    return float((got - wanted).norm() / wanted.norm())
-
-
-def _launch(candidate: str, label: str, remedy: Callable[[], str]) -> Finding:
-    name = candidate.partition(".")[0]
+    name, label = backend.name, str(backend.version())
+    if backend.interpreted():
+        label += ", interpreted on the CPU"
+    elif not backend.needs_gpu:
+        label += f" on {describe_device(device).name}"
     try:
-        error = _error_of(candidate)
+        error = backend.self_test(device)
     except Exception as failure:
-        if isinstance(failure, ImportError) and name == "torch":
-            raise
-        return Finding(name, "fails", f"{label}: its kernel raised {_summary(failure)}", remedy())
+        return Finding(name, "fails", f"{label}: its kernel raised {_summary(failure)}", backend.remedy())
     if not error <= TOLERANCE:
-        return Finding(
-            name, "fails", f"{label}: its kernel gave a wrong result, with an error of {error:.1e}", remedy()
-        )
+        detail = f"{label}: its kernel gave a wrong result, with an error of {error:.1e}"
+        return Finding(name, "fails", detail, backend.remedy())
     return Finding(name, "works", f"{label}: its kernel ran, with an error of {error:.1e}")
 
 
-def _torch(_: Place) -> Finding:
-    import torch
-
-    from ..dispatch.environment import describe_device
-
-    label = f"{torch.__version__} on {describe_device(_device()).name}"
-    return _launch("torch", label, lambda: "Update the GPU's driver, and install a torch that is built for this GPU")
-
-
-def _triton(_: Place) -> Finding:
-    from ..dispatch import backends, environment
-
-    interpreted = environment.interpreting()
-    if problem := None if interpreted else backends.gpu_problem(_device().type):
-        return Finding("triton", "not run", problem.reason, problem.remedy)
-    if problem := backends.triton_problem():
-        return Finding("triton", "fails", problem.reason, problem.remedy)
-    label = environment.versions()["triton"] + (", interpreted on the CPU" if interpreted else "")
-    finding = _launch("triton", label, backends.triton_remedy)
-    if problem := backends.compiler_problem():
-        return Finding("triton", finding.status, f"{finding.detail}. It {problem.reason}", problem.remedy)
-    return finding
-
-
-def _kitchen(place: Place) -> Finding:
-    import torch
-
-    from ..dispatch import backends
-
-    if problem := backends.gpu_problem(_device().type):
-        return Finding("kitchen", "not run", problem.reason)
-    kitchen, _ = backends.load("comfy_kitchen")
-    # ComfyUI switches the CUDA back end off for older builds of torch. Without ComfyUI, its rule is applied here.
-    if kitchen and not _import_comfyui(place) and int((torch.version.cuda or "0").split(".")[0]) < 13:
-        kitchen.registry.disable("cuda")
-    if problem := backends.kitchen_problem():
-        off = kitchen and kitchen.registry.list_backends()["cuda"]["disabled"]
-        return Finding("kitchen", "not run" if off else "fails", problem.reason, problem.remedy)
-    candidate = "kitchen.unfused" if backends.kitchen_problem("rms_rope_split_half_") else "kitchen"
-    finding = _launch(candidate, str(backends.kitchen_version()), backends.kitchen_remedy)
-    if finding.status == "works" and (problem := backends.kitchen_problem(*backends.KITCHEN_OPS)):
-        return Finding(
-            "kitchen", "works", f"{finding.detail}. For its other kernels Sear {problem.reason}", problem.remedy
-        )
+def _backend(backend: Backend, place: Place) -> Finding:
+    name, device = backend.name, _device()
+    if backend.needs_gpu and not backend.interpreted() and (problem := gpu_problem(device.type)):
+        first = next(each for each in TABLE.values() if each.needs_gpu)  # the others would repeat its remedy
+        return Finding(name, "not run", problem.reason, problem.remedy if backend is first else None)
+    backend.set_up(lambda: _import_comfyui(place))
+    if problem := backend.problem():
+        return Finding(name, "not run" if problem.expected else "fails", problem.reason, problem.remedy)
+    finding = _self_test(backend, device)
+    if problem := backend.compiler_problem():
+        return Finding(name, finding.status, f"{finding.detail}. It {problem.reason}", problem.remedy)
+    if finding.status == "works" and (problem := backend.problem(*backend.functions)):
+        return Finding(name, "works", f"{finding.detail}. For its other kernels Sear {problem.reason}", problem.remedy)
     return finding
 
 
@@ -180,9 +134,8 @@ def _choices(place: Place) -> Finding:
 
 
 CHECKS: dict[str, Callable[[Place], Finding]] = {
-    "torch": _torch,
-    "triton": _triton,
-    "kitchen": _kitchen,
+    # torch comes first, since the others rest on it.
+    **{backend.name: functools.partial(_backend, backend) for backend in (TORCH, *TABLE.values())},
     "nodes": _nodes,
     "choices": _choices,
 }

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -40,19 +39,17 @@ def describe_device(device: torch.device) -> Device:
     )
 
 
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 @functools.cache
+def _torchs_libraries() -> dict[str, Any]:
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return {"cuda": torch.version.cuda or torch.version.hip, "cudnn": cudnn}
+
+
 def versions() -> dict[str, Any]:
-    return {
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda or torch.version.hip,
-        "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
-        "triton": getattr(backends.load("triton")[0], "__version__", None),
-        "kitchen": backends.kitchen_version(),
-    }
+    found = dict(_torchs_libraries())
+    for name, backend in backends.TABLE.items():
+        found[f"{name} back end" if name in found else name] = backend.version()
+    return found
 
 
 @functools.cache
@@ -97,10 +94,10 @@ def device_report(device: Device) -> dict[str, Any]:
 
 
 def backends_report(device: Device) -> dict[str, Any]:
-    report = {}
-    for name in ("triton", "kitchen", "torch"):
-        available, problem = backends.state(name, device.type)
-        advice = asdict(problem) if problem else {"reason": None, "remedy": None}
-        report[name] = {"available": available, "version": versions()[name], **advice}
-    report["torch"].update(cuda=versions()["cuda"], cudnn=versions()["cudnn"])
+    report: dict[str, dict[str, Any]] = {}
+    for name, backend in backends.TABLE.items():
+        available, problem = backend.state(device.type)
+        advice = {"reason": problem and problem.reason, "remedy": problem and problem.remedy}
+        report[name] = {"available": available, "version": backend.version(), **advice}
+    report[backends.TORCH.name].update(_torchs_libraries())
     return report

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from .backends import kitchen_problem, triton_problem
-from .environment import FLAG_NAMES, Device, host_flags, interpreting
+from .environment import FLAG_NAMES, Device, host_flags
 from .op import Candidate, Needs, Op, Traits
 from .policy import Settings
 from .records import Verdict
@@ -71,8 +70,8 @@ def refusal(
         return "has no gradient, and the input requires one"
     if any(tensor.numel() == 0 for tensor in tensors):
         return "needs a non-empty input"
-    # Triton's interpreter runs kernels on the CPU, slowly: only for those who ask for Triton by name.
-    interpreted = candidate.backend == settings.backend == "triton" and interpreting()
+    # An interpreter is slow, so it is only for those who ask for its back end by name.
+    interpreted = candidate.backend == settings.backend and candidate.library.interpreted()
     return (
         (None if interpreted else _device_refusal(needs, device))
         or _library_refusal(candidate)
@@ -99,10 +98,7 @@ def _device_refusal(needs: Needs, device: Device) -> str | None:
 
 
 def _library_refusal(candidate: Candidate) -> str | None:
-    if candidate.needs.kitchen_op:
-        problem = kitchen_problem(candidate.needs.kitchen_op)
-    else:
-        problem = triton_problem() if candidate.backend == "triton" else None
+    problem = candidate.library.problem(*filter(None, [candidate.needs.function]))
     return problem.reason if problem else None
 
 

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+from . import backends
+from .backends import Backend
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -28,7 +31,7 @@ class Needs:
     epilogues: tuple[str, ...] = ()  # those that it can fuse
     lossy: bool = False
     autograd: bool = False  # whether gradients flow through it
-    kitchen_op: str | None = None
+    function: str | None = None  # of its back end's library, if some versions lack it
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,11 @@ class Candidate:
     @property
     def backend(self) -> str:
         return self.name.partition(".")[0]
+
+    @property
+    def library(self) -> Backend:
+        """Its back end's record. What has none, such as cuDNN, comes with torch."""
+        return backends.TABLE.get(self.backend, backends.TORCH)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import torch
 
+from . import backends
+
 PRECISIONS = ("strict", "fast")
-BACKENDS = ("auto", "triton", "kitchen", "torch")
+BACKENDS = ("auto", *backends.TABLE)
 
 L2_FACTOR, L2_FLOOR = 1.1, 1e-5
 WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4

@@ -42,7 +42,7 @@ def connect() -> None:
         unrecorded=compat.unrecorded,
         show_tuning=events.show_tuning,
     )
-    if device().type == "cuda" and (problem := backends.state("triton", "cuda")[1]):
+    if device().type == "cuda" and (problem := backends.TRITON.state("cuda")[1]):
         log.warning("Sear: the Triton back end %s", problem)
 
 

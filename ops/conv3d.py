@@ -153,7 +153,7 @@ OP = Op(
                 layout=(ALIGNED,),
                 epilogues=EPILOGUES,
                 lossy=True,
-                kitchen_op="fp16_conv3d",
+                function="fp16_conv3d",
             ),
             workspace=2,
         ),

@@ -152,7 +152,7 @@ OP = Op(
                 at_most={"channels": 2048, "frames": 65535},
                 layout=(PER_FRAME, SAME_SIZE, NOT_REPLICATED, ALIGNED),
                 epilogues=("scale", "shift"),
-                kitchen_op="group_norm_silu_pad3d",
+                function="group_norm_silu_pad3d",
             ),
             workspace=2,
         ),

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...fused.runtime import triton_launcher
 from .. import backends, graphs, policy
 from ..gates import Admission
 from ..hooks import HostHooks
@@ -22,7 +21,6 @@ MARGIN = 0.03
 T = TypeVar("T")
 log = logging.getLogger("sear")
 _warned: set[tuple[str, str]] = set()
-_compile_together = triton_launcher("runtime.launch_triton", "compile_together")
 
 
 class Undecided(Exception):
@@ -116,13 +114,16 @@ class Selection:
 
     def _compile(self, group: Sequence[Candidate]) -> None:
         """Only saves time: whatever fails here fails again when its candidate is checked."""
-        kernels = [candidate for candidate in group if candidate.backend == "triton" and self._fits(candidate)]
-        if len(kernels) > 1 and self._device.type == "cuda":
-            self._hooks.check_cancel()
-            self._show("compiling")
-            with contextlib.suppress(Exception):
-                args = self._inputs.fresh()
-                _compile_together([functools.partial(candidate.run, *args) for candidate in kernels])
+        kernels = [candidate for candidate in group if candidate.library.precompile and self._fits(candidate)]
+        if len(kernels) < 2 or self._admission.card.type != "cuda":
+            return
+        self._hooks.check_cancel()
+        self._show("compiling")
+        for backend in backends.TABLE.values():
+            if backend.precompile and (own := [candidate for candidate in kernels if candidate.library is backend]):
+                with contextlib.suppress(Exception):
+                    args = self._inputs.fresh()
+                    backend.precompile([functools.partial(candidate.run, *args) for candidate in own])
 
     def _fits(self, candidate: Candidate) -> bool:
         """A candidate is also tried if it needs less than the torch path, which the real call would otherwise take."""
@@ -225,13 +226,13 @@ class Selection:
             self._verdicts[candidate.name] = Verdict(candidate.name, "skipped", "ran out of memory while being tried")
             return
         self._verdicts[candidate.name] = Verdict(candidate.name, "raised", _summary(error))
-        no_compiler = candidate.backend == "triton" and backends.compiler_problem() is not None
+        no_compiler = candidate.library.compiler_problem() is not None
         compiler_failed = hasattr(error, "returncode")  # subprocess's error; nothing that the nodes load imports that
         self._mendable |= no_compiler or compiler_failed or isinstance(error, OSError)
         kind = (candidate.backend, type(error).__name__)
         if candidate is not self._op.baseline and kind not in _warned:
             _warned.add(kind)
-            remedy = f". {backends.triton_remedy()}" if candidate.backend == "triton" else ""
+            remedy = "" if candidate.library is backends.TORCH else f". {candidate.library.remedy()}"
             log.warning(
                 "Sear: %s (%s) failed and is left out: %s%s", candidate.name, self._op.name, _summary(error), remedy
             )

@@ -1,19 +1,23 @@
-import dataclasses
 import json
 import os
 import runpy
 import sys
+import types
 
+import comfy_kitchen
 import numpy as np
 import pytest
+import torch
+from comfy_kitchen.backends import eager
 from PIL import Image
 
 from comfy_sear.cli import checks, main
 from comfy_sear.dispatch import backends
+from comfy_sear.fused.transformer import rms_rope, rms_rope_triton
 from comfy_sear.headless.scratch_install import Server
 from comfy_sear.host import stub
-from comfy_sear.ops import rms_rope
 from support import ROOT, run_python
+from support.imports import import_gives
 
 
 @pytest.fixture
@@ -40,7 +44,7 @@ def test_on_a_gpu_every_back_end_that_comfyui_leaves_on_works(base, tmp_path):
     found = by_name(done.stdout)
     assert [found[name]["status"] for name in ("torch", "triton", "nodes")] == ["works"] * 3
     assert "interpreted" not in found["triton"]["detail"] and found["triton"]["remedy"] is None
-    available, problem = backends.state("kitchen", "cuda")  # this process has imported ComfyUI
+    available, problem = backends.KITCHEN.state("cuda")  # this process has imported ComfyUI
     assert found["kitchen"]["status"] == ("works" if available else "not run")
     assert found["kitchen"]["remedy"] == (problem and problem.remedy)
 
@@ -85,23 +89,22 @@ def check(name, base=None):
 
 
 def with_triton_kernel(monkeypatch, kernel):
-    replaced = dataclasses.replace(rms_rope.OP.named("triton"), run=kernel)
-    monkeypatch.setattr(rms_rope, "OP", dataclasses.replace(rms_rope.OP, candidates=(replaced,)))
+    monkeypatch.setattr(rms_rope_triton, "rms_rope_", kernel)
 
 
 def test_a_real_kernel_is_launched(monkeypatch):
-    real, calls = rms_rope.OP.named("triton").run, []
-    with_triton_kernel(monkeypatch, lambda *args: calls.append(real(*args)))
+    real, calls = rms_rope_triton.rms_rope_, []
+    with_triton_kernel(monkeypatch, lambda call: calls.append(real(call)))
     assert check("triton").status == check("torch").status == "works" and len(calls) == 1
 
 
 @pytest.mark.parametrize(
     "kernel, words",
     [
-        (lambda *args: None, "wrong result"),
-        (lambda *args: (rms_rope.OP.baseline.run(*args), args[1].mul_(1.01)), "wrong result"),
-        (lambda q, *args: q.fill_(float("nan")), "wrong result"),
-        (lambda *args: 1 / 0, "raised ZeroDivisionError"),
+        (lambda call: None, "wrong result"),
+        (lambda call: (rms_rope.rms_rope_(call), call.k.mul_(1.01)), "wrong result"),
+        (lambda call: call.q.fill_(float("nan")), "wrong result"),
+        (lambda call: 1 / 0, "raised ZeroDivisionError"),
     ],
     ids=["does nothing", "1% off in k", "not finite", "raises"],
 )
@@ -117,6 +120,27 @@ def test_what_was_not_run_is_not_said_to_work(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     for finding in (check("triton"), check("kitchen")):
         assert (finding.status, finding.detail) == ("not run", "needs a CUDA GPU, got cpu")
+
+
+@pytest.mark.parametrize(
+    "cuda, loaded, status, words",
+    [("12.8", False, "not run", "cu130"), ("13.0", False, "fails", "reinstall"), ("13.0", True, "works", "Update")],
+)
+def test_kitchen_is_judged_as_comfyui_would_leave_it(monkeypatch, cuda, loaded, status, words):
+    """Its torch kernels stand in for its CUDA ones, and it lacks the newer of those."""
+    registry = type(comfy_kitchen.registry)()
+    if loaded:
+        registry.register(
+            "cuda", eager, {name: each for name, each in eager._build_constraints().items() if "apply_rope" in name}
+        )
+    else:
+        registry.mark_unavailable("cuda", "libcublasLt.so.13 is missing")
+    import_gives(monkeypatch, "comfy_kitchen", types.SimpleNamespace(registry=registry))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(checks, "gpu_problem", lambda device_type: None)
+    monkeypatch.setattr(checks, "_import_comfyui", lambda place: False)
+    finding = check("kitchen")
+    assert finding.status == status and words in finding.remedy, finding
 
 
 def test_the_folder_of_choices(base, monkeypatch):

@@ -1,5 +1,6 @@
 """The state of each back end, and its remedies."""
 
+import functools
 import importlib
 import importlib.metadata
 import pkgutil
@@ -16,6 +17,7 @@ from comfy_sear import ops
 from comfy_sear.dispatch import backends
 from comfy_sear.dispatch.environment import Device, backends_report
 from comfy_sear.dispatch.op import Op
+from support.imports import import_gives
 
 CARD = Device("cuda", "card", (8, 9))
 
@@ -27,10 +29,7 @@ def state(name, device=CARD):
 
 @pytest.fixture
 def importing(monkeypatch):
-    """Decides what an import gives, None standing for an absent package."""
-    backends_report(CARD)  # the versions are cached, and must stay the real ones
-    monkeypatch.setattr(backends, "load", backends.load.__wrapped__)
-    return lambda name, module: monkeypatch.setitem(sys.modules, name, module)
+    return functools.partial(import_gives, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +58,7 @@ def test_no_gpu(monkeypatch, visible, cuda, words):
 @pytest.mark.parametrize("module", [None, types.ModuleType("triton")], ids=["absent", "an empty folder"])
 def test_no_triton(monkeypatch, importing, module, windows, version, words):
     importing("triton", module)
-    monkeypatch.setattr(backends, "_on_windows", lambda: windows)
+    monkeypatch.setattr(backends.triton, "_on_windows", lambda: windows)
     monkeypatch.setattr(torch, "__version__", version)
     available, reason, remedy = state("triton")
     assert not available and reason.startswith("needs Triton") and words in remedy
@@ -67,7 +66,7 @@ def test_no_triton(monkeypatch, importing, module, windows, version, words):
 
 def test_the_triton_that_is_advised_is_the_one_that_torch_asks_for():
     (wanted,) = [each for each in map(Requirement, importlib.metadata.requires("torch")) if each.name == "triton"]
-    advised = backends.TRITON_FOR_TORCH[".".join(torch.__version__.split(".")[:2])]
+    advised = backends.triton.TRITON_FOR_TORCH[".".join(torch.__version__.split(".")[:2])]
     assert any(f"{advised}.{patch}" in wanted.specifier for patch in range(3))
 
 
@@ -111,7 +110,7 @@ def test_comfyui_portable(monkeypatch, python_home):
         (python_home / name).parent.mkdir(parents=True)
         (python_home / name).touch()
 
-    monkeypatch.setattr(backends, "_on_windows", lambda: True)
+    monkeypatch.setattr(backends.triton, "_on_windows", lambda: True)
     monkeypatch.setenv("PATH", "")
     for name in ("CC", "CPATH", "C_INCLUDE_PATH", "INCLUDE"):
         monkeypatch.delenv(name, raising=False)
@@ -152,7 +151,7 @@ def test_kitchen_switched_off_or_not_loaded(registry, importing):
     assert not available and "libcublasLt.so.13" in reason and "reinstall comfy-kitchen" in remedy
 
 
-@pytest.mark.skipif(backends.kitchen_version() != "0.2.26", reason="needs the kitchen that ComfyUI 0.30 pins")
+@pytest.mark.skipif(backends.KITCHEN.version() != "0.2.26", reason="needs the kitchen that ComfyUI 0.30 pins")
 def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
     available, reason, remedy = state("kitchen")
     assert available and reason == "needs a comfy-kitchen with fp16_conv3d and group_norm_silu_pad3d, got 0.2.26"
@@ -162,5 +161,5 @@ def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
 def test_every_op_of_kitchens_that_a_candidate_needs_is_asked_for():
     modules = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
     declared = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
-    needed = {candidate.needs.kitchen_op for op in declared for candidate in op.candidates}
-    assert needed - {None} == set(backends.KITCHEN_OPS)
+    needed = {candidate.needs.function for op in declared for candidate in op.candidates}
+    assert needed - {None} == set(backends.KITCHEN.functions)

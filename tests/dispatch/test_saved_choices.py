@@ -100,7 +100,7 @@ def test_a_choice_made_while_a_whole_backend_fails_is_not_saved(tmp_path, caplog
     broken = raising(ChildProcessError("Python.h: No such file"))
     rig = Rig(kernel("triton.a", 1, broken), kernel("triton.b", 1, broken))
     assert [rig.call(), rig.call(X[:2])] == ["torch", "torch"] and not (tmp_path / "choices").exists()
-    assert caplog.text.count("Python.h") == 1 and backends.triton_remedy() in caplog.text
+    assert caplog.text.count("Python.h") == 1 and backends.TRITON.remedy() in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Machines without a working Triton, or with little memory."""
 
 import json
-import sys
 
 import comfy.model_management
 import comfy.ops
@@ -9,18 +8,18 @@ import pytest
 import torch
 
 from comfy_sear.bench import measure
-from comfy_sear.dispatch import Settings, backends
+from comfy_sear.dispatch import Settings
 from comfy_sear.fused.conv.channels_last import channels_last
 from comfy_sear.fused.conv.conv3d import Conv
 from comfy_sear.host import bridge
 from comfy_sear.ops import conv3d
 from support import DEVICE, ROOT, assert_triton_ran, error, noise, ops, run_python
+from support.imports import import_gives
 
 
 @pytest.mark.parametrize("device, messages", [("cuda", 1), ("cpu", 0)])
 def test_a_missing_triton_is_logged_where_it_would_have_helped(device, messages, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(backends, "load", backends.load.__wrapped__)
+    import_gives(monkeypatch, "triton", None)
     monkeypatch.setattr(comfy.model_management, "get_torch_device", lambda: torch.device(device))
     bridge.connect()
     assert len(caplog.messages) == messages

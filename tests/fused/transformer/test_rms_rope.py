@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from comfy_kitchen.backends.eager.rope import apply_rope1, apply_rope_split_half1
 
 from comfy_sear.dispatch import policy
-from comfy_sear.dispatch.backends import kitchen_problem
+from comfy_sear.dispatch.backends import KITCHEN
 from comfy_sear.fused import kitchen
 from comfy_sear.fused.transformer import rms_rope, rms_rope_triton
 from comfy_sear.fused.transformer.rms_rope import RmsRope
@@ -76,7 +76,7 @@ def test_the_sampled_reference_is_the_same_function(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["Wan", "LTX", "LTX 2"])
 def test_kitchens_rope_serves_norms_across_heads(case):
-    if problem := kitchen_problem("apply_rope1"):
+    if problem := KITCHEN.problem("apply_rope1"):
         pytest.skip(problem.reason)
     _, call = make(case, torch.bfloat16)
     wanted = expected(call, call.q, call.q_scale)

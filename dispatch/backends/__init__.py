@@ -1,0 +1,12 @@
+"""The libraries that kernels run on. To add one, put its record in the table, and start its candidates' names with its.
+
+The doctor lists them in a process that must survive a broken torch, so these modules import it only inside functions.
+"""
+
+from .kitchen import KITCHEN
+from .pytorch import TORCH
+from .record import Backend
+from .triton import TRITON
+
+# In the order of the report and of the nodes' `backend` input.
+TABLE: dict[str, Backend] = {backend.name: backend for backend in (TRITON, KITCHEN, TORCH)}

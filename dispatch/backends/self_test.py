@@ -1,0 +1,27 @@
+"""A self-test for any back end that has a kernel for RMSNorm and RoPE."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+
+def rms_rope_error(kernel: Callable[[Any], None], device: "torch.device") -> float:
+    """Of the kernel in fp16, against torch's float64 on the CPU."""
+    import torch
+
+    from ...fused.transformer.rms_rope import RmsRope, rms_rope_
+
+    generator = torch.Generator().manual_seed(0)
+    q, k = torch.randn(2, 1, 8, 2, 64, generator=generator).half()
+    scales = (torch.rand(2, 64, generator=generator) + 0.5).half()
+    angles = torch.randn(1, 8, 1, 32, generator=generator)
+    table = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
+    q, k, table, q_scale, k_scale = (x.to(device, copy=True) for x in (q, k, table, *scales))
+    call = RmsRope(q, k, table, q_scale, k_scale)
+    reference = RmsRope._make([*(x.cpu().double() for x in (q, k, table, q_scale, k_scale)), *call[5:]])
+    rms_rope_(reference)
+    kernel(call)
+    got, wanted = (torch.cat([x.cpu().double() for x, _ in each.parts()]) for each in (call, reference))
+    return float((got - wanted).norm() / wanted.norm())
