@@ -9,11 +9,12 @@ from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings, gates
 from ..dispatch.environment import describe_device
-from ..dispatch.op import Op
+from ..dispatch.op import Call, Op
 from ..dispatch.tuning.timing import compare
 from ..fused.conv.channels_last import channels_last
 from ..fused.conv.conv3d import Conv
 from ..fused.conv.norm_pad import NormPad
+from ..fused.quant.decode import Decode
 from ..fused.transformer.rms_rope import RmsRope
 from ..gguf import BLOCK_TYPES
 from ..ops import conv3d, decode, norm_pad, rms_rope
@@ -25,7 +26,7 @@ COPY = "a copy"  # of q and k
 class _Case(NamedTuple):
     work: str
     op: Op
-    args: tuple[Any, ...]
+    call: Call
     baseline: str = "torch"  # a candidate, or COPY
     max_ratio: float | None = None
 
@@ -47,7 +48,7 @@ def _cases(device: torch.device, miniature: bool) -> Iterator[_Case]:
     n, k = 12288 // shrink, 256 if miniature else 3072
     for name in BLOCK_TYPES:
         raw = weights.random_packed(".weight", (n, k), name, device)
-        yield _Case(f"decode {name}, {n}x{k} to bf16", decode.OP, (raw, name, torch.bfloat16))
+        yield _Case(f"decode {name}, {n}x{k} to bf16", decode.OP, Decode(raw, name, torch.bfloat16))
 
     for c, size in ((128, (17, 256, 256)), (256, (9, 128, 128))):
         norm = NormPad(
@@ -74,23 +75,24 @@ def _cases(device: torch.device, miniature: bool) -> Iterator[_Case]:
 def _baseline(case: _Case, device: torch.device) -> tuple[str, Callable[..., Any]]:
     """Torch stands in for a peer that cannot run here."""
     if case.baseline == COPY:
-        return COPY, lambda q, k, *_: (q.clone(), k.clone())
-    runs = gates.admit(case.op, Settings(), case.args, describe_device(device)).runs
-    name = case.baseline if case.baseline in runs else "torch"
-    return name, runs[name]
+        return COPY, lambda call: (call.q.clone(), call.k.clone())
+    admitted = gates.admit(case.op, Settings(), case.call, describe_device(device)).by_name
+    name = case.baseline if case.baseline in admitted else "torch"
+    return name, admitted[name].kernel
 
 
 def _row(case: _Case, device: torch.device) -> measure.Row:
     DISPATCHER.forget()
     settings = Settings(backend="triton" if device.type == "cuda" else "auto")
-    result = DISPATCHER.call(case.op, settings, *case.args)  # verifies the candidates against float64
-    products = ceiling.counted(lambda: case.op.baseline.run(*case.args))[1].least_ms(device, torch.float16)
-    traffic = ceiling.traffic_ms(device, (result, *case.args, *(case.args[i] for i in case.op.overwrites)))
+    result = DISPATCHER.call(case.op, settings, case.call)  # verifies the candidates against float64
+    products = ceiling.counted(lambda: case.op.baseline.kernel(case.call))[1].least_ms(device, torch.float16)
+    traffic = ceiling.traffic_ms(device, (result, *case.call, *(case.call[i] for i in case.op.overwrites)))
     ops, (name, theirs) = measure.ops_used(device), _baseline(case, device)
-    runs = {"ours": lambda args: DISPATCHER.call(case.op, settings, *args), "theirs": lambda args: theirs(*args)}
+    ours: Callable[[Call], Any] = functools.partial(DISPATCHER.call, case.op, settings)
+    runs = {"ours": ours, "theirs": theirs}
     with measure.graph_clock(device) as clock:
-        us = compare({name: clock(run, [case.args]) for name, run in runs.items()}, 15)
-    peaks = [measure.with_peak(functools.partial(run, case.args))[1] for run in runs.values()]
+        us = compare({name: clock(run, [case.call]) for name, run in runs.items()}, 15)
+    peaks = [measure.with_peak(functools.partial(run, case.call))[1] for run in runs.values()]
     return measure.Row(
         case.work if name == "torch" else f"{case.work} / {name.partition('.')[0]}", name, us["ours"] / 1e3,
         us["theirs"] / 1e3, *measure.verified_errors(ops), peaks[0], peaks[1],

@@ -2,13 +2,13 @@
 
 import functools
 import statistics
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch import Settings
 from ..dispatch.backends import TRITON
+from ..fused.linear.reference import Linear
 from ..fused.quant.decode import decode
 from ..gguf import BLOCK_TYPES
 from ..ops import linear
@@ -42,8 +42,8 @@ class Layer:
         x.view(-1, 32)[3::29] = 0
         return x
 
-    def arguments(self, x: Tensor, raw: Tensor) -> tuple[Any, ...]:
-        return x, raw, self.type_name, None, None, None
+    def arguments(self, x: Tensor, raw: Tensor) -> Linear:
+        return Linear(x, raw, self.type_name)
 
     def dispatched(self, precision: str, x: Tensor, raw: Tensor) -> Tensor:
         y: Tensor = linear.run(settings(precision), *self.arguments(x, raw))

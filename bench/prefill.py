@@ -60,10 +60,10 @@ def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
     """The worst element's error, and the largest share of any limit that the result uses. Raises above 1."""
     name, reference = candidate.name, x.double() @ layer.exact.T
     own = name in linear.KERNELS
-    out = _own_kernel(name, layer, x, x.dtype) if own else candidate.run(*layer.arguments(x, layer.raw))
+    out = _own_kernel(name, layer, x, x.dtype) if own else candidate.kernel(layer.arguments(x, layer.raw))
     error, stock = (policy.measure(result, reference) for result in (out, F.linear(x, layer.dense[0])))
-    shares = [value / limit for _, value, limit in policy.limits(error, stock, candidate.needs.lossy)]
-    if own and candidate.needs.lossy:
+    shares = [value / limit for _, value, limit in policy.limits(error, stock, candidate.bound)]
+    if own and candidate.lossy:
         shares.append(_int8_share(name, layer, x))
     if not all(share <= 1 for share in shares):
         raise measure.WrongResult(f"{name} at M={len(x)} in {layer.type_name}: it uses {shares} of its error limits")
@@ -72,7 +72,7 @@ def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
 
 def _variants(layer: Layer, x: Tensor) -> list[Candidate]:
     """Those that the dispatcher would try, and the int8 kernels at any size."""
-    candidates = tuple(gates.at_any_size(c) if c.needs.lossy else c for c in linear.OP.candidates)
+    candidates = tuple(gates.at_any_size(c) if c.lossy else c for c in linear.OP.candidates)
     op = dataclasses.replace(linear.OP, candidates=candidates)
     return gates.admit(op, settings("fast"), layer.arguments(x, layer.raw), describe_device(x.device)).eligible
 
@@ -89,7 +89,7 @@ def _case(layer: Layer, m: int, job: measure.Job) -> dict[str, Any]:
         variants.append(linear.OP.baseline)
 
     def call(candidate: Candidate, raw: Tensor) -> None:
-        candidate.run(*layer.arguments(x, raw))
+        candidate.kernel(layer.arguments(x, raw))
 
     with measure.graph_clock(x.device) as clock:
         timers = {candidate.name: clock(functools.partial(call, candidate), layer.packed) for candidate in variants}

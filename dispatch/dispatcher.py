@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from . import environment, gates
 from .environment import Device
 from .gates import Admission
 from .hooks import HostHooks
-from .op import Op
+from .op import Call, Op
 from .policy import Settings
 from .records import BlockNote, Choice, Source, Verdict, winner
 from .signatures import Signatures
@@ -77,20 +77,20 @@ class Dispatcher:
         self._thread = threading.local()
         self.clearings = 0  # whoever keeps choices in a CUDA graph watches this
 
-    def call(self, op: Op, settings: Settings, *args: Any) -> Any:
+    def call(self, op: Op, settings: Settings, call: Call) -> Any:
         context = op, settings, environment.host_flags(), torch.is_grad_enabled()
-        route = self._routes.find(context, args)
+        route = self._routes.find(context, call)
         if route is None:
             with self._lock:
-                return _on_device(args[0].device, self._first_call)(context, op, settings, args)
+                return _on_device(call[0].device, self._first_call)(context, op, settings, call)
         route[1].calls += 1
-        return route[0](*args)
+        return route[0](call)
 
-    def choose(self, op: Op, settings: Settings, *args: Any) -> Choice:
+    def choose(self, op: Op, settings: Settings, call: Call) -> Choice:
         """What `call` would run, for a caller that runs it itself. The op's results are left as they are."""
-        admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
+        admission = gates.admit(op, settings, call, self._describe_device(call[0].device))
         with self._lock:
-            choice: Choice = self._known(admission) or _on_device(args[0].device, self._select)(admission, args)
+            choice: Choice = self._known(admission) or _on_device(call[0].device, self._select)(admission, call)
         choice.calls += 1
         return choice
 
@@ -150,23 +150,23 @@ class Dispatcher:
             "schema": REPORT_SCHEMA,
             "device": environment.device_report(card),
             "backends": environment.backends_report(card),
-            "ops": [asdict(choice) for choice in list(self._choices.values())],
+            "ops": [choice.reported() for choice in list(self._choices.values())],
             "blocks": [asdict(note) for note in list(self._blocks.values())],
         }
 
-    def _first_call(self, context: Any, op: Op, settings: Settings, args: Sequence[Any]) -> Any:
-        admission = gates.admit(op, settings, args, self._describe_device(args[0].device))
+    def _first_call(self, context: Any, op: Op, settings: Settings, call: Call) -> Any:
+        admission = gates.admit(op, settings, call, self._describe_device(call[0].device))
         if (known := self._known(admission)) is not None:
-            settled = known.chosen == op.baseline.name or self._capturing(args[0].device)
+            settled = known.chosen == op.baseline.name or self._capturing(call[0].device)
             try:
-                with undone_on_error([] if settled else [args[i] for i in op.overwrites]):
-                    return self._run_and_route(context, admission, known, args)
+                with undone_on_error([] if settled else [call[i] for i in op.overwrites]):
+                    return self._run_and_route(context, admission, known, call)
             except Exception as error:
                 if known.chosen == op.baseline.name or self.hooks.is_out_of_memory(error):
                     raise
             # The remembered kernel does not run here and now, as when Triton has lost its compiler.
             self._routes.drop(lambda route: route[1] is known)
-        return self._run_and_route(context, admission, self._select(admission, args), args)
+        return self._run_and_route(context, admission, self._select(admission, call), call)
 
     def _known(self, admission: Admission) -> Choice | None:
         choice = self._choices.get(_slot(admission))
@@ -176,16 +176,16 @@ class Dispatcher:
             only = Verdict(admission.op.baseline.name, "chosen", "no other candidate can serve this call")
             return self._record(admission, "only candidate", [only])
         store = self._store(admission.card)
-        saved = store and store.load(admission.key, admission.runs)
+        saved = store and store.load(admission.key, admission.by_name)
         return self._record(admission, "saved", saved) if saved else None
 
-    def _select(self, admission: Admission, args: Sequence[Any]) -> Choice:
+    def _select(self, admission: Admission, call: Call) -> Choice:
         op, eligible = admission.op, admission.eligible
-        if getattr(self._thread, "frozen", False) or self._capturing(args[0].device):
+        if getattr(self._thread, "frozen", False) or self._capturing(call[0].device):
             reason = "nothing is tuned during tracing or CUDA-graph capture"
             return self._record(admission, "undecided", selection.undecided(op, eligible, reason))
         with torch.no_grad():
-            source, verdicts = _method(admission)(admission, args, self.hooks).run(self._open_clock, tuning_enabled())
+            source, verdicts = _method(admission)(admission, call, self.hooks).run(self._open_clock, tuning_enabled())
         if source == "timed" and (store := self._store(admission.card)):
             standing = store.save(admission.key, verdicts)
             if standing is not verdicts:
@@ -198,18 +198,17 @@ class Dispatcher:
         slot, key = _slot(admission), admission.key
         chosen = winner(verdicts)
         calls = self._choices[slot].calls if slot in self._choices else 0
-        choice = Choice(
-            key["op"], key["bucket"], *admission.settings, chosen, source, calls, verdicts + admission.refused
-        )
+        candidates, allocates = verdicts + admission.refused, admission.by_name[chosen].allocates
+        choice = Choice(key["op"], key["bucket"], *admission.settings, chosen, source, calls, candidates, allocates)
         self._choices[slot] = choice
         return choice
 
-    def _run_and_route(self, context: Any, admission: Admission, choice: Choice, args: Sequence[Any]) -> Any:
-        run = admission.runs[choice.chosen]
-        result = run(*args)
+    def _run_and_route(self, context: Any, admission: Admission, choice: Choice, call: Call) -> Any:
+        run = admission.by_name[choice.chosen].kernel
+        result = run(call)
         choice.calls += 1
         if choice.source != "undecided":
-            self._routes.add(context, args, (_on_device(args[0].device, run), choice))
+            self._routes.add(context, call, (_on_device(call[0].device, run), choice))
         return result
 
     def _store(self, card: Device) -> Store | None:

@@ -1,13 +1,13 @@
 """Holds a candidate's declared needs against one call. A refusal is a sentence."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from .environment import FLAG_NAMES, Device, host_flags
-from .op import Candidate, Needs, Op, Traits
+from .op import Call, Candidate, Needs, Op, Traits
 from .policy import Settings
 from .records import Verdict
 
@@ -28,8 +28,8 @@ class Admission:
     refused: list[Verdict]
 
     @property
-    def runs(self) -> dict[str, Callable[..., Any]]:
-        return {candidate.name: candidate.run for candidate in (self.op.baseline, *self.eligible)}
+    def by_name(self) -> dict[str, Candidate]:
+        return {candidate.name: candidate for candidate in (self.op.baseline, *self.eligible)}
 
     @property
     def key(self) -> dict[str, Any]:
@@ -38,18 +38,18 @@ class Admission:
             "op": self.op.name,
             "bucket": ", ".join((self.traits.bucket, dtype_name(self.traits.dtype), *self.traits.epilogues)),
             "layout": list(self.traits.layout),
-            "candidates": list(self.runs),
+            "candidates": list(self.by_name),
             "flags": dict(zip(FLAG_NAMES, host_flags(), strict=True)),
             **self.settings._asdict(),
         }
 
 
-def admit(op: Op, settings: Settings, args: Sequence[Any], card: Device) -> Admission:
+def admit(op: Op, settings: Settings, call: Call, card: Device) -> Admission:
     settings.check()
-    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    tensors = [arg for arg in call if isinstance(arg, torch.Tensor)]
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ValueError(f"{op.name} needs its tensors on one device, got {' and '.join(sorted(devices))}")
-    admission = Admission(op, settings, op.describe(*args), card, [], [])
+    admission = Admission(op, settings, op.describe(call), card, [], [])
     for candidate in op.candidates:
         if reason := refusal(candidate, tensors, admission.traits, card, settings):
             admission.refused.append(Verdict(candidate.name, "refused", reason))
@@ -64,7 +64,7 @@ def refusal(
     needs = candidate.needs
     if settings.backend == "torch":
         return "backend is set to torch"
-    if needs.lossy and settings.precision != "fast":
+    if candidate.lossy and settings.precision != "fast":
         return "is lossy, so it needs precision fast"
     if not needs.autograd and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return "has no gradient, and the input requires one"

@@ -1,14 +1,18 @@
 """What an op and its candidates declare to the dispatcher."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from . import backends
+from ..fused.runtime.arguments import Role
+from . import backends, schema
 from .backends import Backend
+from .policy import Bound
 
+Call = Any  # an op's arguments, in its own named tuple, of which the first is a tensor
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -29,7 +33,6 @@ class Needs:
     worthwhile: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     layout: tuple[str, ...] = ()
     epilogues: tuple[str, ...] = ()  # those that it can fuse
-    lossy: bool = False
     autograd: bool = False  # whether gradients flow through it
     function: str | None = None  # of its back end's library, if some versions lack it
 
@@ -37,9 +40,24 @@ class Needs:
 @dataclass(frozen=True, eq=False)
 class Candidate:
     name: str
-    run: Callable[..., Any]
+    kernel: Callable[[Call], Any]
     needs: Needs = Needs()
-    workspace: float = 1.0  # its peak allocation, in units of `Traits.scratch`
+    bound: Bound | None = None  # declares it lossy; None holds it to the baseline's own error
+    allocates: bool = True  # False lets a CUDA graph hold it under any allocator
+    workspace: float = 1.0  # its peak allocation if it does, in units of `Traits.scratch`
+    arguments: Any = None  # its op fills this in
+
+    def __post_init__(self) -> None:
+        if not self.allocates:
+            object.__setattr__(self, "workspace", 0)
+
+    def run(self, *args: Any) -> Any:
+        """With no gate and no check."""
+        return self.kernel(self.arguments(*args))
+
+    @property
+    def lossy(self) -> bool:
+        return self.bound is not None
 
     @property
     def backend(self) -> str:
@@ -74,17 +92,31 @@ class Probe:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """Candidates, `describe` and `probe` all take the op's arguments, of which the first is a tensor."""
-
     name: str
+    arguments: Any  # the named tuple, with what is changed in place marked Written or Scratch
     baseline: Candidate  # the stock torch path: never gated, and the measure of error and time
     candidates: tuple[Candidate, ...]  # in the order that SEAR_TUNE=off prefers
-    describe: Callable[..., Traits]  # raises ValueError for arguments that do not fit together
-    probe: Callable[..., Probe] | None  # None holds candidates to the baseline's bits; see tuning/bit_exact.py
-    overwrites: tuple[int, ...] = ()  # positions of the arguments changed in place
-    scratch: tuple[int, ...] = ()  # and of those left with no meaning
-    # Takes a share and the arguments, and gives those of a call on about that share of the rows, for `large_calls`.
-    part: Callable[..., Sequence[Any]] | None = None
+    describe: Callable[[Call], Traits]  # raises ValueError for arguments that do not fit together
+    probe: Callable[[Call], Probe] | None  # None holds candidates to the baseline's bits; see tuning/bit_exact.py
+    empty_result: Callable[[Call], Any] | None = None  # with its shape and strides, unless the op returns nothing
+    # Takes a share, and gives a call on about that share of the rows, for `large_calls`.
+    part: Callable[[float, Call], Call] | None = None
+    # For the tests, which require both; see ops/examples.py.
+    example: Callable[..., Call] | None = None
+    variants: Callable[[Any, int], Mapping[str, Call]] | None = None
+
+    def __post_init__(self) -> None:
+        baseline, *others = (replace(each, arguments=self.arguments) for each in (self.baseline, *self.candidates))
+        object.__setattr__(self, "baseline", baseline)
+        object.__setattr__(self, "candidates", tuple(others))
+
+    @functools.cached_property
+    def overwrites(self) -> tuple[int, ...]:
+        return schema.positions(self.arguments, Role.WRITTEN)
+
+    @functools.cached_property
+    def scratch(self) -> tuple[int, ...]:
+        return schema.positions(self.arguments, Role.SCRATCH)
 
     def named(self, name: str) -> Candidate:
         return next(candidate for candidate in (self.baseline, *self.candidates) if candidate.name == name)

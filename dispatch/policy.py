@@ -13,7 +13,6 @@ BACKENDS = ("auto", *backends.TABLE)
 
 L2_FACTOR, L2_FLOOR = 1.1, 1e-5
 WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4
-LOSSY_ROW_BOUND = 2e-2
 
 
 def one_of(name: str, value: str, allowed: Sequence[str]) -> None:
@@ -34,6 +33,13 @@ class Error(NamedTuple):
     l2: float  # relative
     worst: float  # the worst element, relative to the reference's RMS
     worst_row: float  # relative L2 of the worst row
+
+
+class Bound(NamedTuple):
+    """The most relative L2 error that a lossy candidate may have."""
+
+    row: float  # in each sampled row, which for most ops is a token
+    overall: float | None = None  # in all of them together
 
 
 def decidable(reference: torch.Tensor) -> bool:
@@ -67,19 +73,20 @@ def carried(excess: Excess, rounding: Error) -> Error:
     return Error(excess.l2 * rounding.l2, max(excess.worst, 1) * rounding.worst, math.nan)
 
 
-def limits(error: Error, stock: Error, lossy: bool) -> list[tuple[str, float, float]]:
+def limits(error: Error, stock: Error, bound: Bound | None) -> list[tuple[str, float, float]]:
     """What is bounded, its value, and its limit."""
-    if lossy:
-        return [("the worst row's error", error.worst_row, LOSSY_ROW_BOUND)]
+    if bound is not None:
+        overall = [] if bound.overall is None else [("relative error", error.l2, bound.overall)]
+        return [*overall, ("the worst row's error", error.worst_row, bound.row)]
     return [
         ("relative error", error.l2, max(L2_FACTOR * stock.l2, L2_FLOOR)),
         ("the worst element's error", error.worst, max(WORST_FACTOR * stock.worst, WORST_FLOOR)),
     ]
 
 
-def violation(error: Error, stock: Error, lossy: bool) -> str | None:
+def violation(error: Error, stock: Error, bound: Bound | None) -> str | None:
     """Why this error is too large, if it is. Written so that NaN fails."""
-    for what, value, limit in limits(error, stock, lossy):
+    for what, value, limit in limits(error, stock, bound):
         if not value <= limit:
             return f"{what} is {value:.2e}, above the limit of {limit:.2e}"
     return None

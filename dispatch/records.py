@@ -1,7 +1,7 @@
 """What was decided and why: the records behind the report and the saved choices."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 Status = Literal["chosen", "passed", "refused", "wrong", "raised", "skipped"]
 BlockStatus = Literal["fused", "passed through", "native"]
@@ -31,6 +31,10 @@ class Choice:
     source: Source
     calls: int = 0
     candidates: list[Verdict] = field(default_factory=list)
+    allocates: bool = True  # what the chosen candidate declares
+
+    def reported(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "allocates"}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Generation over one cache: the prompt, then a step for each token, replayed as a CUDA graph where that is safe."""
 
 import collections
+import enum
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -9,13 +10,36 @@ import torch
 from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings, graphs
-from ..dispatch.records import BlockNote
+from ..dispatch.records import BlockNote, Choice
 from ..fused.token.sample import Sample, Sampling, scratch_size
 from ..ops import sample
 from .cache import Cache
 from .model import Model
 from .prompt import PromptDecoder
 from .step import TokenDecoder
+
+
+class _Phase(enum.Enum):
+    """Of a session that has no graph."""
+
+    SELECTING = enum.auto()  # no step has run, so the kernels are not known
+    CAPTURING = enum.auto()  # the next step is recorded
+    EAGER = enum.auto()  # for good
+
+
+def graph_obstacle(device: torch.device, fully_loaded: bool, used: Sequence[Choice]) -> str | None:
+    """Why no CUDA graph can hold a step that runs on these choices."""
+    if device.type != "cuda":
+        return f"a CUDA graph needs a CUDA GPU, got {device.type}"
+    if not fully_loaded:
+        return "the model is only partly loaded"
+    allocating = sorted({f"{choice.op} on {choice.chosen}" for choice in used if choice.allocates})
+    if allocating and not graphs.may_allocate(DISPATCHER.hooks):
+        return (
+            f"its kernels allocate ({', '.join(allocating)}), which a CUDA graph cannot do well under dynamic VRAM or "
+            "cudaMallocAsync"
+        )
+    return None
 
 
 class Session:
@@ -33,7 +57,7 @@ class Session:
         )  # fmt: skip
         self.clearings = DISPATCHER.clearings
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._obstacle: str | None = None  # why steps stay eager; None until one has run, and empty if they need not
+        self._phase = _Phase.SELECTING
 
     @property
     def token(self) -> Tensor:
@@ -60,13 +84,13 @@ class Session:
     def step(self) -> None:
         if self._graph is not None:
             self._graph.replay()
-        elif self._obstacle is None:
+        elif self._phase is _Phase.SELECTING:
             self._first_step()
-        elif self._obstacle:
+        elif self._phase is _Phase.EAGER:
             self._run()
         else:
             self._graph = graphs.capture(self._device, self._run)
-            self._note("")
+            self._note(None)
 
     def tokens(self, count: int) -> Iterator[int]:
         """The GPU works one step ahead of the caller, so it never waits for Python."""
@@ -95,21 +119,11 @@ class Session:
         """Every kernel is selected here, before any capture."""
         with DISPATCHER.watching() as used:
             self._run()
-        allocating = sorted({choice.op for choice in used if choice.chosen == "torch"})
-        if self._device.type != "cuda":
-            self._obstacle = f"a CUDA graph needs a CUDA GPU, got {self._device.type}"
-        elif not self._model.fully_loaded:
-            self._obstacle = "the model is only partly loaded"
-        elif allocating and not graphs.may_allocate(DISPATCHER.hooks):
-            self._obstacle = (
-                f"torch runs {', '.join(allocating)}, and allocates, which a CUDA graph cannot do well under dynamic "
-                "VRAM or cudaMallocAsync"
-            )
-        else:
-            self._obstacle = ""
-        if self._obstacle:
-            self._note(self._obstacle)
+        obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
+        self._phase = _Phase.EAGER if obstacle else _Phase.CAPTURING
+        if obstacle:
+            self._note(obstacle)
 
-    def _note(self, obstacle: str) -> None:
+    def _note(self, obstacle: str | None) -> None:
         name = os.path.basename(self._model.file.path)
-        DISPATCHER.note(BlockNote(name, "token graph", "passed through" if obstacle else "fused", obstacle))
+        DISPATCHER.note(BlockNote(name, "token graph", "passed through" if obstacle else "fused", obstacle or ""))

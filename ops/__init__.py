@@ -1,4 +1,4 @@
-"""The ops. Each module declares one: its candidates, its buckets and its sampled float64 reference.
+"""The ops. Each module declares one: its candidates, its buckets, its sampled float64 reference and its examples.
 
-`OP` is the declaration, and `run(settings, *arguments)` takes the arguments of the op's torch path in fused/.
+`OP` is the declaration, and `run(settings, *arguments)` takes the fields of the op's named tuple in fused/.
 """

@@ -1,5 +1,6 @@
 """SiLU or GELU, gated or not, into a slice of a wider tensor."""
 
+import torch
 import torch.nn.functional as F
 
 from ..dispatch.entry import expose
@@ -14,10 +15,10 @@ from .common import (
     holding,
     present,
     sample_points,
-    spread,
     unit_step,
     up_to,
 )
+from .examples import Inputs
 
 
 def _describe(call: Activate) -> Traits:
@@ -43,19 +44,31 @@ def _probe(call: Activate) -> Probe:
     return Probe(y if call.factor is None else y * call.factor[rows], lambda out: out[rows])
 
 
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Activate:
+    out, x, factor = (make.noise(40, 96, dtype=dtype, seed=seed) for seed in range(3))
+    return Activate(out, x, factor, "silu")
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Activate]:
+    rows = make.noise(size, 5120, dtype=torch.float16)
+    return {"in place": Activate(rows, None, rows, "silu")}
+
+
 OP = Op(
     "activate",
-    Candidate("torch", spread(Activate, activate_)),
+    Activate,
+    Candidate("torch", activate_),
     (
         Candidate(
             "triton",
-            spread(Activate, triton_launcher("transformer.activate_triton", "activate_")),
+            triton_launcher("transformer.activate_triton", "activate_"),
             Needs(at_most={"kibi-elements": INT32_MAX}, layout=(UNIT_STEP,), epilogues=("factor",)),
-            workspace=0,
+            allocates=False,
         ),
     ),
-    spread(Activate, _describe),
-    spread(Activate, _probe),
-    overwrites=(0,),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(OP, "Tensor(a!) out, Tensor? x, Tensor? factor, str function", "()", lambda *_: None)
+run = expose(OP)

@@ -1,5 +1,7 @@
 """Gated residual + LayerNorm or RMSNorm + modulation."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -14,10 +16,10 @@ from .common import (
     holding,
     present,
     sample_points,
-    spread,
     unit_step,
     up_to,
 )
+from .examples import Inputs
 
 EPILOGUES = ("branch", "gate", "scale", "shift")
 
@@ -64,23 +66,33 @@ def _probe(call: AddNorm) -> Probe:
     )
 
 
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> AddNorm:
+    values = functools.partial(make.noise, dtype=dtype)
+    gate, scale, shift = values(2, 1, 3 * 96).chunk(3, 2)
+    return AddNorm(values(2, 20, 96, seed=1) + 1, values(2, 20, 96, seed=2), gate, scale, shift, plus_one=True)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, AddNorm]:
+    stream, row = (make.noise(1, tokens, 5120, dtype=torch.float16) for tokens in (size, 1))
+    return {"Wan": AddNorm(stream, stream, row, row, row, plus_one=True)}
+
+
 OP = Op(
     "add_norm",
-    Candidate("torch", spread(AddNorm, add_norm), workspace=3),
+    AddNorm,
+    Candidate("torch", add_norm, workspace=3),
     (
         Candidate(
             "triton",
-            spread(AddNorm, triton_launcher("transformer.add_norm_triton", "add_norm")),
+            triton_launcher("transformer.add_norm_triton", "add_norm"),
             Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=EPILOGUES),
             workspace=2,
         ),
     ),
-    spread(AddNorm, _describe),
-    spread(AddNorm, _probe),
+    _describe,
+    _probe,
+    empty_result=AddNorm.empty_outputs,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor x, Tensor? branch, Tensor? gate, Tensor? scale, Tensor? shift, float eps, bool centred, bool plus_one",
-    "Tensor[]",
-    spread(AddNorm, AddNorm.empty_outputs),
-)
+run = expose(OP)

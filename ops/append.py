@@ -7,7 +7,8 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.runtime import triton_launcher
 from ..fused.token.attend import Append, append_, appended, places
-from .common import contiguous, expect, holding, phase, present, sample_points, spread, unit_step
+from .common import contiguous, expect, holding, phase, present, sample_points, unit_step
+from .examples import Inputs
 
 DENSE_HEADS = "contiguous heads"
 
@@ -45,19 +46,32 @@ def _probe(call: Append) -> Probe:
     return Probe(torch.cat(appended(call, torch.float64), 1)[rows].flatten(1), sample)
 
 
+def example(
+    make: Inputs, m: int = 2, heads: int = 2, kv_heads: int = 1, size: int = 32, pairs: int = 16,
+    dtype: torch.dtype = torch.float32, norm: bool = True, interleaved: bool = False, capacity: int = 40,
+) -> Append:  # fmt: skip
+    """The tokens go into the cache's last places."""
+    q, k, v = make.noise(m, 2 * (heads + kv_heads), size, dtype=dtype).split([2 * heads, kv_heads, kv_heads], 1)
+    keys, values = (make.noise(kv_heads, capacity, size, dtype=dtype, seed=seed) for seed in (1, 2))
+    angles, position = 3 * make.noise(capacity, pairs, seed=3), make.integer(capacity - m)
+    q_scale, k_scale = (1 + 0.2 * make.noise(size, seed=seed) if norm else None for seed in (4, 5))
+    table, queries = torch.stack((angles.cos(), angles.sin()), 2), make.unwritten(m, heads, size, dtype=dtype)
+    return Append(queries, keys, values, q[:, ::2], k, v, position, table, q_scale, k_scale, 1e-6, interleaved)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Append]:
+    return {"Qwen3.5": example(make, size, 4, 2, 256, 32, torch.bfloat16)}
+
+
 _NEEDS = Needs(layout=(DENSE_HEADS,), epilogues=("norm",))
 OP = Op(
     "append",
-    Candidate("torch", spread(Append, append_)),
-    (Candidate("triton", spread(Append, triton_launcher("token.attend_triton", "append_")), _NEEDS, workspace=0),),
-    spread(Append, _describe),
-    spread(Append, _probe),
-    overwrites=(0, 1, 2),
+    Append,
+    Candidate("torch", append_),
+    (Candidate("triton", triton_launcher("token.attend_triton", "append_"), _NEEDS, allocates=False),),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor(a!) queries, Tensor(b!) keys, Tensor(c!) values, Tensor q, Tensor k, Tensor v, Tensor position, "
-    "Tensor table, Tensor? q_scale, Tensor? k_scale, float eps, bool interleaved",
-    "()",
-    lambda *_: None,
-)
+run = expose(OP)

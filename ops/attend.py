@@ -6,7 +6,8 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.runtime import triton_launcher
 from ..fused.token.attend import SPLITS, Attend, attend_, attended
-from .common import INT32_MAX, UNIT_STEP, contiguous, expect, holding, present, spread, unit_step
+from .common import INT32_MAX, UNIT_STEP, contiguous, expect, holding, present, unit_step
+from .examples import Inputs
 
 
 def _describe(call: Attend) -> Traits:
@@ -35,6 +36,21 @@ def _probe(call: Attend) -> Probe:
     return Probe(attended(call._replace(keys=keys, values=values), torch.float64)[0], lambda out: out[0])
 
 
+def example(
+    make: Inputs, heads: int = 2, kv_heads: int = 1, size: int = 32, length: int = 5,
+    dtype: torch.dtype = torch.float32, gate: bool = True, spare: int = 5,
+) -> Attend:  # fmt: skip
+    keys, values = (make.noise(kv_heads, length + spare, size, dtype=dtype, seed=seed) for seed in (1, 2))
+    gates = make.noise(1, heads, 2 * size, seed=3)[..., size:] if gate else None
+    out, partials = make.unwritten(1, heads, size), make.unwritten(heads, SPLITS, size + 2)
+    queries = 2 * make.noise(1, heads, size, dtype=dtype)
+    return Attend(out, queries, keys, values, make.integer(length - 1), gates, partials)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Attend]:
+    return {str(dtype): example(make, 24, 4, 256, size, dtype) for dtype in (torch.bfloat16, torch.float32)}
+
+
 _NEEDS = Needs(
     shared_memory=64 << 10,
     at_most={"head size": 256, "heads in a group": 32, "values of a head": INT32_MAX},
@@ -43,16 +59,12 @@ _NEEDS = Needs(
 )
 OP = Op(
     "attend",
-    Candidate("torch", spread(Attend, attend_)),
-    (Candidate("triton", spread(Attend, triton_launcher("token.attend_triton", "attend_")), _NEEDS, workspace=0),),
-    spread(Attend, _describe),
-    spread(Attend, _probe),
-    overwrites=(0,),
-    scratch=(6,),
+    Attend,
+    Candidate("torch", attend_),
+    (Candidate("triton", triton_launcher("token.attend_triton", "attend_"), _NEEDS, allocates=False),),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor(a!) out, Tensor queries, Tensor keys, Tensor values, Tensor position, Tensor? gate, Tensor(b!) partials",
-    "()",
-    lambda *_: None,
-)
+run = expose(OP)

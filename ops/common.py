@@ -2,26 +2,21 @@
 
 import itertools
 import random
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
 
 import torch
 
+from ..dispatch.policy import Bound
 from ..fused.conv.channels_last import channels_last
 
-T = TypeVar("T")
 UNIT_STEP = "contiguous rows"
 ALIGNED = "16-byte alignment"
 DENSE_VECTORS = "contiguous scales and biases"
+ROW_BOUND = Bound(row=2e-2)
 INT32_MAX = 2**31 - 1
 TENSOR_CORES = (8, 0)  # before sm_80, Triton's dot does without them
 # float64 elements that a reference may expand at once: 32 MiB.
 REFERENCE_CHUNK = 1 << 22
-
-
-def spread(record: Callable[..., Any], function: Callable[..., T], *first: Any) -> Callable[..., T]:
-    """For an op whose functions take its arguments as one named tuple. Custom ops need them one by one."""
-    return lambda *args: function(*first, record(*args))
 
 
 def ceiling(size: int) -> int:

@@ -1,7 +1,7 @@
 """3D convolution of a padded clip and the frames before it, with bias and residual."""
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ..dispatch.entry import expose
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..fused import kitchen
+from ..fused.conv.channels_last import channels_last
 from ..fused.conv.conv3d import Conv, conv3d, conv3d_channels_last
 from ..fused.conv.conv3d_plans import Plan
 from ..fused.runtime import triton_launcher
@@ -17,6 +18,7 @@ from .common import (
     DENSE_VECTORS,
     INT32_MAX,
     REFERENCE_CHUNK,
+    ROW_BOUND,
     TENSOR_CORES,
     aligned,
     contiguous,
@@ -25,10 +27,10 @@ from .common import (
     middle,
     present,
     sample_points,
-    spread,
     strip,
     up_to,
 )
+from .examples import Inputs
 
 EPILOGUES = ("bias", "residual")
 UNIT_STRIDE = "stride 1 in space"
@@ -63,9 +65,9 @@ def _triton(name: str, plan: Plan) -> Candidate:
         worthwhile=WORTHWHILE.get(name, {}),
         layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED) if plan.tma else (DENSE_VECTORS,),
         epilogues=EPILOGUES,
-        lossy=plan.fp16_sum,
     )
-    return Candidate(name, spread(Conv, triton_launcher("conv.conv3d_triton", "conv3d"), plan), needs)
+    kernel = functools.partial(triton_launcher("conv.conv3d_triton", "conv3d"), plan)
+    return Candidate(name, kernel, needs, ROW_BOUND if plan.fp16_sum else None)
 
 
 def _describe(call: Conv) -> Traits:
@@ -124,48 +126,62 @@ def _probe(call: Conv) -> Probe:
     return Probe(reference, lambda y: y[b, :, t, h, w])
 
 
-def _part(share: float, *args: Any) -> Sequence[Any]:
-    call = Conv(*args)
+def _part(share: float, call: Conv) -> Conv:
     rows, step = middle(call.output_size[1], share), call.stride[1]
     sources = slice(rows.start * step, (rows.stop - 1) * step + call.weight.shape[3])
     clips: dict[str, Any] = {name: strip(getattr(call, name), sources) for name in ("x", "older", "newer")}
     return call._replace(residual=strip(call.residual, rows), **clips)
 
 
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Conv:
+    values = functools.partial(make.noise, dtype=dtype)
+    x, residual = channels_last(values(2, 64, 4, 12, 13)), channels_last(values(2, 32, 2, 10, 11, seed=1))
+    weight, bias = 0.03 * values(32, 64, 3, 3, 3, seed=2), 0.1 * values(32, seed=3)
+    return Conv(x[:, :, 2:], weight, bias, residual, (1, 1, 1), x[:, :, 1:2], x[:, :, :1])
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Conv]:
+    values = functools.partial(make.noise, dtype=torch.float16)
+    x, weight, bias = channels_last(values(1, 128, size // 4, size, size + 2)), values(256, 128, 3, 3, 3), values(256)
+    return {
+        "fp16": Conv(x, weight, bias, older=x[:, :, :1], newer=x[:, :, :1]),
+        "bf16": Conv(x[:, :96].bfloat16(), weight[:96, :96].bfloat16(), bias[:96].bfloat16(), zeros=2),
+        "narrow": Conv(x[:, :16], weight[:192, :16], bias[:192], None, (1, 2, 2)),
+    }
+
+
 OP = Op(
     "conv3d",
-    Candidate("torch", spread(Conv, conv3d), workspace=4),
+    Conv,
+    Candidate("torch", conv3d, workspace=4),
     (
         *(_triton(name, plan) for name, plan in PLANS.items()),
         Candidate(
             "cudnn.channels_last",
-            spread(Conv, conv3d_channels_last),
+            conv3d_channels_last,
             Needs(epilogues=EPILOGUES, autograd=True),
             workspace=2,
         ),
         Candidate(
             "kitchen.fp16_sum",
-            spread(Conv, kitchen.conv3d),
+            kitchen.conv3d,
             Needs(
                 capability=(8, 0),
                 dtypes=(torch.float16,),
                 multiples={"input channels": 8, "output channels": 8},
                 layout=(ALIGNED,),
                 epilogues=EPILOGUES,
-                lossy=True,
                 function="fp16_conv3d",
             ),
+            ROW_BOUND,
             workspace=2,
         ),
     ),
-    spread(Conv, _describe),
-    spread(Conv, _probe),
+    _describe,
+    _probe,
     part=_part,
+    empty_result=Conv.empty_output,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, Tensor? older, Tensor? newer, int zeros, "
-    "int repeats",
-    "Tensor",
-    spread(Conv, Conv.empty_output),
-)
+run = expose(OP)

@@ -5,11 +5,12 @@ from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.quant.decode import decode
+from ..fused.quant.decode import Decode, decode
 from ..fused.runtime import triton_launcher
 from ..gguf import BLOCK_TYPES
 from ..gguf.types.blocks import CHUNK_WEIGHTS
 from .common import ALIGNED, aligned, holding, sample_points, up_to
+from .examples import Inputs
 
 DENSE_ROWS = "contiguous packed rows"
 TRITON_NEEDS = Needs(multiples={"K": 32}, layout=(DENSE_ROWS, ALIGNED))
@@ -32,20 +33,36 @@ def torch_temporaries(weights: int) -> int:
     return 12 * min(weights, CHUNK_WEIGHTS)
 
 
-def _describe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Traits:
+def _describe(call: Decode) -> Traits:
+    raw, type_name, dtype = call
     n, k = raw.shape[0], row_weights(raw, type_name)
     scratch = n * k * dtype.itemsize + torch_temporaries(n * k)
     return Traits(f"{type_name} {k} wide, {up_to(n, 'row')}", dtype, {"K": k}, packed_layout(raw), (), scratch)
 
 
-def _probe(raw: Tensor, type_name: str, dtype: torch.dtype) -> Probe:
+def _probe(call: Decode) -> Probe:
+    raw, type_name, _ = call
     (rows,) = sample_points(raw.shape[:1], 32, raw.device)
     return Probe(decode(raw[rows], type_name, torch.float64), lambda out: out[rows])
 
 
-def _fake(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
-    return raw.new_empty((raw.shape[0], row_weights(raw, type_name)), dtype=dtype)
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Decode:
+    return Decode(make.packed("Q5_K", 70, 256), "Q5_K", dtype)
 
 
-OP = Op("decode", Candidate("torch", decode), (Candidate("triton", triton_decode, TRITON_NEEDS),), _describe, _probe)
-run = expose(OP, "Tensor raw, str type_name, ScalarType dtype", "Tensor", _fake)
+def _variants(make: Inputs, size: int) -> dict[str, Decode]:
+    return {name: Decode(make.packed(name, size, 512), name, torch.bfloat16) for name in BLOCK_TYPES}
+
+
+OP = Op(
+    "decode",
+    Decode,
+    Candidate("torch", lambda call: decode(*call)),
+    (Candidate("triton", lambda call: triton_decode(*call), TRITON_NEEDS),),
+    _describe,
+    _probe,
+    empty_result=Decode.empty_output,
+    example=example,
+    variants=_variants,
+)
+run = expose(OP)

@@ -7,7 +7,8 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.runtime import triton_launcher
 from ..fused.token.delta import Delta, advanced, delta_
-from .common import UNIT_STEP, ceiling, contiguous, expect, holding, phase, spread, unit_step
+from .common import UNIT_STEP, ceiling, contiguous, expect, holding, phase, unit_step
+from .examples import Inputs
 
 SQUARE = "keys and values of one size, a power of two"
 
@@ -53,20 +54,30 @@ def _probe(call: Delta) -> Probe:
     return Probe(sample(out, state, history), sample)
 
 
+def example(
+    make: Inputs, m: int = 2, key_heads: int = 1, heads: int = 2, size: int = 32, dtype: torch.dtype = torch.float32
+) -> Delta:
+    width, noise = (2 * key_heads + heads) * size, make.noise
+    mixed, alpha, beta = noise(m, width + 2 * heads, dtype=dtype).split([width, heads, heads], 1)
+    state, history, taps = 0.1 * noise(heads, size, size, seed=1), noise(3, width, seed=2), noise(width, 4, seed=3)
+    dt_bias, rate = torch.linspace(-9, 1, heads, device=mixed.device), -noise(heads, seed=4).exp()
+    out, staged = make.unwritten(m, heads, size, dtype=dtype), make.unwritten(m, width + 4 * heads)
+    return Delta(out, state, history, mixed, alpha, beta, taps, dt_bias, rate, staged)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Delta]:
+    return {"Qwen3.5": example(make, size, 2, 4, 128, torch.bfloat16)}
+
+
 _NEEDS = Needs(at_least={"head size": 4}, at_most={"head size": 256, "taps": 16}, layout=(UNIT_STEP, SQUARE))
 OP = Op(
     "delta",
-    Candidate("torch", spread(Delta, delta_)),
-    (Candidate("triton", spread(Delta, triton_launcher("token.delta_triton", "delta_")), _NEEDS, workspace=0),),
-    spread(Delta, _describe),
-    spread(Delta, _probe),
-    overwrites=(0, 1, 2),
-    scratch=(9,),
+    Delta,
+    Candidate("torch", delta_),
+    (Candidate("triton", triton_launcher("token.delta_triton", "delta_"), _NEEDS, allocates=False),),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor(a!) out, Tensor(b!) state, Tensor(c!) history, Tensor mixed, Tensor alpha, Tensor beta, Tensor taps, "
-    "Tensor dt_bias, Tensor rate, Tensor(d!) staged",
-    "()",
-    lambda *_: None,
-)
+run = expose(OP)

@@ -10,7 +10,7 @@ from ..dispatch.gates import dtype_name
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Settings
 from ..fused.runtime import triton_launcher
-from ..fused.token.feed import UNGROUPED, Feed, fed, feed_
+from ..fused.token.feed import UNGROUPED, Feed, Grouped, fed, feed_
 from .common import (
     UNIT_STEP,
     ceiling,
@@ -20,9 +20,9 @@ from .common import (
     phase,
     present,
     sample_points,
-    spread,
     unit_step,
 )
+from .examples import Inputs
 
 WHOLE_RUNS = "norms over the whole row, or over whole heads of a power of two"
 NEEDS = Needs(
@@ -30,7 +30,6 @@ NEEDS = Needs(
     layout=(UNIT_STEP, WHOLE_RUNS),
     epilogues=("norm", "gate", "bias", "residual"),
 )
-PARAMETERS = "Tensor? weight, float eps, Tensor? gate, Tensor? signs, int block, int[] grouped"
 
 
 def details(call: Feed) -> tuple[str, ...]:
@@ -76,15 +75,36 @@ def _probe(call: Feed) -> Probe:
     return Probe(fed(some, torch.float64), lambda out: out[rows])
 
 
+def sized(
+    make: Inputs, m: int, k: int, dtype: torch.dtype = torch.float32, run: int = 0, gate: bool = False, block: int = 0,
+    grouped: Grouped = UNGROUPED, inverse: bool = False,
+) -> Feed:  # fmt: skip
+    """An example with just these steps. x and the gate are slices of one wider tensor."""
+    x, gates = make.noise(m, 2 * k, dtype=dtype, seed=k).chunk(2, 1)
+    weight = 1 + 0.2 * make.noise(run, seed=1) if run else None
+    out, signs = make.unwritten(m, k, dtype=dtype), make.noise(k, seed=2).sign() if block else None
+    return Feed(out, x, weight, 1e-6, gates if gate else None, signs, block, grouped, inverse)
+
+
+def example(make: Inputs) -> Feed:
+    return sized(make, 2, 128, run=128, gate=True, block=64)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Feed]:
+    return {"a prompt": sized(make, size, 1024, torch.bfloat16, run=1024, block=1024)}
+
+
 OP = Op(
     "feed",
-    Candidate("torch", spread(Feed, feed_)),
-    (Candidate("triton", spread(Feed, triton_launcher("token.feed_triton", "feed_")), NEEDS, workspace=0),),
-    spread(Feed, describe),
-    spread(Feed, _probe),
-    overwrites=(0,),
+    Feed,
+    Candidate("torch", feed_),
+    (Candidate("triton", triton_launcher("token.feed_triton", "feed_"), NEEDS, allocates=False),),
+    describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(OP, f"Tensor(a!) out, Tensor x, {PARAMETERS}, bool inverse", "()", lambda *_: None)
+run = expose(OP)
 
 
 def rotate(settings: Settings, x: Tensor, signs: Tensor, block: int, inverse: bool = False) -> Tensor:

@@ -6,21 +6,21 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.environment import describe_device
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
+from ..dispatch.policy import Bound
 from ..fused.linear.reference import (
     SCRATCH_BYTES,
     GemmPlan,
     Int8Plan,
     Kernel,
+    Linear,
     linear,
     linear_direct,
     linear_in_bf16,
     linear_merged,
-    linear_whole,
 )
 from ..fused.quant.decode import decode
 from ..fused.runtime import triton_launcher
@@ -28,6 +28,7 @@ from ..gguf import BLOCK_TYPES
 from .common import (
     INT32_MAX,
     REFERENCE_CHUNK,
+    ROW_BOUND,
     TENSOR_CORES,
     ceiling,
     contiguous,
@@ -37,6 +38,7 @@ from .common import (
     sample_points,
 )
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries, triton_decode
+from .examples import Inputs
 
 QUANTISED = "a quantised type"
 DENSE_EXTRAS = "a contiguous bias and LoRA factors"
@@ -51,9 +53,11 @@ def _needs(*layout: str, **more: Any) -> Needs:
     return dataclasses.replace(TRITON_NEEDS, layout=(*TRITON_NEEDS.layout, *layout), epilogues=("bias", "lora"), **more)
 
 
-def _direct(name: str, kernel: Kernel, needs: Needs) -> Candidate:
+def _direct(
+    name: str, kernel: Kernel, needs: Needs, bound: Bound | None = None, takes_loras: bool = False
+) -> Candidate:
     KERNELS[name] = kernel
-    return Candidate(name, functools.partial(linear_direct, kernel), needs)
+    return Candidate(name, functools.partial(linear_direct, kernel, takes_loras), needs, bound)
 
 
 def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
@@ -83,24 +87,20 @@ def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
         at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
         # With fewer tokens, its four launches take the CPU longer than they save the GPU.
         worthwhile={"M": (129, math.inf), "M per multiprocessor": (16, math.inf)},
-        lossy=True,
     )
-    INT8_PLANS[name], KERNELS[name] = (
-        plan,
-        functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), plan),
-    )
-    return Candidate(name, functools.partial(linear_whole, KERNELS[name]), needs)
+    INT8_PLANS[name] = plan
+    kernel = functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), plan)
+    return _direct(name, kernel, needs, ROW_BOUND, takes_loras=True)
 
 
 # The ranges of M end on a bucket's edge, except that 320 makes one of its own.
-CANDIDATES = (
+_CANDIDATES = (
     _direct(
         "triton.gemv_int8",
         triton_launcher("linear.gemv_triton", "gemv_int8"),
         # In a smaller layer, the launch that quantises x takes the CPU longer than the faster loop saves the GPU.
-        _needs(
-            QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}, lossy=True
-        ),
+        _needs(QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}),
+        ROW_BOUND,
     ),
     _direct(
         "triton.gemv",
@@ -116,7 +116,8 @@ CANDIDATES = (
     Candidate(
         "triton.bf16+cublas",
         functools.partial(linear_in_bf16, triton_decode),
-        _needs(capability=TENSOR_CORES, dtypes=(torch.float32,), lossy=True),
+        _needs(capability=TENSOR_CORES, dtypes=(torch.float32,)),
+        ROW_BOUND,
     ),
     Candidate(
         "triton.merge+cublas",
@@ -140,9 +141,8 @@ CANDIDATES = (
 )
 
 
-def _describe(
-    x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
-) -> Traits:
+def _describe(call: Linear) -> Traits:
+    x, raw, type_name, bias, down, up = call
     m, n, k = math.prod(x.shape[:-1]), raw.shape[0], row_weights(raw, type_name)
     if x.shape[-1] != k:
         raise ValueError(f"a linear layer with {k} inputs got a tensor of shape {list(x.shape)}")
@@ -161,9 +161,8 @@ def _describe(
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 
 
-def _probe(
-    x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
-) -> Probe:
+def _probe(call: Linear) -> Probe:
+    x, raw, type_name, bias, down, up = call
     x = x[None]
     at = torch.unravel_index(sample_points((math.prod(x.shape[:-1]),), 59, x.device)[0], x.shape[:-1])
     (columns,) = sample_points(raw.shape[:1], 507, x.device)
@@ -177,10 +176,33 @@ def _probe(
     return Probe(reference, lambda y: y[None][at][:, columns])
 
 
-OP = Op("linear", Candidate("torch", functools.partial(linear, decode)), CANDIDATES, _describe, _probe)
-run = expose(
-    OP,
-    "Tensor x, Tensor raw, str type_name, Tensor? bias, Tensor? down, Tensor? up",
-    "Tensor",
-    lambda x, raw, *_: x.new_empty((*x.shape[:-1], raw.shape[0])),
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Linear:
+    values = functools.partial(make.noise, dtype=dtype)
+    bias, down, up = values(600, seed=1), 0.01 * values(8, 256, seed=2), values(600, 8, seed=3)
+    return Linear(values(2, 90, 256), make.packed("Q4_K", 600, 256), "Q4_K", bias, down, up)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Linear]:
+    values = functools.partial(make.noise, dtype=torch.float16)
+
+    def layer(type_name: str, m: int, k: int) -> Linear:
+        raw = make.packed(type_name, 256, k)
+        return Linear(values(m, k), raw, type_name, values(256), values(32, k), values(256, 32))
+
+    tokens = size // 20 + 3, size + 30, size + 2000, size + 70, size + 260
+    # Q8_0 has the largest blocks, and here rows that are not aligned.
+    return {f"M={m}": layer("Q4_K", m, 4096) for m in tokens} | {"unaligned": layer("Q8_0", size + 70, 4160)}
+
+
+OP = Op(
+    "linear",
+    Linear,
+    Candidate("torch", functools.partial(linear, decode)),
+    _CANDIDATES,
+    _describe,
+    _probe,
+    empty_result=Linear.empty_output,
+    example=example,
+    variants=_variants,
 )
+run = expose(OP)

@@ -3,17 +3,18 @@
 import dataclasses
 
 import torch
-from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Op, Probe, Traits
-from ..fused.quant.decode import look_up_
+from ..fused.quant.decode import LookUp, look_up_
 from ..fused.runtime import triton_launcher
 from .common import contiguous, expect, phase, sample_points
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries
+from .examples import Inputs
 
 
-def _describe(out: Tensor, ids: Tensor, raw: Tensor, type_name: str) -> Traits:
+def _describe(call: LookUp) -> Traits:
+    out, ids, raw, type_name = call
     m, k = len(ids), row_weights(raw, type_name)
     expect("the ids", ids, (m,), torch.int32)
     expect("out", out, (m, k), out.dtype)
@@ -23,20 +24,31 @@ def _describe(out: Tensor, ids: Tensor, raw: Tensor, type_name: str) -> Traits:
     return Traits(bucket, out.dtype, {"K": k}, packed_layout(raw), (), 2 * out.nbytes + torch_temporaries(m * k))
 
 
-def _probe(out: Tensor, ids: Tensor, raw: Tensor, type_name: str) -> Probe:
+def _probe(call: LookUp) -> Probe:
+    out, ids = call.out, call.ids
     (rows,) = sample_points(ids.shape, 16, ids.device)
     reference = out.new_empty((len(rows), out.shape[1]), dtype=torch.float64)
-    look_up_(reference, ids[rows], raw, type_name)
+    look_up_(call._replace(out=reference, ids=ids[rows]))
     return Probe(reference, lambda out: out[rows])
+
+
+def example(make: Inputs) -> LookUp:
+    return LookUp(make.unwritten(1, 256), make.integer(3), make.packed("Q4_K", 5, 256), "Q4_K")
+
+
+def _variants(make: Inputs, size: int) -> dict[str, LookUp]:
+    return {"Bonsai": LookUp(make.unwritten(1, 1024), make.integer(0), make.packed("PTQ1_0", size, 1024), "PTQ1_0")}
 
 
 _NEEDS = dataclasses.replace(TRITON_NEEDS, at_most={"K": 1 << 20})
 OP = Op(
     "look_up",
+    LookUp,
     Candidate("torch", look_up_),
-    (Candidate("triton", triton_launcher("quant.decode_triton", "look_up_"), _NEEDS, workspace=0),),
+    (Candidate("triton", triton_launcher("quant.decode_triton", "look_up_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
-    overwrites=(0,),
+    example=example,
+    variants=_variants,
 )
-run = expose(OP, "Tensor(a!) out, Tensor ids, Tensor raw, str type_name", "()", lambda *_: None)
+run = expose(OP)

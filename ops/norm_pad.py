@@ -1,8 +1,8 @@
 """Group or RMS norm + SiLU + upsampling + padding."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from ..dispatch.entry import expose
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import one_of
 from ..fused import kitchen
+from ..fused.conv.channels_last import channels_last
 from ..fused.conv.norm_pad import BORDERS, GROUP_NORMS, NORMS, NormPad, norm_pad
 from ..fused.runtime import triton_launcher
 from .common import (
@@ -26,10 +27,10 @@ from .common import (
     middle,
     present,
     sample_points,
-    spread,
     strip,
     up_to,
 )
+from .examples import Inputs
 
 PER_FRAME = "a per-frame group norm with one scale, or padding alone"
 SAME_SIZE = "no upsampling"
@@ -124,18 +125,34 @@ def _probe(call: NormPad) -> Probe:
     return Probe(reference, lambda out: torch.cat([out[b, :, t][:, h, w].T for b, t in frames]))
 
 
-def _part(share: float, *args: Any) -> Sequence[Any]:
-    call = NormPad(*args)
-    return strip(call.x, middle(call.x.shape[3], share, least=1 + max(call.pad))), *args[1:]
+def _part(share: float, call: NormPad) -> NormPad:
+    return NormPad._make((strip(call.x, middle(call.x.shape[3], share, least=1 + max(call.pad))), *call[1:]))
+
+
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> NormPad:
+    values = functools.partial(make.noise, dtype=dtype)
+    x, scale, shift = channels_last(values(2, 64, 3, 8, 17)), values(64, seed=1) + 1, 0.3 * values(64, seed=2)
+    return NormPad(x, scale, shift, "frame", 32, 1e-6, True, (1, 1, 1, 1), "reflect")
+
+
+def _variants(make: Inputs, size: int) -> dict[str, NormPad]:
+    values = functools.partial(make.noise, dtype=torch.float16)
+    x, vector, ring = channels_last(values(1, 128, size // 4, size, size + 2)), values(128), (1, 1, 1, 1)
+    return {
+        "groups": NormPad(x, vector, vector, "frame", 32, 1e-6, True, ring, "reflect"),
+        "rms": NormPad(x[:, :96], vector[:96], None, "rms", 1, 1e-6, True, ring),
+        "upsampled": NormPad(x, pad=(0, 1, 0, 1), upsample=(2, 2, 1)),
+    }
 
 
 OP = Op(
     "norm_pad",
-    Candidate("torch", spread(NormPad, norm_pad), workspace=3),
+    NormPad,
+    Candidate("torch", norm_pad, workspace=3),
     (
         Candidate(
             "triton",
-            spread(NormPad, triton_launcher("conv.norm_pad_triton", "norm_pad")),
+            triton_launcher("conv.norm_pad_triton", "norm_pad"),
             Needs(
                 at_most={"channels": 8192, "output voxels": INT32_MAX, "elements of a row": INT32_MAX // 2},
                 layout=(DENSE_VECTORS,),
@@ -144,7 +161,7 @@ OP = Op(
         ),
         Candidate(
             "kitchen",
-            spread(NormPad, kitchen.norm_pad),
+            kitchen.norm_pad,
             # Outside these limits kitchen runs eager torch without a word.
             Needs(
                 dtypes=HALVES,
@@ -157,14 +174,11 @@ OP = Op(
             workspace=2,
         ),
     ),
-    spread(NormPad, _describe),
-    spread(NormPad, _probe),
+    _describe,
+    _probe,
     part=_part,
+    empty_result=NormPad.empty_output,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor x, Tensor? scale, Tensor? shift, str norm, int groups, float eps, bool silu, int[] pad, str border, "
-    "int[] upsample",
-    "Tensor",
-    spread(NormPad, NormPad.empty_output),
-)
+run = expose(OP)

@@ -5,7 +5,7 @@ candidate rotates and quantises in one, and multiplies as that layer's kernel do
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple, get_type_hints
 
 from ..dispatch.dispatcher import DISPATCHER
 from ..dispatch.entry import expose
@@ -14,6 +14,7 @@ from ..dispatch.policy import Settings, one_of
 from ..fused.token.project import Projection
 from . import feed, project
 from .common import holding
+from .examples import Inputs
 
 TILES = (2, 4, 1)
 DECODES = ("auto", "unfused", *(f"tile{rows}" for rows in sorted(TILES)))
@@ -28,15 +29,20 @@ class Path(NamedTuple):
     decode: str = "auto"
 
 
-def _split(args: tuple[Any, ...]) -> tuple[Projection, Path]:
-    return Projection(*args[: len(Projection._fields)]), Path(*args[len(Projection._fields) :])
+_FIELDS = [field for part in (Projection, Path) for field in get_type_hints(part, include_extras=True).items()]
+Prism = NamedTuple("Prism", _FIELDS)  # type: ignore[misc]
+_OWN = len(Projection._fields)
+
+
+def _split(whole: Prism) -> tuple[Projection, Path]:
+    return Projection._make(whole[:_OWN]), Path._make(whole[_OWN:])
 
 
 def baseline_path(settings: Settings, call: Projection, decode: str) -> Path:
     """Selects the kernels of its two steps, on this input."""
     feed.run(settings, *call.feed)
     steps = (feed.OP, call.feed), (project.OP, call.after_feed)
-    rotation, linear = (DISPATCHER.choose(op, settings, *args).chosen for op, args in steps)
+    rotation, linear = (DISPATCHER.choose(op, settings, step).chosen for op, step in steps)
     return Path(rotation, linear, decode)
 
 
@@ -44,27 +50,27 @@ def _fusable(path: Path) -> bool:
     return path.rotation == "triton" and path.linear in project.PLANS and project.PLANS[path.linear].digits > 0
 
 
-def _unfused(*args: Any) -> None:
-    call, path = _split(args)
-    feed.OP.named(path.rotation).run(*call.feed)
-    project.OP.named(path.linear).run(*call.after_feed)
+def _unfused(whole: Prism) -> None:
+    call, path = _split(whole)
+    feed.OP.named(path.rotation).kernel(call.feed)
+    project.OP.named(path.linear).kernel(call.after_feed)
 
 
 def _fused(rows: int) -> Candidate:
-    def run(*args: Any) -> None:
-        call, path = _split(args)
+    def run(whole: Prism) -> None:
+        call, path = _split(whole)
         project.launch(project.PLANS[path.linear]._replace(rows=rows), call)
 
     needs = Needs(layout=(_allowing(rows), FUSABLE), epilogues=feed.NEEDS.epilogues)
-    return Candidate(f"triton.tile{rows}", run, needs, workspace=0)
+    return Candidate(f"triton.tile{rows}", run, needs, allocates=False)
 
 
 def _allowing(rows: int) -> str:
     return f"decode set to auto or tile{rows}"
 
 
-def _describe(*args: Any) -> Traits:
-    call, path = _split(args)
+def _describe(whole: Prism) -> Traits:
+    call, path = _split(whole)
     traits = project.describe(call)
     one_of("decode", path.decode, DECODES)
     layout = {_allowing(rows): path.decode in ("auto", f"tile{rows}") for rows in TILES} | {FUSABLE: _fusable(path)}
@@ -76,13 +82,23 @@ def _describe(*args: Any) -> Traits:
     )
 
 
+def example(make: Inputs) -> Prism:
+    return Prism._make(project.sized(make, "PTQ1_0", 8, 128, block=64, add=True) + Path("triton", "triton.ternary"))
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Prism]:
+    call = project.sized(make, "PTQ1_0", size, 1024, add=True, run=128, gate=True, block=1024, grouped=(4, 2, 128))
+    return {"Bonsai": Prism._make(call + Path("triton", "triton.ternary_int8", "tile2"))}
+
+
 OP = Op(
     "prism",
-    Candidate("unfused", _unfused),
+    Prism,
+    Candidate("unfused", _unfused, allocates=False),  # of itself: its two steps are choices of their own
     tuple(map(_fused, TILES)),
     _describe,
     probe=None,
-    overwrites=project.OP.overwrites,
-    scratch=project.OP.scratch,
+    example=example,
+    variants=_variants,
 )
-run = expose(OP, f"{project.PARAMETERS}, str rotation, str linear, str decode", "()", lambda *_: None)
+run = expose(OP)

@@ -1,13 +1,14 @@
 """One token's packed linear layer with its norm or gate, into a given buffer. prism.py adds the rotation."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..dispatch.entry import expose
-from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..dispatch.op import Candidate, Op, Probe, Traits
 from ..fused.linear.reference import SCRATCH_BYTES
 from ..fused.quant.decode import decode
 from ..fused.runtime import triton_launcher
@@ -18,24 +19,21 @@ from . import feed
 from .common import (
     INT32_MAX,
     REFERENCE_CHUNK,
+    ROW_BOUND,
     aligned,
     contiguous,
     expect,
     holding,
     present,
     sample_points,
-    spread,
 )
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries
+from .examples import Inputs
 from .linear import QUANTISED
 
 TERNARY = " or ".join(TERNARY_TYPES)
 NOT_TERNARY = "a type without a kernel of its own"
 DENSE_BUFFERS = "contiguous, aligned buffers"
-PARAMETERS = (
-    "Tensor(a!) out, Tensor x, Tensor raw, str type_name, Tensor(b!) staged, Tensor(c!) digits, Tensor? bias, "
-    f"bool add, {feed.PARAMETERS}"
-)
 # Three digits hold 22 bits below each block's largest value, which meets strict even in float32.
 PLANS = {
     "triton.ternary_int8": TokenPlan(ternary=True, digits=2),
@@ -46,15 +44,16 @@ PLANS = {
 launch: Callable[..., Any] = triton_launcher("token.project_triton", "project_")
 
 
-def _needs(plan: TokenPlan) -> Needs:
+def _candidate(name: str, plan: TokenPlan) -> Candidate:
     types = (TERNARY,) if plan.ternary else (NOT_TERNARY, QUANTISED) if plan.digits else (NOT_TERNARY,)
-    return dataclasses.replace(
+    needs = dataclasses.replace(
         feed.NEEDS,
         multiples=TRITON_NEEDS.multiples,
         at_most={**feed.NEEDS.at_most, "offsets": INT32_MAX},
         layout=(*types, *feed.NEEDS.layout, *TRITON_NEEDS.layout, DENSE_BUFFERS),
-        lossy=plan.digits == 2,
     )
+    bound = ROW_BOUND if plan.digits == 2 else None
+    return Candidate(name, functools.partial(launch, plan), needs, bound, allocates=False)
 
 
 def describe(call: Projection) -> Traits:
@@ -92,13 +91,34 @@ def _probe(call: Projection) -> Probe:
     return Probe(reference, lambda out: out[:, columns] - before)
 
 
+def sized(
+    make: Inputs, type_name: str, n: int, k: int, dtype: torch.dtype = torch.float32, bias: bool = False,
+    add: bool = False, **steps: Any,
+) -> Projection:  # fmt: skip
+    """An example with just these steps of the feed."""
+    source = feed.sized(make, 1, k, dtype, **steps)
+    out = make.noise(1, n, dtype=dtype, seed=3) if add else make.unwritten(1, n, dtype=dtype)
+    raw, digits = make.packed(type_name, n, k), make.unwritten(4 * k, dtype=torch.uint8)
+    biases = make.noise(n, seed=4) if bias else None
+    return Projection(out, source.x, raw, type_name, source.out, digits, biases, add, *source[2:-1])
+
+
+def example(make: Inputs) -> Projection:
+    return sized(make, "Q4_K", 8, 256, bias=True, add=True, run=256)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Projection]:
+    return {"dense": sized(make, "BF16", size, 256, run=256)}
+
+
 OP = Op(
     "project",
-    Candidate("torch", spread(Projection, project_)),
-    tuple(Candidate(name, spread(Projection, launch, plan), _needs(plan), workspace=0) for name, plan in PLANS.items()),
-    spread(Projection, describe),
-    spread(Projection, _probe),
-    overwrites=(0,),
-    scratch=(4, 5),
+    Projection,
+    Candidate("torch", project_),
+    tuple(_candidate(name, plan) for name, plan in PLANS.items()),
+    describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(OP, PARAMETERS, "()", lambda *_: None)
+run = expose(OP)

@@ -1,5 +1,7 @@
 """RMSNorm + RoPE, in place on q and k."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -18,9 +20,9 @@ from .common import (
     holding,
     present,
     sample_points,
-    spread,
     up_to,
 )
+from .examples import Inputs
 
 TWINS = "q and k alike in strides and in having a scale, with contiguous heads"
 PER_HEAD = "a norm for each head, of both q and k"
@@ -97,23 +99,39 @@ def _probe(call: RmsRope) -> Probe:
     return Probe(reference, lambda *results: torch.cat([x[b, s].flatten(0, 1) for x in results]))
 
 
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> RmsRope:
+    values = functools.partial(make.noise, dtype=dtype)
+    q, k, _ = values(2, 25, 3, 3, 64).unbind(3)
+    return RmsRope(q, k, values(1, 25, 1, 24, 2, 2, seed=1), values(64, seed=2) + 2, values(64, seed=3) + 2, 1e-5)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, RmsRope]:
+    values = functools.partial(make.noise, dtype=torch.float16)
+    qkv, (q, k), scale = values(1, size, 32, 3, 64).unbind(3), values(2, 1, size, 40, 128), values(5120)
+    return {
+        "H3": RmsRope(qkv[0], qkv[1], values(1, size, 1, 24, 2, 2)),
+        "Wan": RmsRope(q, k, make.noise(1, size, 1, 64, 2, 2), scale, scale, 1e-6, True, True),
+    }
+
+
 OP = Op(
     "rms_rope",
-    Candidate("torch", spread(RmsRope, rms_rope_), workspace=3),
+    RmsRope,
+    Candidate("torch", rms_rope_, workspace=3),
     (
         Candidate(
             "triton",
-            spread(RmsRope, triton_launcher("transformer.rms_rope_triton", "rms_rope_")),
+            triton_launcher("transformer.rms_rope_triton", "rms_rope_"),
             Needs(
                 at_most={"head size": 1024, "norm width": 16384, "heads in all": INT32_MAX},
                 layout=(TWINS, DENSE_VECTORS),
                 epilogues=("scale",),
             ),
-            workspace=0,
+            allocates=False,
         ),
         Candidate(
             "kitchen",
-            spread(RmsRope, kitchen.rms_rope_),
+            kitchen.rms_rope_,
             Needs(
                 dtypes=HALVES,
                 multiples={"head size": 32},
@@ -125,19 +143,14 @@ OP = Op(
         ),
         Candidate(
             "kitchen.unfused",
-            spread(RmsRope, kitchen.norm_then_rope_),
+            kitchen.norm_then_rope_,
             Needs(dtypes=HALVES, layout=(WHOLE_HEADS,), epilogues=("scale",), function="apply_rope1"),
             workspace=2,
         ),
     ),
-    spread(RmsRope, _describe),
-    spread(RmsRope, _probe),
-    overwrites=(0, 1),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor(a!) q, Tensor(b!)? k, Tensor? table, Tensor? q_scale, Tensor? k_scale, float eps, bool across_heads, "
-    "bool interleaved",
-    "()",
-    lambda *_: None,
-)
+run = expose(OP)

@@ -1,5 +1,7 @@
 """The next token, from the logits."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,8 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.runtime import triton_launcher
 from ..fused.token.sample import Sample, Sampling, drawn, sample_, scratch_size
-from .common import contiguous, expect, spread
+from .common import contiguous, expect
+from .examples import Inputs
 
 
 def _describe(call: Sample) -> Traits:
@@ -37,20 +40,30 @@ def _probe(call: Sample) -> Probe:
     return Probe(sample(token, call.position + 1, torch.ones_like(call.seen)), sample)
 
 
+def example(
+    make: Inputs, logits: Tensor | None = None, sampling: Sampling | None = None, uniforms: Sequence[float] = (0.3,),
+    seen: Sequence[int] = (),
+) -> Sample:  # fmt: skip
+    logits = make.noise(300) if logits is None else logits
+    marks, scratch = make.unwritten(len(logits), dtype=torch.uint8), make.unwritten(scratch_size(len(logits)))
+    marks[list(seen)] = 1
+    settings, numbers = (scratch.new_tensor(values) for values in (sampling or Sampling(), uniforms))
+    return Sample(make.integer(0), make.integer(0), marks, logits, settings, numbers, scratch)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, Sample]:
+    return {"greedy": example(make, make.noise(size))}
+
+
 _NEEDS = Needs(at_most={"tokens": 1 << 19})
 OP = Op(
     "sample",
-    Candidate("torch", spread(Sample, sample_)),
-    (Candidate("triton", spread(Sample, triton_launcher("token.sample_triton", "sample_")), _NEEDS, workspace=0),),
-    spread(Sample, _describe),
-    spread(Sample, _probe),
-    overwrites=(0, 1, 2),
-    scratch=(6,),
+    Sample,
+    Candidate("torch", sample_),
+    (Candidate("triton", triton_launcher("token.sample_triton", "sample_"), _NEEDS, allocates=False),),
+    _describe,
+    _probe,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor(a!) token, Tensor(b!) position, Tensor(c!) seen, Tensor logits, Tensor settings, Tensor uniforms, "
-    "Tensor(d!) scratch",
-    "()",
-    lambda *_: None,
-)
+run = expose(OP)

@@ -124,7 +124,7 @@ from comfy_sear.dispatch import Dispatcher, Settings
 from comfy_sear.dispatch.environment import Device
 from comfy_sear.ops import activate, add_norm, conv3d, decode, linear, norm_pad, rms_rope
 dispatcher = Dispatcher(describe_device=lambda device: Device("cuda", "card", (8, 9), 99 << 10))
-out = dispatcher.call(decode.OP, Settings(), torch.ones(2, 32).view(torch.uint8), "F32", torch.float16)
+out = dispatcher.call(decode.OP, Settings(), decode.Decode(torch.ones(2, 32).view(torch.uint8), "F32", torch.float16))
 assert out.all() and "comfy" not in sys.modules
 print(json.dumps(dispatcher.report(torch.device("cpu"))))
 """

@@ -48,27 +48,27 @@ class ExactSelection(Selection):
         return winner
 
     def _expected(self) -> list[torch.Tensor]:
-        args = self._inputs.fresh()
-        self._op.baseline.run(*args)
-        return [args[i] for i in self._inputs.overwritten]
+        call = self._inputs.fresh()
+        self._op.baseline.kernel(call)
+        return [call[i] for i in self._inputs.overwritten]
 
     def _checked_timer(self, candidate: Candidate, clock: Clock, expected: list[torch.Tensor]) -> Timer | None:
         """A timer that replays the candidate, if it gives the expected bits both eagerly and in that replay."""
 
         def check() -> Timer | None:
-            args = self._inputs.fresh()
+            call = self._inputs.fresh()
 
             def run() -> None:
-                candidate.run(*args)
+                candidate.kernel(call)
 
             def agrees(action: Timer, when: str) -> bool:
                 for i in self._inputs.overwritten:
-                    args[i].copy_(self._inputs.args[i])
+                    call[i].copy_(self._inputs.call[i])
                 for i in self._op.scratch:  # what an earlier run left there must not stand in for a missing step
-                    args[i].view(torch.uint8).fill_(255)
+                    call[i].view(torch.uint8).fill_(255)
                 action()
                 pairs = zip(self._inputs.overwritten, expected, strict=True)
-                if all(torch.equal(args[i].view(torch.uint8), bits.view(torch.uint8)) for i, bits in pairs):
+                if all(torch.equal(call[i].view(torch.uint8), bits.view(torch.uint8)) for i, bits in pairs):
                     return True
                 reason = f"differs from {self._op.baseline.name} {when}"
                 self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", reason)

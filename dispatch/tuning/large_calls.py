@@ -28,14 +28,14 @@ def share_for_strip(op: Op, traits: Traits) -> float | None:
 
 class StripSelection(Selection):
     def _pick(self, candidates: Sequence[Candidate], open_clock: OpenClock, timed: bool) -> Candidate:
-        args, traits = self._inputs.args, self._traits
+        call, traits = self._inputs.call, self._traits
         self._steps += len(candidates) + 1
         try:
             leader, excess, share = self._on_strip(candidates, open_clock, timed)
         except Undecided:
             leader = None
         finally:
-            self._aim(args, traits)
+            self._aim(call, traits)
         winner = leader and self._final(leader, candidates, excess, share, open_clock)
         if winner is not None:
             return winner
@@ -51,10 +51,10 @@ class StripSelection(Selection):
         whole, share = self._traits, share_for_strip(self._op, self._traits)
         assert self._op.part is not None and share is not None
         cut = self._op.part
-        part = self._attempt(self._op.baseline, lambda: cut(share, *self._inputs.args))
+        part = self._attempt(self._op.baseline, lambda: cut(share, self._inputs.call))
         if part is None:
             raise Undecided("there is no memory for a part of the call")
-        self._aim(part, self._op.describe(*part))
+        self._aim(part, self._op.describe(part))
         probe = self._probe()
         stock = self._baseline_error(probe)
         leader = self._contest(candidates, probe, stock, open_clock, timed)

@@ -5,14 +5,14 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from .. import backends, graphs, policy
 from ..gates import Admission
 from ..hooks import HostHooks
-from ..op import Candidate, Op, Probe, Traits
+from ..op import Call, Candidate, Op, Probe, Traits
 from ..records import Source, Status, Verdict
 from .timing import SHORT_US, OpenClock, Timer, compare, flush_bytes
 from .trial_inputs import TrialInputs
@@ -38,14 +38,14 @@ def _summary(error: Exception) -> str:
 
 
 class Selection:
-    def __init__(self, admission: Admission, args: Sequence[Any], hooks: HostHooks) -> None:
+    def __init__(self, admission: Admission, call: Call, hooks: HostHooks) -> None:
         self._admission, self._op, self._hooks = admission, admission.op, hooks
         self._backend = admission.settings.backend
         self._done, self._steps = 0, len(admission.eligible) + 4  # the torch path, compiling, and up to two races
         self._verdicts: dict[str, Verdict] = {}
         self._untimed = False  # for want of memory
         self._mendable = False  # whether a candidate failed for a fault of the machine's
-        self._aim(args, admission.traits)
+        self._aim(call, admission.traits)
 
     def run(self, open_clock: OpenClock, timed: bool) -> tuple[Source, list[Verdict]]:
         """Exactly one verdict comes back as chosen. Unless `timed`, the first candidate that passes wins."""
@@ -62,12 +62,12 @@ class Selection:
             self._done = self._steps
             self._show("done")
 
-    def _aim(self, args: Sequence[Any], traits: Traits) -> None:
+    def _aim(self, call: Call, traits: Traits) -> None:
         # An exact selection compares with the arguments while it runs, so it must leave them alone.
-        self._inputs, self._traits = TrialInputs(args, self._op.overwrites, self._op.probe is not None), traits
-        self._device = args[0].device
+        self._inputs, self._traits = TrialInputs(call, self._op.overwrites, self._op.probe is not None), traits
+        self._device = call[0].device
         # A call that is larger than the cache empties it itself.
-        self._flush = sum(arg.nbytes for arg in args if isinstance(arg, torch.Tensor)) < flush_bytes(self._device)
+        self._flush = sum(arg.nbytes for arg in call if isinstance(arg, torch.Tensor)) < flush_bytes(self._device)
         self._budget = self._hooks.scratch_budget(self._device) - self._inputs.nbytes
 
     def _show(self, step: str) -> None:
@@ -80,7 +80,7 @@ class Selection:
 
     def _probe(self) -> Probe:
         self._inputs.restore()
-        probe = self._attempt(self._op.baseline, lambda: self._op.probe and self._op.probe(*self._inputs.args))
+        probe = self._attempt(self._op.baseline, lambda: self._op.probe and self._op.probe(self._inputs.call))
         if probe is None:
             raise Undecided("the reference could not be computed")
         if not policy.decidable(probe.reference):
@@ -122,8 +122,8 @@ class Selection:
         for backend in backends.TABLE.values():
             if backend.precompile and (own := [candidate for candidate in kernels if candidate.library is backend]):
                 with contextlib.suppress(Exception):
-                    args = self._inputs.fresh()
-                    backend.precompile([functools.partial(candidate.run, *args) for candidate in own])
+                    call = self._inputs.fresh()
+                    backend.precompile([functools.partial(candidate.kernel, call) for candidate in own])
 
     def _fits(self, candidate: Candidate) -> bool:
         """A candidate is also tried if it needs less than the torch path, which the real call would otherwise take."""
@@ -139,7 +139,7 @@ class Selection:
             error = self._measure(candidate, probe)
             if error is None:
                 continue
-            fault = policy.violation(error, stock, candidate.needs.lossy)
+            fault = policy.violation(error, stock, candidate.bound)
             self._verdicts[candidate.name] = Verdict(
                 candidate.name, "wrong" if fault else "passed", fault or "", error.l2
             )
@@ -158,9 +158,9 @@ class Selection:
             return None
 
         def check() -> policy.Error | None:
-            args = self._inputs.fresh()
-            result = candidate.run(*args)
-            outputs = [args[i] for i in self._inputs.overwritten] or (result if isinstance(result, list) else [result])
+            call = self._inputs.fresh()
+            result = candidate.kernel(call)
+            outputs = [call[i] for i in self._inputs.overwritten] or (result if isinstance(result, list) else [result])
             if not all(map(_finite, outputs)):
                 self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", "its result is not finite")
                 return None
@@ -185,11 +185,11 @@ class Selection:
         checked = {candidate.name: self._verdicts[candidate.name] for candidate in field}
 
         def timer(candidate: Candidate) -> Timer:
-            return self._guarded(candidate, self._attempt(candidate, lambda: clock(lambda: candidate.run(*args))))
+            return self._guarded(candidate, self._attempt(candidate, lambda: clock(lambda: candidate.kernel(call))))
 
         try:
             if self._flush * flush_bytes(self._device) <= self._budget:
-                args = self._inputs.fresh()
+                call = self._inputs.fresh()
                 with open_clock(self._device, short_us, self._flush) as clock:
                     times = compare({candidate.name: timer(candidate) for candidate in field})
         except Exception as error:

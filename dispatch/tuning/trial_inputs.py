@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
+
+from ..op import Call
 
 # From this size, a second copy on the GPU would show in a workflow's peak.
 LARGE_BYTES = 64 << 20
@@ -46,20 +47,20 @@ def undone_on_error(tensors: Sequence[Tensor | None]) -> Iterator[None]:
 class TrialInputs:
     """Small tensors are copied for each trial. Large ones are worked on where they lie, and restored from RAM."""
 
-    def __init__(self, args: Sequence[Any], overwrites: Sequence[int], may_borrow: bool) -> None:
-        self.args, self.overwritten = args, [i for i in overwrites if args[i] is not None]
-        self._spans = [_span(args[i].detach()) for i in self.overwritten]
+    def __init__(self, call: Call, overwrites: Sequence[int], may_borrow: bool) -> None:
+        self.call, self.overwritten = call, [i for i in overwrites if call[i] is not None]
+        self._spans = [_span(call[i].detach()) for i in self.overwritten]
         size = sum(span.nbytes for span in self._spans)
         self._borrowed = may_borrow and size >= LARGE_BYTES
         self.nbytes = 0 if self._borrowed else size  # on the device, for each trial
         self._backup: _Backup | None = None
 
-    def fresh(self) -> list[Any]:
+    def fresh(self) -> Call:
         if not self._borrowed:
-            return [_twin(arg) if i in self.overwritten else arg for i, arg in enumerate(self.args)]
+            return self.call._make(_twin(arg) if i in self.overwritten else arg for i, arg in enumerate(self.call))
         self.restore()
         self._backup = self._backup or _Backup(self._spans)
-        return list(self.args)
+        return self.call
 
     def restore(self) -> None:
         if self._backup is not None:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 # A row of y is computed again if its predicted error, DEVIATIONS standard deviations up, passes NOISE_LIMIT.
-# The policy's bound is 2e-2; the rest is left for the roundings to bf16.
+# These kernels' bound is 2e-2; the rest is left for the roundings to bf16.
 NOISE_LIMIT, DEVIATIONS = 0.0185, 6.0
 
 

@@ -3,8 +3,7 @@
     y = x W^T + bias + (x down^T) up^T
 
 The last term is any number of LoRAs, stacked along their rank. W is never quantised again with them, which would
-round most of their effect away. Each function here ends with the op's arguments: x [..., K], raw uint8
-[N, row bytes], the type's name, bias [N], down [R, K] and up [N, R]. Each returns a contiguous [..., N].
+round most of their effect away.
 """
 
 from collections.abc import Callable
@@ -20,8 +19,22 @@ SCRATCH_BYTES = 256 << 20
 SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it
 
 Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
-# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
-Kernel = Callable[[Tensor, Tensor, Tensor, str, Tensor | None], object]
+# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias), and down and up if it takes them
+Kernel = Callable[..., object]
+
+
+class Linear(NamedTuple):
+    """The op's arguments. The result is a contiguous [..., N]."""
+
+    x: Tensor  # [..., K]
+    raw: Tensor  # uint8 [N, row bytes]
+    type_name: str
+    bias: Tensor | None = None  # [N]
+    down: Tensor | None = None  # [R, K]
+    up: Tensor | None = None  # [N, R]
+
+    def empty_output(self) -> Tensor:
+        return self.x.new_empty((*self.x.shape[:-1], self.raw.shape[0]))
 
 
 class GemmPlan(NamedTuple):
@@ -104,10 +117,9 @@ def _as_rows(x: Tensor) -> Tensor:
     return (x if x.dim() == 2 else x.reshape(-1, x.shape[-1])).contiguous()
 
 
-def linear(
-    decode: Decoder, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
-) -> Tensor:
+def linear(decode: Decoder, call: Linear) -> Tensor:
     """Decode into scratch, then torch's GEMM."""
+    x, raw, type_name, bias, down, up = call
     dense = BLOCK_TYPES[type_name].plain_dtype is x.dtype
     if down is None and not dense and _in_one_call(x, raw):
         return F.linear(x, decode(raw, type_name, x.dtype), bias)
@@ -119,25 +131,18 @@ def linear(
     return _with_side_branch(y, x, rows, down, up)
 
 
-def linear_in_bf16(
-    decode: Decoder, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None, down: Tensor | None, up: Tensor | None
-) -> Tensor:
+def linear_in_bf16(decode: Decoder, call: Linear) -> Tensor:
     """Lossy: float32 activations, and the product, are rounded to bf16."""
+    x, raw, type_name, bias, down, up = call
     rows = x.reshape(-1, x.shape[-1])
-    y = linear(decode, rows.bfloat16(), raw, type_name, None, None, None)
+    y = linear(decode, Linear(rows.bfloat16(), raw, type_name))
     return _with_side_branch(y.float() if bias is None else y + bias, x, rows, down, up)
 
 
-def linear_merged(
-    decode_merged: Callable[[Tensor, str, Tensor, Tensor], Tensor],
-    x: Tensor,
-    raw: Tensor,
-    type_name: str,
-    bias: Tensor | None,
-    down: Tensor,
-    up: Tensor,
-) -> Tensor:
+def linear_merged(decode_merged: Callable[..., Tensor], call: Linear) -> Tensor:
     """Add the LoRAs inside the decode pass: with many tokens, cheaper than a side branch's extra pass over y."""
+    x, raw, type_name, bias, down, up = call
+    assert up is not None
     if _in_one_call(x, raw):
         return F.linear(x, decode_merged(raw, type_name, down, up), bias)
     rows = _as_rows(x)  # or torch adds the bias apart, with a rounding of its own
@@ -145,37 +150,14 @@ def linear_merged(
     return y.view(*x.shape[:-1], len(raw))
 
 
-def _empty_result(rows: Tensor, raw: Tensor) -> Tensor:
-    return torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
-
-
-def linear_direct(
-    kernel: Kernel,
-    x: Tensor,
-    raw: Tensor,
-    type_name: str,
-    bias: Tensor | None,
-    down: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
+def linear_direct(kernel: Kernel, takes_loras: bool, call: Linear) -> Tensor:
     """One of our own matrix kernels, with no dense copy of W."""
+    x, raw, type_name, bias, down, up = call
     rows = _as_rows(x)
-    y = _empty_result(rows, raw)
-    kernel(y, rows, raw, type_name, bias)
+    y = torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
+    if takes_loras:
+        kernel(y, rows, raw, type_name, bias, down, up)
+        down = up = None
+    else:
+        kernel(y, rows, raw, type_name, bias)
     return _with_side_branch(y, x, rows, down, up)
-
-
-def linear_whole(
-    kernel: Callable[..., object],
-    x: Tensor,
-    raw: Tensor,
-    type_name: str,
-    bias: Tensor | None,
-    down: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
-    """The same, for a kernel that also takes the LoRAs."""
-    rows = _as_rows(x)
-    y = _empty_result(rows, raw)
-    kernel(y, rows, raw, type_name, bias, down, up)
-    return y.view(*x.shape[:-1], y.shape[1])

@@ -16,6 +16,7 @@ from ...gguf.types.codebooks import codebook
 from ..runtime.bytes_triton import one_per_thread, unit_weights
 from ..runtime.launch_triton import Launch, await_inputs
 from . import codebooks_triton, formats_triton
+from .decode import LookUp
 
 # On an H100, 12288x3072 in Q4_K takes 35 us; with LoRAs of rank 32 or 128 in all, 52 or 61.
 TILE_UNITS = 128
@@ -157,7 +158,8 @@ def decode(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def look_up_(out: Tensor, ids: Tensor, raw: Tensor, type_name: str) -> None:
+def look_up_(call: LookUp) -> None:
+    out, ids, raw, type_name = call
     (m, k), (n, row_bytes) = out.shape, raw.shape
     _look_up(type_name)((m, -(-k // (16 * TILE_UNITS))), out, ids, n, k, row_bytes, raw, table_for(raw, type_name))
 

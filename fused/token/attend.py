@@ -6,15 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.arguments import Scratch, Written
+
 SPLITS = 32  # programs that share one head's keys
 
 
 class Append(NamedTuple):
     """Normalise and rotate M tokens' q and k, and put their k and v in the cache from `position` on."""
 
-    queries: Tensor  # the result: contiguous [M, heads, D], in the cache's dtype
-    keys: Tensor  # contiguous [KV heads, capacity, D]
-    values: Tensor
+    queries: Written  # the result: contiguous [M, heads, D], in the cache's dtype
+    keys: Written  # contiguous [KV heads, capacity, D]
+    values: Written
     q: Tensor  # [M, heads, D]
     k: Tensor  # [M, KV heads, D]
     v: Tensor
@@ -29,13 +31,13 @@ class Append(NamedTuple):
 class Attend(NamedTuple):
     """One token, over the cache up to and including `position`."""
 
-    out: Tensor  # contiguous [1, heads, D]
+    out: Written  # contiguous [1, heads, D]
     queries: Tensor
     keys: Tensor
     values: Tensor
     position: Tensor
     gate: Tensor | None  # [1, heads, D]: the result is multiplied by its sigmoid
-    partials: Tensor  # scratch: float32 [heads, SPLITS, D + 2]
+    partials: Scratch  # float32 [heads, SPLITS, D + 2]
 
 
 def places(call: Append) -> Tensor:

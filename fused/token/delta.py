@@ -13,22 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.arguments import Scratch, Written
+
 UNIT_EPS = 1e-6
 
 
 class Delta(NamedTuple):
     """The op's arguments. C is the width of q, k and v together. All but out, mixed, alpha and beta are float32."""
 
-    out: Tensor  # contiguous [M, value heads, value size]
-    state: Tensor  # [value heads, value size, key size]
-    history: Tensor  # [taps - 1, C]: the last rows of `mixed` that came before
+    out: Written  # contiguous [M, value heads, value size]
+    state: Written  # [value heads, value size, key size]
+    history: Written  # [taps - 1, C]: the last rows of `mixed` that came before
     mixed: Tensor  # [M, C]
     alpha: Tensor  # [M, value heads]
     beta: Tensor
     taps: Tensor  # [C, taps]
     dt_bias: Tensor  # [value heads]
     rate: Tensor  # negative
-    staged: Tensor  # scratch: [M, C + 4 value heads]
+    staged: Scratch  # [M, C + 4 value heads]
 
 
 def advanced(call: Delta, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

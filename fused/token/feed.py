@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.arguments import Written
+
 Grouped = tuple[int, int, int]
 UNGROUPED = (0, 0, 0)
 
@@ -18,7 +20,7 @@ UNGROUPED = (0, 0, 0)
 class Feed(NamedTuple):
     """The op's arguments. out is a contiguous [M, K]; x and gate have its shape, and any float dtype."""
 
-    out: Tensor
+    out: Written
     x: Tensor
     weight: Tensor | None = None  # float32; the norm is over each run of as many channels
     eps: float = 0.0

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..linear.reference import linear
+from ..linear.reference import Linear, linear
 from ..quant.decode import decode
+from ..runtime.arguments import Scratch, Written
 from .feed import UNGROUPED, Feed, Grouped, fed
 
 TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
@@ -18,12 +19,12 @@ TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
 class Projection(NamedTuple):
     """The op's arguments, with Feed's among them. out is [1, N], and x, gate and staged are [1, K] of its dtype."""
 
-    out: Tensor
+    out: Written
     x: Tensor
     raw: Tensor
     type_name: str
-    staged: Tensor  # scratch for the feed's values
-    digits: Tensor  # or for their int8 digits: uint8 [4 K]
+    staged: Scratch  # for the feed's values
+    digits: Scratch  # or for their int8 digits: uint8 [4 K]
     bias: Tensor | None = None  # float32
     add: bool = False  # to what out holds
     weight: Tensor | None = None
@@ -51,6 +52,6 @@ class TokenPlan(NamedTuple):
 
 def project_(call: Projection) -> None:
     x = fed(call.feed, torch.float32).to(call.x.dtype)
-    y = linear(decode, x, call.raw, call.type_name, None, None, None)
+    y = linear(decode, Linear(x, call.raw, call.type_name))
     y = y if call.bias is None else y + call.bias
     call.out.copy_(y + call.out if call.add else y)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.arguments import Scratch, Written
+
 NOT_FINITE = -1  # the token that stands for logits that are not all finite
 LARGEST = 1e30  # scores are clamped to this, since a repetition penalty of 0 divides by it
 TILE = 64
@@ -28,13 +30,13 @@ class Sampling(NamedTuple):
 class Sample(NamedTuple):
     """The op's arguments. It sets the token, marks it as seen and moves the position on."""
 
-    token: Tensor  # int32 [1]
-    position: Tensor  # int32 [1]
-    seen: Tensor  # uint8 [V]: the tokens that the penalties apply to
+    token: Written  # int32 [1]
+    position: Written  # int32 [1]
+    seen: Written  # uint8 [V]: the tokens that the penalties apply to
     logits: Tensor  # float32 [V]
     settings: Tensor  # a Sampling, as float32
     uniforms: Tensor  # float32, one for each position
-    scratch: Tensor  # float32 [scratch_size(V)]
+    scratch: Scratch  # float32 [scratch_size(V)]
 
 
 def tiles(vocabulary: int) -> int:

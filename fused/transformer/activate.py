@@ -5,13 +5,15 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.arguments import Written
+
 FUNCTIONS = ("silu", "gelu_tanh")
 
 
 class Activate(NamedTuple):
     """The op's arguments. The tensors are [rows, columns], often slices of wider ones."""
 
-    out: Tensor
+    out: Written
     x: Tensor | None  # None activates `out` in place
     factor: Tensor | None
     function: str

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime.arguments import Written
+
 
 class RmsRope(NamedTuple):
     """The op's arguments."""
 
-    q: Tensor  # [B, S, heads, D], often a view of one fused qkv
-    k: Tensor | None  # the same shape
+    q: Written  # [B, S, heads, D], often a view of one fused qkv
+    k: Written | None  # the same shape
     table: Tensor | None  # [B or 1, S, heads or 1, P, 2, 2]: each pair's rotation. Dimensions from 2P on have none
     q_scale: Tensor | None = None  # as wide as the norm
     k_scale: Tensor | None = None

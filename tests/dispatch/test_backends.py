@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.metadata
-import pkgutil
 import sys
 import sysconfig
 import types
@@ -13,10 +12,9 @@ import torch
 from packaging.requirements import Requirement
 from triton.runtime import build
 
-from comfy_sear import ops
 from comfy_sear.dispatch import backends
 from comfy_sear.dispatch.environment import Device, backends_report
-from comfy_sear.dispatch.op import Op
+from support.examples import MODULES
 from support.imports import import_gives
 
 CARD = Device("cuda", "card", (8, 9))
@@ -158,8 +156,9 @@ def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
     assert remedy.startswith("Update ComfyUI")
 
 
-def test_every_op_of_kitchens_that_a_candidate_needs_is_asked_for():
-    modules = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
-    declared = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
-    needed = {candidate.needs.function for op in declared for candidate in op.candidates}
-    assert needed - {None} == set(backends.KITCHEN.functions)
+def test_every_candidate_has_a_back_end_and_every_function_that_one_needs_is_asked_for():
+    candidates = [candidate for module in MODULES.values() for candidate in module.OP.candidates]
+    assert {candidate.backend for candidate in candidates} - set(backends.TABLE) == {"cudnn"}
+    for backend in backends.TABLE.values():
+        needed = {candidate.needs.function for candidate in candidates if candidate.library is backend}
+        assert needed - {None} == set(backend.functions)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from comfy.model_management import InterruptProcessingException
 
+from comfy_sear.dispatch.policy import Bound
 from support.injected import Rig, X, kernel, raising
 
 OOM = torch.OutOfMemoryError("CUDA out of memory")
@@ -23,6 +24,32 @@ def test_the_first_result_comes_from_the_fastest_correct_kernel():
 @pytest.mark.parametrize("us, winner", [(101, "torch"), (98, "torch"), (97.01, "torch"), (96.9, "a")])
 def test_the_baseline_path_stays_unless_another_is_3_percent_faster(us, winner):
     assert Rig(kernel("a", us)).call() == winner
+
+
+def off_by(everywhere, in_the_last_row=0.0):
+    return lambda x: torch.cat([x[:-1] * 3 * (1 + everywhere), x[-1:] * 3 * (1 + everywhere + in_the_last_row)])
+
+
+@pytest.mark.parametrize(
+    "bound, run, fault",
+    [
+        (None, off_by(0.019), "relative error"),
+        (Bound(2e-2), off_by(0.019), None),
+        (Bound(2e-2), off_by(0, 0.021), "the worst row's error is 2.10e-02, above the limit of 2.00e-02"),
+        (Bound(6e-2, overall=3e-2), off_by(0, 0.05), None),
+        (Bound(6e-2, overall=3e-2), off_by(0.035), "relative error is 3.50e-02, above the limit of 3.00e-02"),
+        (Bound(6e-2, overall=4e-2), off_by(0, 0.061), "the worst row's error is 6.10e-02"),
+    ],
+)
+def test_each_candidate_is_held_to_its_own_bound(bound, run, fault):
+    rig = Rig(kernel("a", 1, run, bound), kernel("lax", 50, off_by(0.1), Bound(0.2)))
+    assert rig.call(precision="fast") == ("lax" if fault else "a")
+    assert (fault or "fastest") in rig.verdict("a")["reason"]
+
+
+def test_a_candidate_with_a_bound_needs_fast_even_if_it_is_exact():
+    rig = Rig(kernel("a", 1, bound=Bound(2e-2)))
+    assert rig.call() == "torch" and rig.verdict("a")["reason"] == "is lossy, so it needs precision fast"
 
 
 def test_timing_is_interleaved_in_rotating_order_and_by_median():
@@ -94,5 +121,5 @@ def test_the_report_has_the_published_fields():
     report = rig.report
     assert report["schema"] == 1 and report["device"]["name"] == "Test card"
     assert set(report["backends"]) == {"triton", "kitchen", "torch"}
-    assert {"op", "key", "precision", "chosen", "calls", "candidates"} <= set(rig.choice)
+    assert set(rig.choice) == {"op", "key", "precision", "backend", "chosen", "source", "calls", "candidates"}
     assert set(rig.verdict("a")) == {"name", "status", "reason", "error", "us"}

@@ -10,7 +10,7 @@ from subprocess import CalledProcessError
 import pytest
 
 from comfy_sear.dispatch import backends, environment
-from support.injected import CARD, Rig, X, kernel, raising
+from support.injected import CARD, InPlace, Rig, X, kernel, raising
 
 
 @pytest.fixture
@@ -115,7 +115,7 @@ def test_a_kernel_loses_for_good_only_by_its_own_fault(error, kept):
 def test_a_saved_kernel_that_fails_half_way_leaves_no_trace_in_the_result():
     def in_place(run):
         rig = Rig(kernel("a", 1, run), baseline=lambda x: x.mul_(3))
-        rig.op = dataclasses.replace(rig.op, overwrites=(0,))
+        rig.op = dataclasses.replace(rig.op, arguments=InPlace)
         return rig.call(x := X.clone()), x.tolist()
 
     assert in_place(lambda x: x.mul_(1.5).mul_(2)) == ("a", (X * 1.5 * 2).tolist())

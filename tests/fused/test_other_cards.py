@@ -10,6 +10,7 @@ from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.ops import linear
 from comfy_sear.ops.conv3d import PLANS
 from support import ROOT, run_python, slow
+from support.examples import DIFFUSION_OPS, MODULES
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # Kernels for these have no less shared memory than for sm_86, and the same instructions, apart from the copy engine's.
@@ -25,15 +26,13 @@ def compiled_for(sm, folder, scope="all"):
 @pytest.mark.parametrize("sm", [slow(sm, when=sm in LIKE_86) for sm in SHARED_KB])
 def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     kernels = compiled_for(sm, tmp_path)
-    others = {"linear", "norm", "rms", "pad", "fp16", "bf16", "narrow", "rope", "residual", "mlp", "language"}
-    assert {kernel["case"] for kernel in kernels} == {*BLOCK_TYPES, *others}
+    assert {kernel["op"] for kernel in kernels} == set(MODULES)
+    assert {kernel["case"] for kernel in kernels if kernel["op"] == "decode"} == set(BLOCK_TYPES)
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
     everything = {candidate.name for candidate in linear.OP.candidates} - {"triton.bf16+cublas"}  # it only decodes
     assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
-    language = {kernel["op"] for kernel in kernels if kernel["case"] == "language"}
-    assert language == {"prism", "project", "look_up", "append", "attend", "delta", "sample"}
     assert_sound(kernels, sm)
 
 
@@ -61,7 +60,7 @@ def assert_sound(kernels, sm):
             assert kernel["wide_loads"], kernel
         if kernel["kernel"] == "ternary_kernel":
             assert kernel["byte_products"] and kernel["wide_loads"], kernel
-        if kernel["op"] not in ("norm_pad", "linear") and kernel["case"] != "language":
+        if kernel["op"] in DIFFUSION_OPS and kernel["op"] not in ("norm_pad", "linear"):
             assert kernel["wide_stores"], kernel
 
 
@@ -69,9 +68,9 @@ WIDTHS = """
 import json, re, runpy, sys, torch
 tools = runpy.run_path(sys.argv[1])
 compiled, shapes = tools["compile_instead_of_launching"](90), {}
-run = next(candidate.run for candidate in tools["conv3d"].OP.candidates if candidate.name == sys.argv[2])
+run = tools["MODULES"]["conv3d"].OP.named(sys.argv[2]).run
 for n in (96, 112, 160, 176, 192, 320, 384, 3, 24, 40):
-    run(*tools["Conv"](torch.empty(1, 64, 1, 4, 4).bfloat16(), torch.empty(n, 64, 1, 1, 1).bfloat16()))
+    run(torch.empty(1, 64, 1, 4, 4).bfloat16(), torch.empty(n, 64, 1, 1, 1).bfloat16())
     shapes[n] = sorted({int(width) for width in re.findall(r"mma_async\\S*\\.m64n(\\d+)k16", compiled[-1].asm["ptx"])})
 print(json.dumps(shapes))
 """
@@ -90,11 +89,11 @@ import runpy, sys, torch
 target = int(sys.argv[2]) if sys.argv[2].isdigit() else sys.argv[2]
 torch.version.hip = None if target == 75 else "7.0"
 tools = runpy.run_path(sys.argv[1])
-compiled, op = tools["compile_instead_of_launching"](target), tools["linear"].OP
+compiled, op = tools["compile_instead_of_launching"](target), tools["MODULES"]["linear"].OP
 card = tools["Device"]("cuda", "card", (7, 5) if target == 75 else None, 64 << 10)
-args = torch.empty(1, 4096).half(), torch.empty(64, 2176, dtype=torch.uint8), "IQ4_XS", None, None, None
-for candidate in tools["gates"].admit(op, tools["Settings"]("fast"), args, card).eligible:
-    candidate.run(*args)
+call = op.arguments(torch.empty(1, 4096).half(), torch.empty(64, 2176, dtype=torch.uint8), "IQ4_XS")
+for candidate in tools["gates"].admit(op, tools["Settings"]("fast"), call, card).eligible:
+    candidate.kernel(call)
 print(*sorted({kernel.name for kernel in compiled if kernel.metadata.shared <= card.shared_memory}))
 """
 
@@ -112,7 +111,8 @@ tools = runpy.run_path(sys.argv[1])
 compiled = tools["compile_instead_of_launching"](90)
 from comfy_sear.fused.linear.int8_triton import multiply
 codes, sizes = torch.empty(320, 4096, dtype=torch.int8), torch.empty(320, 2)
-multiply(tools["linear"].INT8_PLANS["triton.int8_tma"], torch.empty(64, 256), codes, sizes, None, None, None)
+plan = tools["MODULES"]["linear"].INT8_PLANS["triton.int8_tma"]
+multiply(plan, torch.empty(64, 256), codes, sizes, None, None, None)
 print(compiled[0].metadata.shared)
 """
 

@@ -9,9 +9,9 @@ import torch
 
 from comfy_sear.dispatch import Settings
 from comfy_sear.fused.token.feed import Feed
-from comfy_sear.ops import feed, prism
+from comfy_sear.ops import feed, prism, project
 from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, ops, verdicts
-from support.token_calls import projection, unwritten
+from support.examples import MAKE
 
 VECTORS = ROOT.parent / "shared/vectors/prism.json"
 BACKEND = "auto" if GPU else "triton"
@@ -29,7 +29,7 @@ def from_hex(text, dtype):
 
 def rotated(case, name, dtype=torch.float32, inverse=False):
     x, signs = from_hex(case["x_f16_hex"], "<f2"), torch.tensor([1.0 if s == "+" else -1.0 for s in case["signs"]])
-    out, grouped = unwritten(*x.shape, dtype=dtype), tuple(case["grouped_shape"])
+    out, grouped = MAKE.unwritten(*x.shape, dtype=dtype), tuple(case["grouped_shape"])
     call = Feed(out, x.to(DEVICE), signs=signs.to(DEVICE), block=case["block_size"], grouped=grouped, inverse=inverse)
     feed.OP.named(name).run(*call)
     return out.cpu()
@@ -54,7 +54,7 @@ def test_value_heads_are_regrouped_as_ggml_does(name):
     for case in vectors()["grouped_permutation"]:
         shape = tuple(case["grouped_shape"])
         x = torch.arange(np.prod(shape), dtype=torch.float32, device=DEVICE)[None]
-        call = Feed(unwritten(*x.shape), x, signs=torch.ones_like(x[0]), block=1, grouped=shape)
+        call = Feed(MAKE.unwritten(*x.shape), x, signs=torch.ones_like(x[0]), block=1, grouped=shape)
         feed.OP.named(name).run(*call)
         assert (call.out[0, :: shape[2]] / shape[2]).tolist() == case["source_head"]
 
@@ -63,7 +63,7 @@ def test_a_whole_decode_gives_the_reference_product(monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     case = vectors()["decode"]
     source = vectors()["hadamard"][case["hadamard_case"]]
-    call = projection("PTQ1_0", case["rows"], source["width"], block=source["block_size"])
+    call = project.sized(MAKE, "PTQ1_0", case["rows"], source["width"], block=source["block_size"])
     call.x.copy_(from_hex(source["x_f16_hex"], "<f2"))
     call.signs.copy_(torch.tensor([1.0 if s == "+" else -1.0 for s in source["signs"]]))
     call.raw.copy_(from_hex(case["weight_hex"], "u1").view(call.raw.shape))
@@ -93,7 +93,7 @@ FULL_SIZE = [
 )
 def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precision, dtype, options, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
-    call, settings = projection(type_name, n, k, dtype, **options), Settings(precision, BACKEND)
+    call, settings = project.sized(MAKE, type_name, n, k, dtype, **options), Settings(precision, BACKEND)
     path = prism.baseline_path(settings, call, "auto")
     prism.run(settings, *call, *path)
     tried = {name: verdict["status"] for name, verdict in verdicts(ops("prism")[0]).items()}
@@ -106,7 +106,7 @@ def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precisio
 def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
     from comfy_sear.fused.runtime.launch_triton import Launch
 
-    call, launches = projection(type_name, 4, 512, block=512), []
+    call, launches = project.sized(MAKE, type_name, 4, 512, block=512), []
     monkeypatch.setattr(Launch, "__call__", lambda self, *_: launches.append(self))
     path = prism.Path("triton", "triton.ternary_int8" if type_name == "PTQ1_0" else "triton.gemv_int8")
     counts = {}
@@ -119,7 +119,7 @@ def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
 
 @pytest.mark.gpu
 def test_selection_frees_its_graphs_and_buffers():
-    call, settings = projection(*FULL_SIZE[0][:3], **FULL_SIZE[0][5]), Settings("fast")
+    call, settings = project.sized(MAKE, *FULL_SIZE[0][:3], **FULL_SIZE[0][5]), Settings("fast")
     path = prism.baseline_path(settings, call, "auto")
     before = torch.cuda.memory_allocated()
     prism.run(settings, *call, *path)

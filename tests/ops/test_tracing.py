@@ -1,63 +1,28 @@
-import importlib
-import pkgutil
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from comfy_sear import ops as all_ops
-from comfy_sear.bench.weights import random_packed
 from comfy_sear.dispatch import Settings
 from comfy_sear.dispatch.entry import NAMESPACE
-from comfy_sear.ops import prism
-from support import DEVICE, GPU, assert_triton_ran, noise, ops
-from support.calls import NAMES, example
-from support.token_calls import (
-    append_call,
-    attend_call,
-    delta_call,
-    feed_call,
-    projection,
-    sample_call,
-    unwritten,
-    whole,
-)
+from support import GPU, assert_triton_ran, ops
+from support.examples import DIFFUSION_OPS, MODULES, example
 
 TRITON = Settings(backend="triton")
 
 
-def token_example(name):
-    if name == "look_up":
-        return unwritten(1, 256), whole(3), random_packed("w", (5, 256), "Q4_K", DEVICE), "Q4_K"
-    if name == "prism":
-        call = projection("PTQ1_0", 8, 128, block=64, add=True)
-        return *call, *(prism.Path("triton", "triton.ternary") if GPU else prism.Path("torch", "torch"))
-    return {
-        "append": lambda: append_call(2, 2, 1, 32, 16, capacity=6),
-        "attend": lambda: attend_call(2, 1, 32, 5),
-        "delta": lambda: delta_call(2, 1, 2, 32),
-        "feed": lambda: feed_call(2, 128, run=128, gate=True, block=64),
-        "project": lambda: projection("Q4_K", 8, 256, bias=True, add=True, run=256),
-        "sample": lambda: sample_call(noise(300)),
-    }[name]()
-
-
-def op_modules():
-    found = pkgutil.iter_modules(all_ops.__path__, f"{all_ops.__name__}.")
-    return [module for info in found if hasattr(module := importlib.import_module(info.name), "OP")]
-
-
-@pytest.mark.parametrize("name", [module.OP.name for module in op_modules()])
+@pytest.mark.parametrize("name", MODULES)
 def test_the_custom_op_passes_opcheck(name, monkeypatch):
     """A new op fails here until it has an example."""
     monkeypatch.setenv("SEAR_TUNE", "off")
-    args = example(name)[1] if name in NAMES else token_example(name)
+    _, args = example(name)
+    kernels = GPU or name != "prism"  # checking its kernels takes the interpreter half a minute
+    args = args if kernels else args._replace(rotation="torch", linear="torch")
     # opcheck copies each argument on its own, and takes a NaN left in scratch memory for a difference.
     args = [arg.clone().nan_to_num_() if isinstance(arg, torch.Tensor) else arg for arg in args]
     op = getattr(getattr(torch.ops, NAMESPACE), name).default
     results = torch.library.opcheck(op, (*args, *TRITON), test_utils=("test_schema", "test_faketensor"))
-    if GPU or name != "prism":  # checking its kernels takes the interpreter half a minute
+    if kernels:
         assert_triton_ran(ops())
     # The others do not depend on the kernel. Symbolic sizes take ten seconds an op, so CI checks fixed ones.
     others = ("test_autograd_registration", f"test_aot_dispatch_{'dynamic' if GPU else 'static'}")
@@ -65,7 +30,7 @@ def test_the_custom_op_passes_opcheck(name, monkeypatch):
     assert list(results.values()) == ["SUCCESS"] * 4
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DIFFUSION_OPS)
 def test_compiled_code_selects_at_run_time_without_a_graph_break(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     torch.compiler.reset()

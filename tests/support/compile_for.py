@@ -1,8 +1,10 @@
-"""compile_for.py SM SHARED_BYTES SCOPE: compiles the Triton candidates that the gates admit on such a card.
+"""compile_for.py SM SHARED_BYTES SCOPE: compiles the candidates that the gates admit on such a card.
 
 Needs no GPU. The real launchers run on CPU tensors with their launches turned into compiles, so each kernel is
 specialised as it would be in use. Prints one JSON record per kernel. SCOPE is `all`; `first`, for one small
 configuration of each kernel; or `recent`, which adds to those every candidate that needs sm_90 or later.
+
+That goes for every back end that compiles at run time. A new one fails here until its launches are caught too.
 """
 
 import json
@@ -20,81 +22,32 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.fused.conv.channels_last import channels_last
-from comfy_sear.fused.conv.conv3d import Conv
-from comfy_sear.fused.conv.norm_pad import NormPad
 from comfy_sear.fused.runtime import launch_triton
-from comfy_sear.fused.transformer.activate import Activate
-from comfy_sear.fused.transformer.add_norm import AddNorm
-from comfy_sear.fused.transformer.rms_rope import RmsRope
 from comfy_sear.gguf import BLOCK_TYPES
-from comfy_sear.ops import (
-    activate,
-    add_norm,
-    append,
-    attend,
-    conv3d,
-    decode,
-    delta,
-    linear,
-    look_up,
-    norm_pad,
-    prism,
-    project,
-    rms_rope,
-    sample,
-)
 
-RECENT = {(case, (9, 0)) for case in ("linear", "fp16", "bf16")}
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from support.examples import MODULES, Inputs
+
+# Their kernels take long to compile at real widths, so where one configuration is enough, it is the example's.
+SLOW = ("linear", "conv3d")
+
+
+class Blanks(Inputs):
+    """Nothing reads their values."""
+
+    def noise(self, *shape, dtype=torch.float32, seed=0):
+        return torch.empty(shape, dtype=dtype)
+
+    def packed(self, type_name, n, k):
+        return torch.empty(n, BLOCK_TYPES[type_name].nbytes(k), dtype=torch.uint8)
 
 
 def calls(size, small):
-    def empty(*shape, dtype=torch.float16):
-        return torch.empty(shape, dtype=dtype)
-
-    if small:
-        raw, x = empty(256, BLOCK_TYPES["Q8_0"].nbytes(256), dtype=torch.uint8), empty(1, 32, 1, 4, 4)
-        yield "linear", linear.OP, (empty(size + 2200, 256), raw, "Q8_0", None, None, None)
-        yield "fp16", conv3d.OP, Conv(channels_last(x), empty(16, 32, 1, 3, 3))
-    for name, kind in BLOCK_TYPES.items():
-        yield name, decode.OP, (empty(size, kind.nbytes(512), dtype=torch.uint8), name, torch.bfloat16)
-    for name in ("Q4_K", "Q8_0"):  # the second has the largest blocks, and here rows that are not aligned
-        k = 4096 if name == "Q4_K" else 4160
-        raw = empty(256, BLOCK_TYPES[name].nbytes(k), dtype=torch.uint8)
-        for m in (size // 20 + 3, size + 30, size + 2000, size + 70, size + 260) if name == "Q4_K" else (size + 70,):
-            yield "linear", linear.OP, (empty(m, k), raw, name, empty(256), empty(32, k), empty(256, 32))
-    x, vector = channels_last(empty(1, 128, size // 4, size, size + 2)), empty(128)
-    ring, frame = (1, 1, 1, 1), x[:, :, :1]
-    yield "norm", norm_pad.OP, NormPad(x, vector, vector, "frame", 32, 1e-6, True, ring, "reflect")
-    yield "rms", norm_pad.OP, NormPad(x[:, :96], vector[:96], None, "rms", 1, 1e-6, True, ring)
-    yield "pad", norm_pad.OP, NormPad(x, pad=(0, 1, 0, 1), upsample=(2, 2, 1))
-    weight, bias = empty(256, 128, 3, 3, 3), empty(256)
-    yield "fp16", conv3d.OP, Conv(x, weight, bias, older=frame, newer=frame)
-    yield "bf16", conv3d.OP, Conv(x[:, :96].bfloat16(), weight[:96, :96].bfloat16(), bias[:96].bfloat16(), zeros=2)
-    yield "narrow", conv3d.OP, Conv(x[:, :16], weight[:192, :16], bias[:192], None, (1, 2, 2))
-    yield "rope", rms_rope.OP, RmsRope(*empty(1, size, 32, 3, 64).unbind(3)[:2], empty(1, size, 1, 24, 2, 2))
-    (q, k), scale, table = empty(2, 1, size, 40, 128), empty(5120), empty(1, size, 1, 64, 2, 2, dtype=torch.float32)
-    yield "rope", rms_rope.OP, RmsRope(q, k, table, scale, scale, 1e-6, True, True)
-    stream, row = q.flatten(2), scale.view(1, 1, -1)
-    yield "residual", add_norm.OP, AddNorm(stream, stream, row, row, row, plus_one=True)
-    yield "mlp", activate.OP, Activate(stream[0], None, stream[0], "silu")
-    yield from (("language", *call) for call in language_calls(size))
-
-
-def language_calls(size):
-    sys.path.insert(0, str(Path(__file__).parent.parent))
-    from support import token_calls as make
-
-    heads = {"run": 128, "gate": True, "block": 1024, "grouped": (4, 2, 128), "add": True}
-    rotated = make.projection("PTQ1_0", size, 1024, **heads)
-    yield prism.OP, (*rotated, *prism.Path("triton", "triton.ternary_int8", "tile2"))
-    yield project.OP, make.projection("BF16", size, 256, run=256)
-    yield look_up.OP, (rotated.staged, make.whole(0), rotated.raw, "PTQ1_0")
-    yield append.OP, make.append_call(size, 4, 2, 256, 32, torch.bfloat16)
-    yield attend.OP, make.attend_call(24, 4, 256, size, torch.bfloat16)
-    yield attend.OP, make.attend_call(24, 4, 256, size, torch.float32)
-    yield delta.OP, make.delta_call(size, 2, 4, 128, torch.bfloat16)
-    yield sample.OP, make.sample_call(torch.zeros(size, device=rotated.raw.device))
+    make = Blanks(torch.device("cpu"))
+    for name in SLOW if small else ():
+        yield "example", MODULES[name].OP, MODULES[name].OP.example(make)
+    for module in MODULES.values():
+        yield from ((case, module.OP, call) for case, call in module.OP.variants(make, size).items())
 
 
 def compile_instead_of_launching(sm, first_only=lambda: False):
@@ -129,18 +82,18 @@ def registers_stay_in_use(ptx):
 
 def main(sm, shared_memory, scope):
     def first_only():
-        return scope == "first" or (scope == "recent" and (case, candidate.needs.capability) not in RECENT)
+        return scope == "first" or (scope == "recent" and candidate.needs.capability != (9, 0))
 
     card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
     compiled, seen = compile_instead_of_launching(sm, first_only), set()
     for size in (16, 23) if scope == "all" else (16,):
-        for case, op, args in calls(size, scope != "all"):
+        for case, op, call in calls(size, scope != "all"):
             for candidate in op.candidates:
-                if candidate.backend != "triton" or gates.refusal(
-                    candidate, [], op.describe(*args), card, Settings("fast")
-                ):
+                refusal = gates.refusal(candidate, [], op.describe(call), card, Settings("fast"))
+                if refusal or not candidate.library.precompile:
                     continue
-                candidate.run(*args)
+                candidate.kernel(call)
+                assert compiled, f"{op.name}'s {candidate.name} compiled nothing"
                 while compiled:
                     kernel = compiled.pop()
                     if first_only() and kernel.hash in seen:

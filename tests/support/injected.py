@@ -1,29 +1,40 @@
 """A real dispatcher around a toy op, whose candidates, clock, card and capture state a test controls."""
 
 import contextlib
+from typing import NamedTuple
 
 import torch
 
 from comfy_sear.dispatch import Dispatcher, HostHooks, Settings
 from comfy_sear.dispatch.environment import Device
 from comfy_sear.dispatch.op import Candidate, Needs, Op, Probe, Traits
+from comfy_sear.fused.runtime.arguments import Written
 from comfy_sear.ops.common import ceiling
 
 CARD = Device("cuda", "Test card", (8, 6), 99 << 10)
 X = torch.linspace(1, 2, 48).view(6, 8)
 
 
+class Toy(NamedTuple):
+    x: torch.Tensor
+
+
+class InPlace(NamedTuple):
+    x: Written
+
+
 def triple(x):
     return x * 3
 
 
-def describe(x):
+def describe(call):
+    x = call.x
     layout = ("contiguous rows",) if x.is_contiguous() else ()
     return Traits(f"up to {ceiling(len(x))} rows", x.dtype, {"rows": len(x)}, layout, ("bias",), 1000)
 
 
-def kernel(name, us, run=triple, **needs):
-    return name, us, run, Needs(**{"epilogues": ("bias",), **needs})
+def kernel(name, us, run=triple, bound=None, **needs):
+    return name, us, run, (Needs(**{"epilogues": ("bias",), **needs}), bound)
 
 
 class Rig:
@@ -32,15 +43,15 @@ class Rig:
     def __init__(self, *kernels, baseline=triple, card=CARD, **hooks):
         self.ran, self.timed, self.open_clocks, self.capturing = [], [], 0, False
         self.us = {"torch": 100} | {name: us for name, us, _, _ in kernels}
-        candidates = tuple(Candidate(name, self._logged(name, run), needs) for name, _, run, needs in kernels)
+        candidates = tuple(Candidate(name, self._logged(name, run), *more) for name, _, run, more in kernels)
         stock = Candidate("torch", self._logged("torch", baseline), workspace=2)
-        self.op = Op("toy", stock, candidates, describe, lambda x: Probe(x.double() * 3, lambda y: y))
+        self.op = Op("toy", Toy, stock, candidates, describe, lambda call: Probe(call.x.double() * 3, lambda y: y))
         self.dispatcher = Dispatcher(HostHooks(**hooks), self._open_clock, lambda _: card, lambda _: self.capturing)
 
     def _logged(self, name, run):
-        def logged(x):
+        def logged(call):
             self.ran.append(name)
-            return run(x)
+            return run(call.x)
 
         return logged
 
@@ -62,7 +73,7 @@ class Rig:
 
     def call(self, x=X, **settings):
         """The name of the candidate that produced the result, which is kept as `result`."""
-        self.result = self.dispatcher.call(self.op, Settings(**settings), x)
+        self.result = self.dispatcher.call(self.op, Settings(**settings), self.op.arguments(x))
         return self.ran[-1]
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,11 +11,18 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from comfy_sear.dispatch import Dispatcher, HostHooks, Settings
-from comfy_sear.dispatch.op import Candidate, Needs, Op, Traits
-from comfy_sear.ops import prism
+from comfy_sear.dispatch.op import Candidate, Op, Traits
+from comfy_sear.fused.runtime.arguments import Scratch, Written
+from comfy_sear.ops import prism, project
 from support import ops, verdicts
+from support.examples import MAKE
 from support.injected import CARD, X
-from support.token_calls import projection
+
+
+class Added(NamedTuple):
+    out: Written
+    x: torch.Tensor
+    scratch: Scratch
 
 
 class Exact:
@@ -23,13 +31,14 @@ class Exact:
     def __init__(self, us, faults=None, imposed="", **hooks):
         self.us, self.faults = {"unfused": 100, **us}, faults or {}
         self.ran, self.timed, self.open_clocks, self.replaying, self.capturing = [], [], 0, False, False
-        first, *others = (Candidate(name, self._kernel(name), Needs(), workspace=0) for name in self.us)
+        first, *others = (Candidate(name, self._kernel(name), allocates=False) for name in self.us)
         traits = Traits("toy", torch.float32, imposed=imposed)
-        self.op = Op("toy", first, tuple(others), lambda *_: traits, None, overwrites=(0,), scratch=(2,))
+        self.op = Op("toy", Added, first, tuple(others), lambda *_: traits, None)
         self.dispatcher = Dispatcher(HostHooks(**hooks), self._open_clock, lambda _: CARD, lambda _: self.capturing)
 
     def _kernel(self, name):
-        def run(out, x, scratch):
+        def run(call):
+            out, x, scratch = call
             fault = self.faults.get(name)
             self.ran.append(name)
             if fault == "raises":
@@ -63,7 +72,7 @@ class Exact:
 
     def call(self, x=X):
         out = x.clone()
-        self.dispatcher.call(self.op, Settings(), out, x, torch.zeros_like(x))
+        self.dispatcher.call(self.op, Settings(), Added(out, x, torch.zeros_like(x)))
         assert torch.equal(out, x + 3 * x) and self.open_clocks == 0
         return self.ran[-1]
 
@@ -136,7 +145,7 @@ def test_cancelling_closes_the_clock_and_decides_nothing():
 
 
 def test_the_real_op_selects_nothing_on_fake_tensors_or_while_tracing(tmp_path):
-    call, settings = projection("PTQ1_0", 4, 512, block=512), Settings("fast", "triton")
+    call, settings = project.sized(MAKE, "PTQ1_0", 4, 512, block=512), Settings("fast", "triton")
     path = prism.Path("triton", "triton.ternary_int8")
     with FakeTensorMode() as mode:
         prism.run(settings, *[mode.from_tensor(a) if isinstance(a, torch.Tensor) else a for a in call], *path)

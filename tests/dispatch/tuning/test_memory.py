@@ -13,7 +13,7 @@ from comfy_sear.fused.conv.norm_pad import NormPad
 from comfy_sear.fused.transformer.rms_rope import RmsRope
 from comfy_sear.ops import activate, conv3d, norm_pad, rms_rope
 from support import assert_triton_ran, error, noise, ops
-from support.injected import Rig, X, describe, kernel, raising, triple
+from support.injected import Rig, Toy, X, describe, kernel, raising, triple
 
 OOM = torch.OutOfMemoryError("CUDA out of memory")
 TALL = X.repeat(8, 1)
@@ -60,8 +60,8 @@ def large(monkeypatch):
         noted = [(name, us, noting(name, run), needs) for name, us, run, needs in kernels]
         rig = Rig(*noted, baseline=noting("torch", triple), **options)
         rig.rows, rig.op = {}, dataclasses.replace(
-            rig.op, describe=lambda x: dataclasses.replace(describe(x), scratch=x.nbytes),
-            part=lambda share, x: (x[: int(len(x) * share)],),
+            rig.op, describe=lambda call: dataclasses.replace(describe(call), scratch=call.x.nbytes),
+            part=lambda share, call: Toy(call.x[: int(len(call.x) * share)]),
         )  # fmt: skip
         return rig
 
@@ -105,7 +105,7 @@ def test_a_part_of_a_convolution_is_those_rows_of_the_whole(stride):
     x, frame, weight = channels_last(noise(2, 4, 2, 23, 7)), noise(2, 4, 1, 23, 7, seed=1), noise(5, 4, 3, 3, 3)
     call = Conv(x, weight, noise(5), None, stride, None, frame, zeros=1)
     call = call._replace(residual=noise(2, 5, *call.output_size))
-    whole, part = (conv3d.OP.baseline.run(*args) for args in (call, conv3d.OP.part(0.25, *call)))
+    whole, part = (conv3d.OP.baseline.run(*args) for args in (call, conv3d.OP.part(0.25, call)))
     rows = whole.shape[3] // 4
     assert part.shape[3] == rows and error(part, whole.narrow(3, (whole.shape[3] - rows) // 2, rows)) < 1e-3
 
@@ -116,7 +116,7 @@ def test_real_kernels_pass_on_a_strip(op, monkeypatch):
     x, vector = channels_last(noise(1, 16, 1, 14, 6, dtype=torch.float16)), noise(16, dtype=torch.float16)
     call = NormPad(x, vector, vector, "frame", 4, 1e-6, True, (1, 1, 1, 1), "reflect")
     call = call if op is norm_pad else Conv(x, noise(16, 16, 1, 3, 3, dtype=x.dtype), vector)
-    assert large_calls.share_for_strip(op.OP, op.OP.describe(*call)) < 0.25
+    assert large_calls.share_for_strip(op.OP, op.OP.describe(call)) < 0.25
     assert error(op.run(Settings(backend="triton"), *call), op.OP.baseline.run(*call)) < 2e-3
     assert_triton_ran(ops())
 

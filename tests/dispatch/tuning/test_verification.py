@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.op import Candidate, Needs
 from support import assert_triton_ran, ops, verdicts
-from support.calls import NAMES, example
+from support.examples import DIFFUSION_OPS, MODULES, example
 
 ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
@@ -76,10 +76,11 @@ def test_a_fault_is_caught(name, fault, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
     sound = module.OP.baseline.run
-    record = getattr(args, "_make", tuple)
-    faulty = Candidate("faulty", lambda *args: FAULTS[name, fault](sound, record(args)), ANYTHING)
+    faulty = Candidate("faulty", lambda call: FAULTS[name, fault](sound, call), ANYTHING)
     DISPATCHER.call(
-        dataclasses.replace(module.OP, candidates=(faulty, Candidate("sound", sound, ANYTHING))), Settings(), *args
+        dataclasses.replace(module.OP, candidates=(faulty, Candidate("sound", module.OP.baseline.kernel, ANYTHING))),
+        Settings(),
+        args,
     )
     (op,) = ops()
     assert op["chosen"] == "sound"
@@ -87,7 +88,7 @@ def test_a_fault_is_caught(name, fault, monkeypatch):
     assert verdicts(op)["sound"]["error"] < 1e-3
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODULES)
 def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
@@ -103,8 +104,8 @@ def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
     module, (q, k, *rest) = example("rms_rope", torch.float32)
     _, (q_once, k_once, *_) = example("rms_rope", torch.float32)
     module.OP.baseline.run(q_once, k_once, *rest)
-    op = dataclasses.replace(module.OP, candidates=(Candidate("twin", module.OP.baseline.run, ANYTHING),))
-    DISPATCHER.call(op, Settings(), q, k, *rest)
+    op = dataclasses.replace(module.OP, candidates=(Candidate("twin", module.OP.baseline.kernel, ANYTHING),))
+    DISPATCHER.call(op, Settings(), op.arguments(q, k, *rest))
     assert verdicts(ops()[0])["twin"]["us"] and torch.equal(q, q_once) and torch.equal(k, k_once)
 
 
@@ -133,7 +134,7 @@ def test_arguments_that_do_not_fit_never_reach_a_kernel(name, position):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["strict", "fast"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", DIFFUSION_OPS)
 def test_every_admitted_kernel_passes_and_is_timed_on_the_gpu(name, precision):
     module, args = example(name)
     state = torch.cuda.get_rng_state()

@@ -13,8 +13,8 @@ from comfy_sear.ops.conv3d import OP, PLANS
 from support import DEVICE, GPU, HALVES, error, noise, slow
 
 CANDIDATES = {candidate.name: candidate for candidate in (OP.baseline, *OP.candidates)}
-EXACT = [name for name, c in CANDIDATES.items() if not c.needs.lossy]
-LOSSY = [name for name, c in CANDIDATES.items() if c.needs.lossy and (GPU or c.backend == "triton")]
+EXACT = [name for name, c in CANDIDATES.items() if not c.lossy]
+LOSSY = [name for name, c in CANDIDATES.items() if c.lossy and (GPU or c.backend == "triton")]
 CUBE, UNIT = (3, 3, 3), (1, 1, 1)
 
 # Input, output channels, kernel, stride; then the frames of zeros, the carried ones and the repeats.
@@ -66,7 +66,7 @@ def skip_unless_the_device_fits(name, call):
     candidate = dataclasses.replace(candidate, needs=dataclasses.replace(candidate.needs, multiples={}, worthwhile={}))
     settings = Settings("fast", "triton" if name in PLANS else "auto")
     if candidate.backend in ("triton", "kitchen") and (
-        reason := gates.refusal(candidate, [], OP.describe(*call), describe_device(DEVICE), settings)
+        reason := gates.refusal(candidate, [], OP.describe(call), describe_device(DEVICE), settings)
     ):
         assert any(word in reason for word in ("sm_", "shared memory", "comfy-kitchen")), reason
         pytest.skip(reason)
@@ -96,7 +96,7 @@ def test_matches_float64(name, case):
 @pytest.mark.parametrize("case", SHAPES)
 def test_the_sampled_reference_is_the_same_function(case):
     call = make(case, torch.float32)
-    probe = OP.probe(*call)
+    probe = OP.probe(call)
     assert policy.measure(probe.sample(expected(call)), probe.reference).l2 < 1e-12
 
 

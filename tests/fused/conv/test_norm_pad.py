@@ -64,7 +64,7 @@ def test_matches_float64(path, dtype, case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_sampled_reference_is_the_same_function(case):
     call = make(case, torch.float32)
-    probe = OP.probe(*call)
+    probe = OP.probe(call)
     assert policy.measure(probe.sample(expected(call)), probe.reference).l2 < 1e-12
 
 

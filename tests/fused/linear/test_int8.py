@@ -8,6 +8,7 @@ from comfy_sear.fused.linear import int8_reference
 from comfy_sear.fused.linear.int8_quantize_triton import rotate
 from comfy_sear.fused.quant.decode import decode
 from comfy_sear.ops import linear
+from comfy_sear.ops.common import ROW_BOUND
 from support import DEVICE, HALVES, assert_triton_ran, error, noise, ops, slow
 from support.layers import HALF, QUANTISED, arguments, assert_within_policy, expected, refusal, run
 
@@ -106,7 +107,7 @@ def test_rows_whose_terms_cancel_are_redone(name, m, n, rows):
     args = x, raw, "Q4_K", 12 * bias, down / 8, up
     reference, weight = expected(args), decode(raw, "Q4_K", torch.float32)
     unguarded, noisy = int8_reference.rotated_product(x[0], weight, reference - x[0].double() @ weight.double().T)
-    assert policy.measure(unguarded, reference).worst_row > 2 * policy.LOSSY_ROW_BOUND
+    assert policy.measure(unguarded, reference).worst_row > 2 * ROW_BOUND.row
     y, redone = with_lists(name, args, HALF)
     assert redone == rows == noisy.nonzero().flatten().tolist()
     assert_within_policy(y, args, lossy=True)
@@ -120,7 +121,7 @@ def test_zero_rows_stay_zero_and_bad_values_stay_in_their_rows(name):
     x[0, 0], x[0, 1, 9], x[0, 2, 200] = 0, torch.nan, torch.inf
     y = run(name, (x, raw, "Q4_K", None, None, None))
     assert not y[0].any() and not y[1:3].isfinite().any()
-    assert error(y[3], x[0, 3].double() @ decode(raw, "Q4_K", torch.float64).T) < policy.LOSSY_ROW_BOUND
+    assert error(y[3], x[0, 3].double() @ decode(raw, "Q4_K", torch.float64).T) < ROW_BOUND.row
 
 
 @pytest.mark.gpu

@@ -19,6 +19,8 @@ LOSSY = {"gemv_int8": 3, "int8": 20, "int8_tma": 20}
 
 
 def test_every_candidate_is_tested_here():
+    bounds = {name: candidate.bound for name, candidate in CANDIDATES.items() if candidate.lossy}
+    assert bounds == {f"triton.{name}": (2e-2, None) for name in (*LOSSY, "bf16+cublas")}
     assert {f"triton.{name}" for name in (*EXACT, *LOSSY, "bf16+cublas")} == set(CANDIDATES)
 
 
@@ -87,7 +89,7 @@ def test_rounding_float32_to_bf16_equals_its_emulation():
     args = arguments("Q4_K", 40, torch.float32)
     x, raw, type_name, bias, down, up = args
     product = (x[0].bfloat16() @ decode(raw, type_name, torch.bfloat16).T).float()
-    y = linear.linear_in_bf16(decode, *args)[0] if not GPU else run("bf16+cublas", args)
+    y = linear.linear_in_bf16(decode, args)[0] if not GPU else run("bf16+cublas", args)
     assert_within_policy(y, args, lossy=True)
     assert error(y, product + bias + x[0] @ down.T @ up.T) < 1e-6
 
@@ -117,7 +119,7 @@ def test_int8_is_tried_only_with_enough_tokens_for_the_card(monkeypatch):
     card = Device("cuda", "card", (8, 9), 99 << 10, multiprocessors=40)
     monkeypatch.setattr(linear, "describe_device", lambda device: card)
     enough, too_few = (gates.admit(linear.OP, Settings("fast"), arguments("Q4_K", m, HALF), card) for m in (640, 639))
-    assert "triton.int8" in enough.runs and enough.key != too_few.key
+    assert "triton.int8" in enough.by_name and enough.key != too_few.key
     refused = {verdict.name: verdict.reason for verdict in too_few.refused}
     assert refused["triton.int8"] == "needs M per multiprocessor to be at least 16, got 15"
 

@@ -12,6 +12,7 @@ import transformers
 
 from comfy_sear.dispatch import policy
 from comfy_sear.fused.linear import int8_reference
+from comfy_sear.ops.common import ROW_BOUND
 from support import DEVICE, oracle_decode
 from support.layers import CANDIDATES, HALF, refusal, run
 
@@ -54,7 +55,7 @@ def measured(y, x, weight):
 def assert_within_the_bound(name, errors):
     worst_row = max(error.worst_row for error in errors)
     print(f"{name}, {len(errors)} layers: worst layer {max(e.l2 for e in errors):.1e}, worst row {worst_row:.1e}")
-    assert all(error.worst_row <= policy.LOSSY_ROW_BOUND for error in errors)
+    assert all(error.worst_row <= ROW_BOUND.row for error in errors)
 
 
 def in_bf16(x, weight):
@@ -81,7 +82,7 @@ def test_the_int8_kernel_mends_the_worst_layer(layers):
     errors = [measured(y, x[0], weight).worst_row for (y, _), (x, _, weight) in zip(products, layers, strict=True)]
     share = torch.cat([noisy for _, noisy in products]).float().mean()
     print(f"unguarded int8: worst row {max(errors):.1e}; the guard redoes {share:.0%} of the rows")
-    assert max(errors) > 2 * policy.LOSSY_ROW_BOUND and share < 0.25
+    assert max(errors) > 2 * ROW_BOUND.row and share < 0.25
     x, raw, weight = layers[errors.index(max(errors))]
     y = run("int8", (x.to(HALF), raw, "Q4_0", None, None, None))
     assert_within_the_bound("int8", [measured(y, x[0].to(HALF), weight)])

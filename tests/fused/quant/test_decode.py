@@ -69,7 +69,7 @@ def test_a_huge_matrix_is_decoded_in_row_chunks(monkeypatch):
         sizes.append(len(rows))
         return decode_triton.decode(rows, *args)
 
-    y = linear_module.linear(watched, x, raw, "Q6_K", bias, None, None)
+    y = linear_module.linear(watched, linear_module.Linear(x, raw, "Q6_K", bias))
     assert sizes == [128, 128, 44]
     assert error(y, x @ oracle_decode(raw, "Q6_K").to(DEVICE).T + bias) < 1e-6
 

@@ -18,7 +18,7 @@ tools = runpy.run_path(sys.argv[1])
 launched, threads = tools["compile_instead_of_launching"](86), []
 triton.knobs.compilation.listener = lambda **_: threads.append(threading.current_thread())
 raw, x = torch.empty(64, 144, dtype=torch.uint8), torch.empty(2, 256).half()
-named = tools["linear"].OP.named
+named = tools["MODULES"]["linear"].OP.named
 calls = [functools.partial(named(name).run, x, raw, "Q4_K", None, None, None) for name in sys.argv[2:]]
 if len(calls) > 1:
     from comfy_sear.fused.transformer.activate_triton import activate_kernel
@@ -56,7 +56,7 @@ def test_the_portable_switch_leaves_only_a_geforce_cards_kernels(own, lowered, m
     def described(portable):
         monkeypatch.setenv("SEAR_PORTABLE", portable)
         card = describe_device.__wrapped__(torch.device("cuda", 0))
-        return card, gates.admit(linear.OP, Settings(), arguments("Q4_K", 23, HALF), card).runs
+        return card, gates.admit(linear.OP, Settings(), arguments("Q4_K", 23, HALF), card).by_name
 
     (whole, everything), (card, left) = described(""), described("1")
     assert (card.capability, card.shared_memory) == (lowered, 99 << 10) and card.name != whole.name

@@ -13,7 +13,7 @@ from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.llm.prompt import CHUNK
 from comfy_sear.ops import append, attend, delta, feed, look_up, project
 from support import DEVICE, HALVES, assert_same, assert_triton_ran, awkward_blocks, error, ops
-from support.token_calls import append_call, attend_call, delta_call, feed_call, projection, unwritten, whole
+from support.examples import MAKE
 
 TRITON = Settings(backend="triton")
 DTYPES = [torch.float32, HALVES[-1]]
@@ -39,7 +39,7 @@ def untimed(monkeypatch):
     ],
 )
 def test_feed(k, options, dtype):
-    call = feed_call(2, k, dtype, **options)
+    call = feed.sized(MAKE, 2, k, dtype, **options)
     feed.run(TRITON, *call)
     assert error(call.out, fed(call, torch.float64)) < BOUND[dtype]
     assert_triton_ran(ops())
@@ -66,7 +66,7 @@ def product(call):
     ],
 )
 def test_project(name, type_name, k, options):
-    call = projection(type_name, 11, k, **options)
+    call = project.sized(MAKE, type_name, 11, k, **options)
     padded = torch.cat([call.out, torch.full_like(call.out, 7)], 1)
     expected = product(call)
     project.OP.named(name).run(*call._replace(out=padded[:, :11]))
@@ -77,7 +77,7 @@ def test_project(name, type_name, k, options):
 
 @pytest.mark.parametrize("type_name", ["PTQ1_0", "PQ2_0"])
 def test_the_ternary_kernel_takes_any_bytes_and_scales(type_name):
-    call = projection(type_name, 8, 384)._replace(raw=awkward_blocks(BLOCK_TYPES[type_name], 8, 3).to(DEVICE))
+    call = project.sized(MAKE, type_name, 8, 384)._replace(raw=awkward_blocks(BLOCK_TYPES[type_name], 8, 3).to(DEVICE))
     project.run(TRITON, *call)
     torch.testing.assert_close(call.out.double(), product(call), rtol=1e-4, atol=1e-6)
     assert_triton_ran(ops())
@@ -86,7 +86,7 @@ def test_the_ternary_kernel_takes_any_bytes_and_scales(type_name):
 @pytest.mark.parametrize("name, type_name", [("triton.ternary_int8", "PTQ1_0"), ("triton.gemv_int8", "Q4_K")])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_quantising_does_not_hide_a_value_that_is_not_finite(name, type_name, value):
-    call = projection(type_name, 4, 256)
+    call = project.sized(MAKE, type_name, 4, 256)
     call.out.zero_()
     call.x[0, 200] = value
     project.OP.named(name).run(*call)
@@ -96,7 +96,7 @@ def test_quantising_does_not_hide_a_value_that_is_not_finite(name, type_name, va
 @pytest.mark.parametrize("type_name", ["PTQ1_0", "Q6_K", "IQ4_XS", "BF16"])
 def test_look_up(type_name):
     raw, ids = random_packed("w", (37, 2304), type_name, DEVICE), torch.tensor([36, 0, 19, -1], dtype=torch.int32)
-    out = unwritten(4, 2304)
+    out = MAKE.unwritten(4, 2304)
     look_up.run(TRITON, out, ids.to(DEVICE), raw, type_name)
     assert_same(out, decode(raw.cpu(), type_name, torch.float32)[[36, 0, 19, 0]])
     assert_triton_ran(ops())
@@ -107,7 +107,7 @@ def test_look_up(type_name):
     "size, pairs, options", [(64, 32, {"norm": False, "interleaved": True}), (256, 32, {}), (80, 40, {})]
 )
 def test_append(size, pairs, options, dtype):
-    call = append_call(3, 4, 2, size, pairs, dtype, **options)
+    call = append.example(MAKE, 3, 4, 2, size, pairs, dtype, **options)
     before = call.keys.clone(), call.values.clone()
     append.run(TRITON, *call)
     q, *new = appended(call, torch.float64)
@@ -123,7 +123,7 @@ def test_append(size, pairs, options, dtype):
     [(6, 2, 64, 1), (2, 2, 80, 70), (6, 1, 256, 1100), pytest.param(32, 8, 128, 70001, marks=ON_GPU)],
 )
 def test_attend(heads, kv_heads, size, length, dtype):
-    call = attend_call(heads, kv_heads, size, length, dtype, gate=size > 64)
+    call = attend.example(MAKE, heads, kv_heads, size, length, dtype, gate=size > 64)
     expected = attended(call, torch.float64)
     attend.run(TRITON, *call)
     assert error(call.out, expected) < BOUND[dtype]
@@ -131,7 +131,7 @@ def test_attend(heads, kv_heads, size, length, dtype):
 
 
 def test_attention_reads_only_the_tokens_present():
-    call = attend_call(2, 1, 64, 40, spare=3000)
+    call = attend.example(MAKE, 2, 1, 64, 40, spare=3000)
     small = call._replace(out=call.out.clone(), keys=call.keys[:, :40].clone(), values=call.values[:, :40].clone())
     call.keys[:, 40:] = call.values[:, 40:] = torch.nan
     for each in (call, small):
@@ -142,7 +142,7 @@ def test_attention_reads_only_the_tokens_present():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("m, size", [(1, 16), (2, 8), (9, 8), pytest.param(1024, 128, marks=ON_GPU)])
 def test_delta(m, size, dtype):
-    call = delta_call(m, 2, 6, size, dtype)
+    call = delta.example(MAKE, m, 2, 6, size, dtype)
     out, state, history = advanced(call, torch.float64)
     delta.run(TRITON, *call)
     assert error(call.out, out) < BOUND[dtype] and error(call.state, state) < 3e-6
@@ -152,10 +152,10 @@ def test_delta(m, size, dtype):
 
 @ON_GPU
 def test_a_table_past_2_gib_is_read_to_its_end():
-    call = projection("F16", 248320, 5120)
+    call = project.sized(MAKE, "F16", 248320, 5120)
     project.run(TRITON, *call)
     assert error(call.out[:, -64:], product(call._replace(raw=call.raw[-64:]))) < 5e-6
-    out = unwritten(1, 5120)
+    out = MAKE.unwritten(1, 5120)
     look_up.run(TRITON, out, torch.tensor([248319], dtype=torch.int32, device=DEVICE), call.raw, "F16")
     assert torch.equal(out, call.raw[-1:].view(torch.float16).float())
     assert_triton_ran(ops())
@@ -164,12 +164,12 @@ def test_a_table_past_2_gib_is_read_to_its_end():
 @ON_GPU
 def test_the_far_end_of_a_prompt_ten_times_as_long_as_a_chunk():
     m = 10 * CHUNK + 1
-    call = feed_call(m, 17408, torch.bfloat16, run=17408, gate=True, block=1024)
+    call = feed.sized(MAKE, m, 17408, torch.bfloat16, run=17408, gate=True, block=1024)
     feed.run(TRITON, *call)
     last = call._replace(out=call.out[-2:], x=call.x[-2:], gate=call.gate[-2:])
     assert error(last.out, fed(last, torch.float64)) < BOUND[torch.bfloat16]
 
-    call = delta_call(m, 2, 6, 128)
+    call = delta.example(MAKE, m, 2, 6, 128)
     out, state, _ = advanced(call, torch.float64)
     delta.run(TRITON, *call)
     assert error(call.out[-2:], out[-2:]) < BOUND[torch.float32] and error(call.state, state) < 3e-6
@@ -178,17 +178,17 @@ def test_the_far_end_of_a_prompt_ten_times_as_long_as_a_chunk():
 
 @ON_GPU
 def test_the_far_end_of_a_cache_of_more_than_2_31_values():
-    call = append_call(3, 4, 2, 256, 32, torch.bfloat16)
+    call = append.example(MAKE, 3, 4, 2, 256, 32, torch.bfloat16)
     _, keys, values = appended(call, torch.float64)
     capacity = 4_400_000
     cache = torch.zeros((2, 2, capacity, 256), dtype=torch.bfloat16, device=DEVICE)
     table = call.table.new_zeros((capacity, *call.table.shape[1:]))
     table[-40:] = call.table
-    append.run(TRITON, *call._replace(keys=cache[0], values=cache[1], position=whole(capacity - 3), table=table))
+    append.run(TRITON, *call._replace(keys=cache[0], values=cache[1], position=MAKE.integer(capacity - 3), table=table))
     assert cache[0].numel() > 2**31 and not cache[:, :, :-3].any()
     assert error(cache[:, :, -3:], torch.stack([keys, values]).transpose(1, 2)) < BOUND[torch.bfloat16]
 
-    call = attend_call(4, 2, 256, 40, torch.bfloat16)
+    call = attend.example(MAKE, 4, 2, 256, 40, torch.bfloat16)
     cache[:, :, :45] = torch.stack([call.keys, call.values])
     attend.run(TRITON, *call._replace(keys=cache[0], values=cache[1]))
     assert error(call.out, attended(call, torch.float64)) < BOUND[torch.bfloat16]
@@ -198,7 +198,7 @@ def test_the_far_end_of_a_cache_of_more_than_2_31_values():
 @ON_GPU
 @pytest.mark.parametrize("name", ["triton.ternary", "triton.ternary_int8"])
 def test_the_far_end_of_a_ternary_layer_ten_times_as_tall_as_the_27bs(name):
-    call = projection("PTQ1_0", 348_161, 5120)
+    call = project.sized(MAKE, "PTQ1_0", 348_161, 5120)
     project.OP.named(name).run(*call)
     expected = product(call._replace(raw=call.raw[-64:]))
     assert error(call.out[:, -64:], expected) < (1e-4 if project.PLANS[name].digits == 2 else 5e-6)

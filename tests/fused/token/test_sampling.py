@@ -7,7 +7,7 @@ from comfy.text_encoders.llama import BaseGenerate
 from comfy_sear.fused.token.sample import NOT_FINITE, Sampling
 from comfy_sear.ops import sample
 from support import GPU, noise
-from support.token_calls import sample_call
+from support.examples import MAKE
 
 SIZE = 248320 if GPU else 9001
 SETTINGS = {
@@ -47,7 +47,7 @@ def test_a_uniform_number_picks_from_the_stock_distribution(name, case, monkeypa
     # Near both ends of a token's interval, where a token wrongly kept or dropped would shift the answer.
     likely = kept[probabilities[kept] > 2e-3]
     for token, share in ((likely[0], 0.02), (likely[len(likely) // 2], 0.98), (likely[-1], 0.02)):
-        call = sample_call(logits, SETTINGS[case], [ends[token] - share * probabilities[token]], seen)
+        call = sample.example(MAKE, logits, SETTINGS[case], [ends[token] - share * probabilities[token]], seen)
         sample.OP.named(name).run(*call)
         assert (int(call.token), int(call.position)) == (token, 1)
         assert set(call.seen.nonzero()[:, 0].tolist()) == {*seen, int(token)}
@@ -57,7 +57,7 @@ def test_a_uniform_number_picks_from_the_stock_distribution(name, case, monkeypa
 @pytest.mark.parametrize("uniform", [0.0, 1.0])
 def test_the_ends_of_the_range_give_kept_tokens(name, uniform):
     logits = noise(300)
-    call = sample_call(logits, Sampling(1.0, 3), [uniform])
+    call = sample.example(MAKE, logits, Sampling(1.0, 3), [uniform])
     sample.OP.named(name).run(*call)
     assert int(call.token) == sorted(logits.topk(3).indices.tolist())[-int(uniform)]
 
@@ -66,7 +66,7 @@ def test_the_ends_of_the_range_give_kept_tokens(name, uniform):
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(1e-2, 1000, 0.5), Sampling(1.0, 0, repetition_penalty=0.0)])
 def test_the_best_token_wins_at_extreme_settings(name, sampling):
     logits = noise(70)
-    call = sample_call(logits, sampling, seen=[int(logits.argmax())])
+    call = sample.example(MAKE, logits, sampling, seen=[int(logits.argmax())])
     sample.OP.named(name).run(*call)
     assert int(call.token) == logits.argmax()
 
@@ -74,7 +74,7 @@ def test_the_best_token_wins_at_extreme_settings(name, sampling):
 @CANDIDATES
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_that_are_not_finite_are_flagged(name, value):
-    call = sample_call(noise(200), SETTINGS["top-k alone"])
+    call = sample.example(MAKE, noise(200), SETTINGS["top-k alone"])
     call.logits[77] = value
     sample.OP.named(name).run(*call)
     assert int(call.token) == NOT_FINITE

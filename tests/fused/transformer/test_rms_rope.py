@@ -69,7 +69,7 @@ def test_in_place_on_views_of_a_fused_qkv(path, dtype, case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_sampled_reference_is_the_same_function(case):
     _, call = make(case, torch.float32)
-    probe = OP.probe(*call)
+    probe = OP.probe(call)
     assert policy.measure(probe.sample(*(expected(call, *part) for part in call.parts())), probe.reference).l2 < 1e-12
 
 

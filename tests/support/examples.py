@@ -1,0 +1,40 @@
+"""Every op, and the inputs that their examples are made of."""
+
+import importlib
+import pkgutil
+
+import torch
+
+from comfy_sear import ops
+from comfy_sear.bench.weights import random_packed
+from support import DEVICE, noise
+
+_FOUND = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
+MODULES = {module.OP.name: module for module in _FOUND if hasattr(module, "OP")}
+# Those of diffusion models and VAEs, whose examples take a dtype.
+DIFFUSION_OPS = ["decode", "linear", "norm_pad", "conv3d", "rms_rope", "add_norm", "activate"]
+
+
+class Inputs:
+    def __init__(self, device):
+        self.device = device
+
+    def noise(self, *shape, dtype=torch.float32, seed=0):
+        return noise(*shape, dtype=dtype, seed=seed).to(self.device)
+
+    def unwritten(self, *shape, dtype=torch.float32):
+        return torch.full(shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=self.device)
+
+    def packed(self, type_name, n, k):
+        return random_packed("w", (n, k), type_name, self.device)
+
+    def integer(self, value):
+        return torch.tensor([value], dtype=torch.int32, device=self.device)
+
+
+MAKE = Inputs(DEVICE)
+
+
+def example(name, *options):
+    """The op's module, and its call."""
+    return MODULES[name], MODULES[name].OP.example(MAKE, *options)
