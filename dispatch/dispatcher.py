@@ -20,9 +20,7 @@ from .policy import Settings
 from .records import BlockNote, Choice, Source, Verdict, winner
 from .signatures import Signatures
 from .store import Store
-from .tuning import selection, timing
-from .tuning.bit_exact import ExactSelection
-from .tuning.large_calls import StripSelection, share_for_strip
+from .tuning import selection, selection_for, timing
 from .tuning.trial_inputs import undone_on_error
 
 REPORT_SCHEMA = 1
@@ -35,12 +33,6 @@ def tuning_enabled() -> bool:
 
 def _slot(admission: Admission) -> tuple[Device, str]:
     return admission.card, repr(admission.key)
-
-
-def _method(admission: Admission) -> type[selection.Selection]:
-    if admission.op.probe is None:
-        return ExactSelection
-    return StripSelection if share_for_strip(admission.op, admission.traits) else selection.Selection
 
 
 def _capturing(device: torch.device) -> bool:
@@ -185,7 +177,7 @@ class Dispatcher:
             reason = "nothing is tuned during tracing or CUDA-graph capture"
             return self._record(admission, "undecided", selection.undecided(op, eligible, reason))
         with torch.no_grad():
-            source, verdicts = _method(admission)(admission, call, self.hooks).run(self._open_clock, tuning_enabled())
+            source, verdicts = selection_for(admission, call, self.hooks).run(self._open_clock, tuning_enabled())
         if source == "timed" and (store := self._store(admission.card)):
             standing = store.save(admission.key, verdicts)
             if standing is not verdicts:

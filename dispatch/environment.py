@@ -1,15 +1,13 @@
 """The device and the library versions that a choice depends on."""
 
 import functools
-import hashlib
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..fused.runtime import card
-from . import backends
+from . import backends, sources
 
 
 @dataclass(frozen=True)
@@ -52,19 +50,8 @@ def versions() -> dict[str, Any]:
     return found
 
 
-@functools.cache
-def source_digest() -> str:
-    """Covers the kernels, their references, their launch plans and the rules that judged them."""
-    root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted(
-        path for name in ("fused", "ops", "dispatch", "gguf/types") for path in (root / name).rglob("*.py")
-    ):
-        digest.update(path.read_text(encoding="utf-8").encode())  # as text, so that line endings do not count
-    return digest.hexdigest()[:16]
-
-
 def fingerprint(device: Device) -> dict[str, Any]:
-    return {"device": device.name, **versions(), "source": source_digest()}
+    return {"device": device.name, **versions(), "source": sources.digest()}
 
 
 _MATMUL: Any = torch.backends.cuda.matmul

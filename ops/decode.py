@@ -7,8 +7,7 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.quant.decode import Decode, decode
 from ..fused.runtime import triton_launcher
-from ..gguf import BLOCK_TYPES
-from ..gguf.types.blocks import CHUNK_WEIGHTS
+from ..gguf.types.blocks import BLOCK_TYPES, CHUNK_WEIGHTS
 from .common import ALIGNED, aligned, holding, sample_points, up_to
 from .examples import Inputs
 

@@ -24,7 +24,7 @@ from ..fused.linear.reference import (
 )
 from ..fused.quant.decode import decode
 from ..fused.runtime import triton_launcher
-from ..gguf import BLOCK_TYPES
+from ..gguf.types.blocks import BLOCK_TYPES
 from .common import (
     INT32_MAX,
     REFERENCE_CHUNK,

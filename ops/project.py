@@ -14,7 +14,7 @@ from ..fused.quant.decode import decode
 from ..fused.runtime import triton_launcher
 from ..fused.token.feed import fed
 from ..fused.token.project import TERNARY_TYPES, Projection, TokenPlan, project_
-from ..gguf import BLOCK_TYPES
+from ..gguf.types.blocks import BLOCK_TYPES
 from . import feed
 from .common import (
     INT32_MAX,

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
+from ...gguf.types.blocks import BLOCK_TYPES
 from ..quant.decode_triton import reading, table_for
 from ..runtime.bytes_triton import PTX, one_per_thread, unit_weights
 from ..runtime.card import multiprocessors, shared_memory

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
+from ...gguf.types.blocks import BLOCK_TYPES
 from ..quant.decode_triton import reading, table_for
 from ..runtime.bytes_triton import PTX, code_values, one_per_thread, quad, sixteen, split4, widened, word
 from ..runtime.launch_triton import Launch, await_inputs

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES, BlockType
+from ...gguf.types.blocks import BLOCK_TYPES, BlockType
 
 SCRATCH_BYTES = 256 << 20
 SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES, dequantize
+from ...gguf.types.blocks import BLOCK_TYPES, dequantize
 from ..runtime.arguments import Written
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
+from ...gguf.types.blocks import BLOCK_TYPES
 from ...gguf.types.codebooks import codebook
 from ..runtime.bytes_triton import one_per_thread, unit_weights
 from ..runtime.launch_triton import Launch, await_inputs

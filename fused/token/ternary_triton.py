@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
+from ...gguf.types.blocks import BLOCK_TYPES
 from ..linear.gemv_triton import dot16
 from ..runtime.bytes_triton import Several, as_half, constant, join4, one_per_thread, pick_bytes, quad, short, word
 from ..runtime.launch_triton import Launch, await_inputs, prefetch

@@ -9,7 +9,7 @@ from subprocess import CalledProcessError
 
 import pytest
 
-from comfy_sear.dispatch import backends, environment
+from comfy_sear.dispatch import backends
 from support.injected import CARD, InPlace, Rig, X, kernel, raising
 
 
@@ -45,10 +45,26 @@ def test_it_holds_for_one_card_precision_backend_and_dtype(saved):
     assert restarted().call() == "a"
 
 
-@pytest.mark.parametrize("changed, value", [("source_digest", "edited"), ("versions", {"torch": "99"})])
-def test_it_holds_for_one_set_of_versions(saved, monkeypatch, changed, value):
-    monkeypatch.setattr(environment, changed, lambda: value)
+@pytest.mark.parametrize("name", backends.TABLE)
+def test_it_holds_for_one_version_of_each_back_end(saved, monkeypatch, name):
+    upgrade(monkeypatch, name)
     assert restarted().call() == "b"
+
+
+def upgrade(monkeypatch, name):
+    monkeypatch.setitem(backends.TABLE, name, dataclasses.replace(backends.TABLE[name], version=lambda: "99"))
+
+
+def test_the_file_names_what_it_holds_for(saved):
+    assert set(json.loads(saved.read_text())["environment"]) == {
+        "device",
+        "torch",
+        "cuda",
+        "cudnn",
+        "triton",
+        "kitchen",
+        "source",
+    }
 
 
 def edit(change):
@@ -133,7 +149,7 @@ def test_the_host_gives_the_folder_unless_the_variable_does(monkeypatch, tmp_pat
 def test_choices_for_other_versions_are_mentioned_once_and_left_alone(saved, monkeypatch, caplog):
     caplog.set_level("INFO")
     assert restarted().call() == "a" and not caplog.text
-    monkeypatch.setattr(environment, "source_digest", lambda: "edited")
+    upgrade(monkeypatch, "torch")
     rig = restarted()
     assert [rig.call(), rig.call(X[:2])] == ["b", "b"] and saved.exists()
     assert caplog.text.count("other versions") == 1 and str(saved.parent.parent) in caplog.text
