@@ -13,6 +13,7 @@ from torch import Tensor
 from .conv.channels_last import channels_last
 from .conv.conv3d import Conv
 from .conv.norm_pad import NormPad
+from .transformer.add_norm import AddNorm, summed
 from .transformer.rms_rope import RmsRope
 
 
@@ -38,6 +39,18 @@ def conv3d(call: Conv) -> Tensor:
         list(call.stride),
     )
     return channels_last(_cuda("fp16_conv3d")(*arguments))
+
+
+def add_norm(call: AddNorm) -> list[Tensor]:
+    """As newer ComfyUIs do it: torch adds the branch, and one kernel gives norm(x) * (1 + scale) + shift."""
+    x, branch, gate, scale, shift = call[:5]
+    if branch is not None:
+        x = summed(x, branch, gate)
+    if scale is None or shift is None:
+        zeros = x.new_zeros((1, 1, x.shape[2]))
+        scale, shift = zeros if scale is None else scale, zeros if shift is None else shift
+    normed = _cuda("adaln" if call.centred else "rms_adaln")(x, scale, shift, call.eps)
+    return [normed] if branch is None else [normed, x]
 
 
 def rms_rope_(call: RmsRope) -> None:

@@ -7,11 +7,14 @@ from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused import kitchen
 from ..fused.runtime import triton_launcher
 from ..fused.transformer.add_norm import AddNorm, add_norm
 from .common import (
+    ALIGNED,
     INT32_MAX,
     UNIT_STEP,
+    aligned,
     expect,
     holding,
     present,
@@ -22,6 +25,8 @@ from .common import (
 from .examples import Inputs
 
 EPILOGUES = ("branch", "gate", "scale", "shift")
+LAYER_NORM, RMS_NORM = "a LayerNorm", "an RMSNorm"
+MODULATED = "a norm without weights"  # kitchen adds 1 to its scale, and a weight less 1 would be rounded
 
 
 def broadcasts(vector: Tensor, x: Tensor) -> bool:
@@ -37,11 +42,18 @@ def _describe(call: AddNorm) -> Traits:
     for name, tensor in extras.items():
         if tensor is not None and not broadcasts(tensor, call.x):
             raise ValueError(f"a {name} of {tensor.dtype} {list(tensor.shape)} does not fit {call.x.dtype} {[b, s, c]}")
+    weighted = call.scale is not None and not call.plus_one
+    layout = {
+        UNIT_STEP: unit_step(*call[:5]),
+        LAYER_NORM if call.centred else RMS_NORM: True,
+        MODULATED: not weighted,
+        ALIGNED: aligned(call.x, call.scale, call.shift),
+    }
     return Traits(
-        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}, {up_to(b * s, 'token')}",
+        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}{' with weights' * weighted}, {up_to(b * s, 'token')}",
         call.x.dtype,
-        {"width": c, "tokens": b * s},
-        holding({UNIT_STEP: unit_step(*call[:5])}),
+        {"width": c, "tokens": b * s, "elements": b * s * c},
+        holding(layout),
         present(**extras),
         call.x.numel() * call.x.element_size(),
     )
@@ -66,6 +78,14 @@ def _probe(call: AddNorm) -> Probe:
     )
 
 
+def _kitchen(function: str, norm: str) -> Candidate:
+    # Its offsets are 32 bits wide, and it loads 16 bytes at a time without looking at the address.
+    needs = Needs(
+        at_most={"elements": INT32_MAX}, layout=(norm, MODULATED, ALIGNED), epilogues=EPILOGUES, function=function
+    )
+    return Candidate(f"kitchen.{function}", kitchen.add_norm, needs, workspace=3)
+
+
 def example(make: Inputs, dtype: torch.dtype = torch.float16) -> AddNorm:
     values = functools.partial(make.noise, dtype=dtype)
     gate, scale, shift = values(2, 1, 3 * 96).chunk(3, 2)
@@ -88,6 +108,8 @@ OP = Op(
             Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=EPILOGUES),
             workspace=2,
         ),
+        _kitchen("adaln", LAYER_NORM),
+        _kitchen("rms_adaln", RMS_NORM),
     ),
     _describe,
     _probe,

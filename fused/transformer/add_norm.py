@@ -26,10 +26,14 @@ class AddNorm(NamedTuple):
         return [self.x.new_empty(self.x.shape) for _ in range(1 if self.branch is None else 2)]
 
 
+def summed(x: Tensor, branch: Tensor, gate: Tensor | None) -> Tensor:
+    return (x + branch if gate is None else torch.addcmul(x, branch, gate)).contiguous()
+
+
 def add_norm(call: AddNorm) -> list[Tensor]:
     x, branch, gate, scale, shift = call[:5]
     if branch is not None:
-        x = (x + branch if gate is None else torch.addcmul(x, branch, gate)).contiguous()
+        x = summed(x, branch, gate)
     if scale is not None and call.plus_one:
         scale = 1 + scale
     if not call.centred and scale is not None and scale.numel() == x.shape[2]:

@@ -149,7 +149,7 @@ def test_every_admitted_kernel_passes_and_is_timed_on_the_gpu(name, precision):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["norm_pad", "conv3d", "rms_rope"])
+@pytest.mark.parametrize("name", ["norm_pad", "conv3d", "rms_rope", "add_norm"])
 def test_kitchen_runs_where_it_has_the_op(name):
     module, args = example(name)
     module.run(Settings("fast", "kitchen"), *args)

@@ -1,12 +1,22 @@
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
+from comfy_kitchen.backends import eager
 
+from comfy_sear.dispatch import Dispatcher, Settings, backends
+from comfy_sear.dispatch.backends import KITCHEN
+from comfy_sear.fused import kitchen
 from comfy_sear.fused.transformer import activate, activate_triton, add_norm, add_norm_triton
 from comfy_sear.fused.transformer.activate import Activate
 from comfy_sear.fused.transformer.add_norm import AddNorm
-from support import DEVICE, HALVES, error, noise
+from comfy_sear.ops.add_norm import OP
+from support import DEVICE, GPU, HALVES, error, noise, verdicts
+from support.examples import MAKE
+from support.injected import CARD
 
+ADD_NORMS = {"torch": add_norm.add_norm, "triton": add_norm_triton.add_norm, "kitchen": kitchen.add_norm}
 DTYPES = [torch.float32, *HALVES]
 
 
@@ -19,16 +29,34 @@ RESIDUALS = {
     "Flux": ([(2, 5), (2, 1), (2, 1), (2, 1)], True, True),
     "no branch": ([None, None, (1, 1), (1, 1)], True, True),
     "a modulation for each token": ([(2, 5), None, (2, 5), (1, 5)], True, True),
+    "RMS, modulated": ([(2, 5), (2, 1), (1, 1), (2, 1)], False, True),
+    "only scaled": ([None, None, (2, 1), None], True, True),
     "H3": ([(2, 5), (1, 1), (1, 1), None], False, False),
     "bare": ([None] * 4, True, True),
     "only shifted": ([None, None, None, (2, 1)], False, False),
 }
 
 
-@pytest.mark.parametrize("run", [add_norm.add_norm, add_norm_triton.add_norm], ids=["torch", "triton"])
+@pytest.fixture
+def kitchens_kernels(monkeypatch):
+    """Without a GPU, its torch versions stand in, in float32 since its CUDA kernels round only their result."""
+
+    def stand_in(function):
+        return lambda x, scale, shift, eps: getattr(eager, function)(x.float(), scale.float(), shift.float(), eps).to(x)
+
+    if not GPU:
+        monkeypatch.setattr(kitchen, "_cuda", stand_in)
+    elif problem := KITCHEN.problem("adaln", "rms_adaln"):
+        pytest.skip(problem.reason)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("case", RESIDUALS)
-def test_add_norm_matches_float64(run, dtype, case):
+@pytest.mark.parametrize(
+    "name, case", [(name, case) for name in ADD_NORMS for case in RESIDUALS if (name, case) != ("kitchen", "H3")]
+)
+def test_add_norm_matches_float64(name, case, dtype, request):
+    if name == "kitchen":
+        request.getfixturevalue("kitchens_kernels")
     sizes, centred, plus_one = RESIDUALS[case]
     x = (noise(2, 8, 200, dtype=dtype) + 2)[:, 3:]
     extras = [size and noise(*size, 600, dtype=dtype, seed=i)[..., 200:400] for i, size in enumerate(sizes, 1)]
@@ -37,10 +65,36 @@ def test_add_norm_matches_float64(run, dtype, case):
     )
     before, total = x.clone(), x.double() + branch * gate
     normed = (F.layer_norm if centred else F.rms_norm)(total, (200,), eps=1e-5) * (scale + plus_one) + shift
-    outputs = run(AddNorm(x, *extras, 1e-5, centred, plus_one))
+    outputs = ADD_NORMS[name](AddNorm(x, *extras, 1e-5, centred, plus_one))
     for out, reference in zip(outputs, [normed, total][: 2 if sizes[0] else 1], strict=True):
         assert out.is_contiguous() and error(out, reference) < tolerance(dtype)
     assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    "change, winner, refusal",
+    [
+        (lambda call: call, "kitchen.adaln", None),
+        (lambda call: call._replace(centred=False), "kitchen.rms_adaln", "needs a LayerNorm"),
+        (lambda call: call._replace(plus_one=False), None, "needs a norm without weights"),
+        (
+            lambda call: call._replace(shift=noise(97, dtype=call.x.dtype)[None, None, 1:]),
+            None,
+            "needs 16-byte alignment",
+        ),
+    ],
+    ids=["LayerNorm", "RMSNorm", "weights", "unaligned"],
+)
+def test_kitchen_serves_the_modulated_norms_and_passes_strict(change, winner, refusal, kitchens_kernels, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    monkeypatch.setitem(backends.TABLE, "kitchen", dataclasses.replace(KITCHEN, problem=lambda *functions: None))
+    dispatcher, op = Dispatcher(describe_device=lambda _: CARD), dataclasses.replace(OP, candidates=OP.candidates[1:])
+    dispatcher.call(op, Settings(), change(OP.example(MAKE)))
+    (choice,) = dispatcher.report(DEVICE)["ops"]
+    assert choice["chosen"] == (winner or "torch"), choice
+    assert verdicts(choice)["kitchen.adaln"]["reason"] == (
+        refusal or "is the first correct candidate in the fixed order"
+    )
 
 
 @pytest.mark.parametrize("run", [activate.activate_, activate_triton.activate_], ids=["torch", "triton"])
