@@ -73,7 +73,8 @@ class Dispatcher:
         context = op, settings, environment.host_flags(), torch.is_grad_enabled()
         route = self._routes.find(context, call)
         if route is None:
-            with self._lock:
+            # Tuning is here, and so is whatever a kernel or its library makes once and keeps, such as a codebook.
+            with self._lock, self.unrecorded(call[0].device):
                 return _on_device(call[0].device, self._first_call)(context, op, settings, call)
         route[1].calls += 1
         return route[0](call)
@@ -82,9 +83,15 @@ class Dispatcher:
         """What `call` would run, for a caller that runs it itself. The op's results are left as they are."""
         admission = gates.admit(op, settings, call, self._describe_device(call[0].device))
         with self._lock:
-            choice: Choice = self._known(admission) or _on_device(call[0].device, self._select)(admission, call)
+            if (choice := self._known(admission)) is None:
+                with self.unrecorded(call[0].device):
+                    choice = _on_device(call[0].device, self._select)(admission, call)
         choice.calls += 1
         return choice
+
+    def unrecorded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """For what outlives a layer. The host's pause waits for the GPU, which no capture would survive."""
+        return contextlib.nullcontext() if self._capturing(device) else self.hooks.unrecorded()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[Choice]]:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..dispatch import DISPATCHER
 from ..gguf.models.language import DecoderConfig
 
 
@@ -28,16 +29,17 @@ class Cache:
 
     def __init__(self, config: DecoderConfig, capacity: int, dtype: torch.dtype, device: torch.device) -> None:
         self.capacity, self.dtype, self.nbytes = capacity, dtype, cache_bytes(config, capacity, dtype)
-        self.position = torch.zeros(1, dtype=torch.int32, device=device)  # the number of tokens that it holds
-        self.layers: list[tuple[Tensor, ...]] = [
-            tuple(
-                torch.zeros(shape, dtype=torch.float32 if recurrent else dtype, device=device)
-                for shape in _shapes(config, recurrent, capacity)
-            )
-            for recurrent in config.recurrent
-        ]
-        angles = torch.arange(capacity)[:, None] * torch.tensor(config.frequencies, dtype=torch.float64)
-        self.angles = (torch.stack((angles.cos(), angles.sin()), 2) * config.rope_gain).float().to(device)
+        with DISPATCHER.unrecorded(device):
+            self.position = torch.zeros(1, dtype=torch.int32, device=device)  # the number of tokens that it holds
+            self.layers: list[tuple[Tensor, ...]] = [
+                tuple(
+                    torch.zeros(shape, dtype=torch.float32 if recurrent else dtype, device=device)
+                    for shape in _shapes(config, recurrent, capacity)
+                )
+                for recurrent in config.recurrent
+            ]
+            angles = torch.arange(capacity)[:, None] * torch.tensor(config.frequencies, dtype=torch.float64)
+            self.angles = (torch.stack((angles.cos(), angles.sin()), 2) * config.rope_gain).float().to(device)
 
     def clear(self) -> None:
         for tensor in (self.position, *(tensor for layer in self.layers for tensor in layer)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..dispatch import DISPATCHER
 from ..fused.token.feed import UNGROUPED
 from ..gguf import GGUFFile, dequantize
 from ..gguf.models.language import EMBEDDING, HEAD, read_config, tensor_shapes
@@ -77,12 +78,13 @@ class Model:
 
     def load(self, device: torch.device, budget: float) -> None:
         """Bring up to `budget` more bytes to the device."""
-        if not self.vectors:
-            self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
-            budget -= sum(vector.nbytes for vector in self.vectors.values())
-        for matrix in self.matrices:
-            if matrix.resident is None and matrix.nbytes <= budget:
-                matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
+        with DISPATCHER.unrecorded(device):
+            if not self.vectors:
+                self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
+                budget -= sum(vector.nbytes for vector in self.vectors.values())
+            for matrix in self.matrices:
+                if matrix.resident is None and matrix.nbytes <= budget:
+                    matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
 
     def unload(self, nbytes: float) -> None:
         for matrix in reversed(self.matrices):

@@ -89,7 +89,8 @@ class Session:
         elif self._phase is _Phase.EAGER:
             self._run()
         else:
-            self._graph = graphs.capture(self._device, self._run)
+            with DISPATCHER.unrecorded(self._device):
+                self._graph = graphs.capture(self._device, self._run)
             self._note(None)
 
     def tokens(self, count: int) -> Iterator[int]:

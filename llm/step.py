@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import Settings
+from ..dispatch import DISPATCHER, Settings
 from ..fused.token.attend import SPLITS
 from ..fused.token.project import Projection
 from ..ops import attend, prism, project
@@ -23,7 +23,8 @@ class TokenDecoder(Decoder):
 
     def buffer(self, role: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         if (role, shape) not in self._buffers:
-            self._buffers[role, shape] = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
+            with DISPATCHER.unrecorded(self.device):
+                self._buffers[role, shape] = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
         return self._buffers[role, shape]
 
     def project(

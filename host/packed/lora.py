@@ -15,6 +15,8 @@ import torch
 from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
+from ...dispatch import DISPATCHER
+
 # Keeps the factors' rows 16-byte aligned, which cuBLAS needs for its tensor-core kernels.
 RANK_STEP = 8
 # Float32 copies of a weight that the host's merging holds at once: the weight, a change, and that change scaled.
@@ -79,7 +81,11 @@ class LayerPatches:
 
     def keep_on(self, device: torch.device | None) -> None:
         """Hold the stacked factors on `device`. With None, every call fetches them from the LoRA's own tensors."""
-        self._resident = self.factors(device, self._dtype) if self.low_rank and device is not None else None
+        if self.low_rank and device is not None:
+            with DISPATCHER.unrecorded(device):
+                self._resident = self.factors(device, self._dtype)
+        else:
+            self._resident = None
 
     def factors(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """down [R, K] and up [N, R], with strengths folded in."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...dispatch import Settings
+from ...dispatch import DISPATCHER, Settings
 from ...gguf.models.shuffle import Shuffle
 from ...ops.feed import rotate
 
@@ -20,7 +20,8 @@ class Hadamard:
 
     def apply(self, settings: Settings, x: Tensor, inverse: bool) -> Tensor:
         if x.device not in self._copies:
-            self._copies[x.device] = self.signs.to(x.device)
+            with DISPATCHER.unrecorded(x.device):
+                self._copies[x.device] = self.signs.to(x.device)
         rotated: Tensor = rotate(settings, x, self._copies[x.device], self.block, inverse)
         return rotated
 

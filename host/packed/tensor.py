@@ -17,7 +17,7 @@ from comfy_kitchen.tensor import QuantizedLayout, QuantizedTensor, register_layo
 from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
-from ...dispatch import Settings
+from ...dispatch import DISPATCHER, Settings
 from ...dispatch.entry import NAMESPACE
 from ...gguf import BLOCK_TYPES
 from ...gguf.types.blocks import CHUNK_WEIGHTS
@@ -37,7 +37,8 @@ class Scale:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._copies:
-            self._copies[device] = self.factors.to(device)
+            with DISPATCHER.unrecorded(device):
+                self._copies[device] = self.factors.to(device)
         return self._copies[device]
 
 
