@@ -2,6 +2,7 @@
 
 import os
 import unittest.mock
+import weakref
 
 import comfy.model_management
 import comfy.utils
@@ -186,11 +187,21 @@ def test_comfyui_counts_it_evicts_it_and_brings_it_back(clip, model):
     expected, patcher, size = run(clip), clip.patcher, sum(t.nbytes for t in GGUFFile(model[0]).tensors.values())
     assert patcher in comfy.model_management.loaded_models()
     assert patcher.loaded_size() == patcher.model_size() == size + clip.engine.spare_bytes > size
-    held = torch.cuda.memory_allocated() - patcher.loaded_size() if GPU else 0
+    # On a CPU, only merged matrices are copies of the file's.
+    held = [weakref.ref(matrix.resident) for matrix in clip.engine.model.matrices if len(matrix.parts) > 1]
+    held += [weakref.ref(clip.engine.session(1).cache.layers[0][0]), weakref.ref(clip.engine.session(1).token)]
     comfy.model_management.free_memory(1e30, DEVICE)
     assert patcher.loaded_size() == 0 and patcher not in comfy.model_management.loaded_models()
-    assert not GPU or torch.cuda.memory_allocated() <= held
+    assert len(held) > 2 and all(tensor() is None for tensor in held)
     assert run(clip) == expected and patcher.loaded_size() > size
+
+
+@pytest.mark.gpu
+def test_an_eviction_frees_all_that_comfyui_counted(clip):
+    run(clip)
+    others = torch.cuda.memory_allocated() - clip.patcher.loaded_size()
+    comfy.model_management.free_memory(1e30, DEVICE)
+    assert torch.cuda.memory_allocated() <= others
 
 
 def test_the_cache_goes_before_any_weight(clip):
@@ -206,7 +217,8 @@ def test_a_partly_loaded_model_runs_eagerly_and_gives_the_same_text(clip, share,
     assert clip.patcher.partially_unload(clip.patcher.offload_device, wanted) >= wanted
     monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)  # as if there were no room
     assert run(clip) == expected and not clip.engine.model.fully_loaded
-    assert not GPU or DISPATCHER.report(DEVICE)["blocks"][0]["reason"] == "the model is only partly loaded"
+    reason = "the model is only partly loaded" if GPU else "a CUDA graph needs a CUDA GPU, got cpu"
+    assert DISPATCHER.report(DEVICE)["blocks"][0]["reason"] == reason
 
 
 @pytest.mark.gpu

@@ -38,7 +38,7 @@ def test_24_greedy_tokens_equal_transformers(server, rotated):
     for case in expected["prompts"][: 1 if rotated and not (GPU or os.environ.get("SEAR_SLOW_TESTS")) else None]:
         text, report = generate(server, text_node(clip, case["text"], 24, use_default_template=case["template"]))
         assert text == case["generated_text"] and len(case["generated_ids"]) == 24
-    assert not GPU or token_graph(report, path.name)["status"] == "fused"
+    assert token_graph(report, path.name)["status"] == ("fused" if GPU else "passed through")
 
 
 def test_a_file_without_its_template_and_with_an_ordinary_end_token_answers_and_stops(tmp_path):

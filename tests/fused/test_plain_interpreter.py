@@ -1,0 +1,57 @@
+"""The other tests run on an interpreter that support/fast_interpreter.py has patched, which could hide a fault."""
+
+import json
+import re
+
+import pytest
+
+from support import ROOT, run_python
+
+EACH_KERNEL = """
+import dataclasses, json, sys
+sys.path.insert(0, sys.argv[1])
+import torch
+from comfy_sear.dispatch import DISPATCHER, Settings, gates
+from comfy_sear.fused.runtime.launch_triton import Launch
+from comfy_sear.ops import conv3d, linear, project
+from support import fast_interpreter, ops
+from support.examples import MAKE, MODULES, example
+from support.layers import arguments
+
+assert not fast_interpreter.install()
+launch, launched = Launch.__call__, set()
+
+def noting(self, *args):
+    launched.add(f"{self._kernel.fn.__module__.rpartition('.')[2]}.{self._kernel.fn.__name__}")
+    launch(self, *args)
+
+def check(op, call, name=None):
+    DISPATCHER.forget()
+    candidates = (gates.at_any_size(op.named(name)),) if name else op.candidates
+    DISPATCHER.call(dataclasses.replace(op, candidates=candidates), Settings("fast", "triton"), call)
+    (choice,) = ops()
+    assert choice["chosen"].startswith("triton"), choice
+    assert not [each for each in choice["candidates"] if each["status"] in ("wrong", "raised")], choice
+
+Launch.__call__ = noting
+for name in MODULES.keys() - {"linear", "conv3d", "prism"}:
+    check(MODULES[name].OP, example(name)[1])
+check(project.OP, project.sized(MAKE, "PTQ1_0", 4, 128))
+x, weight = (MAKE.noise(*shape, dtype=torch.float16) for shape in ((1, 32, 1, 4, 5), (16, 32, 1, 3, 3)))
+check(conv3d.OP, conv3d.Conv(x, weight), "triton.gather_k32")
+for name, k in {"gemv_int8": 256, "fused_32": 2048, "merge+cublas": 128, "int8": 256}.items():
+    check(linear.OP, arguments("Q8_0", 3, torch.float16, n=8, k=k, rank=8), f"triton.{name}")
+print(json.dumps(list(launched)))
+"""
+
+
+@pytest.mark.cpu
+def test_every_kernel_passes_its_ops_check_on_tritons_own_interpreter(tmp_path):
+    switches = {"TRITON_INTERPRET": "1", "SEAR_PLAIN_INTERPRETER": "1", "SEAR_TUNE": "off"}
+    done = run_python(tmp_path, "-c", EACH_KERNEL, ROOT / "tests", **switches)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert set(json.loads(done.stdout)) == {
+        f"{path.stem}.{name}"
+        for path in (ROOT / "fused").rglob("*_triton.py")
+        for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(encoding="utf-8"), re.MULTILINE)
+    }
