@@ -14,6 +14,7 @@ from .schema import torch_schema
 # The pack can be imported twice, as a drop-in and from pip, and a second custom op would replace the first.
 NAMESPACE = f"sear_{zlib.crc32(__name__.encode()):08x}"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 def expose(op: Op) -> Callable[..., Any]:
@@ -36,9 +37,7 @@ def expose(op: Op) -> Callable[..., Any]:
     def call(settings: Settings, *args: Any) -> Any:
         if torch.compiler.is_compiling():
             return custom_op(*args, settings.precision, settings.backend)
-        if type(args[0]) in _PLAIN and not (
-            args[0].is_meta or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-        ):
+        if type(args[0]) in _PLAIN and not (args[0].is_meta or _dispatch_modes() or _is_tracing()):
             # A custom op's own overhead would be several times this.
             return DISPATCHER.call(op, settings, new(arguments, args) if len(args) == count else arguments(*args))
         with DISPATCHER.frozen():

@@ -1,4 +1,4 @@
-"""Triton decoders for the IQ types. `table` is the int8 codebook; decoders_triton.py has the contract."""
+"""Triton decoders for the IQ types. `table` is the int8 codebook; formats_triton.py has the contract."""
 
 import triton
 import triton.language as tl
