@@ -1,4 +1,4 @@
-"""The libraries that kernels run on. To add one, put its record in the table, and start its candidates' names with its.
+"""The libraries that kernels run on. To add one, put its record in the table and name its candidates NAME.anything.
 
 The doctor lists them in a process that must survive a broken torch, so these modules import it only inside functions.
 """
