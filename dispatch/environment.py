@@ -1,16 +1,13 @@
 """The device and the library versions that a choice depends on."""
 
 import functools
-import hashlib
-import os
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..fused.runtime import card
-from . import backends
+from . import backends, sources
 
 
 @dataclass(frozen=True)
@@ -40,34 +37,21 @@ def describe_device(device: torch.device) -> Device:
     )
 
 
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
-
-
 @functools.cache
+def _torchs_libraries() -> dict[str, Any]:
+    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    return {"cuda": torch.version.cuda or torch.version.hip, "cudnn": cudnn}
+
+
 def versions() -> dict[str, Any]:
-    return {
-        "torch": str(torch.__version__),
-        "cuda": torch.version.cuda or torch.version.hip,
-        "cudnn": torch.backends.cudnn.version() if torch.cuda.is_available() else None,
-        "triton": getattr(backends.load("triton")[0], "__version__", None),
-        "kitchen": backends.kitchen_version(),
-    }
-
-
-@functools.cache
-def source_digest() -> str:
-    """Covers the kernels, their references, their launch plans and the rules that judged them."""
-    root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted(
-        path for name in ("fused", "ops", "dispatch", "gguf/types") for path in (root / name).rglob("*.py")
-    ):
-        digest.update(path.read_text(encoding="utf-8").encode())  # as text, so that line endings do not count
-    return digest.hexdigest()[:16]
+    found = dict(_torchs_libraries())
+    for name, backend in backends.TABLE.items():
+        found[f"{name} back end" if name in found else name] = backend.version()
+    return found
 
 
 def fingerprint(device: Device) -> dict[str, Any]:
-    return {"device": device.name, **versions(), "source": source_digest()}
+    return {"device": device.name, **versions(), "source": sources.digest()}
 
 
 _MATMUL: Any = torch.backends.cuda.matmul
@@ -97,10 +81,10 @@ def device_report(device: Device) -> dict[str, Any]:
 
 
 def backends_report(device: Device) -> dict[str, Any]:
-    report = {}
-    for name in ("triton", "kitchen", "torch"):
-        available, problem = backends.state(name, device.type)
-        advice = asdict(problem) if problem else {"reason": None, "remedy": None}
-        report[name] = {"available": available, "version": versions()[name], **advice}
-    report["torch"].update(cuda=versions()["cuda"], cudnn=versions()["cudnn"])
+    report: dict[str, dict[str, Any]] = {}
+    for name, backend in backends.TABLE.items():
+        available, problem = backend.state(device.type)
+        advice = {"reason": problem and problem.reason, "remedy": problem and problem.remedy}
+        report[name] = {"available": available, "version": backend.version(), **advice}
+    report[backends.TORCH.name].update(_torchs_libraries())
     return report

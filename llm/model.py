@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..dispatch import DISPATCHER
 from ..fused.token.feed import UNGROUPED
 from ..gguf import GGUFFile, dequantize
 from ..gguf.models.language import EMBEDDING, HEAD, read_config, tensor_shapes
@@ -23,7 +24,6 @@ class Matrix:
         self.heights = [len(part) for part in self.parts]
         self.nbytes = sum(part.nbytes for part in self.parts)
         self.resident: Tensor | None = None
-        self.repacked: Tensor | None = None  # a second copy, for the token step alone
 
     def on(self, device: torch.device) -> Tensor:
         if self.resident is not None:
@@ -73,25 +73,18 @@ class Model:
         return matrices + sum(vector.nbytes for vector in self.vectors.values())
 
     @property
-    def repacked_bytes(self) -> int:
-        return sum(matrix.repacked.nbytes for matrix in self.matrices if matrix.repacked is not None)
-
-    @property
     def fully_loaded(self) -> bool:
         return all(matrix.resident is not None for matrix in self.matrices)
 
     def load(self, device: torch.device, budget: float) -> None:
         """Bring up to `budget` more bytes to the device."""
-        if not self.vectors:
-            self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
-            budget -= sum(vector.nbytes for vector in self.vectors.values())
-        for matrix in self.matrices:
-            if matrix.resident is None and matrix.nbytes <= budget:
-                matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
-
-    def drop_repacks(self) -> None:
-        for matrix in self.matrices:
-            matrix.repacked = None
+        with DISPATCHER.unrecorded(device):
+            if not self.vectors:
+                self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
+                budget -= sum(vector.nbytes for vector in self.vectors.values())
+            for matrix in self.matrices:
+                if matrix.resident is None and matrix.nbytes <= budget:
+                    matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
 
     def unload(self, nbytes: float) -> None:
         for matrix in reversed(self.matrices):

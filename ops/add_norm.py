@@ -1,25 +1,32 @@
 """Gated residual + LayerNorm or RMSNorm + modulation."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..fused import kitchen
 from ..fused.runtime import triton_launcher
 from ..fused.transformer.add_norm import AddNorm, add_norm
 from .common import (
+    ALIGNED,
     INT32_MAX,
     UNIT_STEP,
+    aligned,
     expect,
     holding,
     present,
     sample_points,
-    spread,
     unit_step,
     up_to,
 )
+from .examples import Inputs
 
 EPILOGUES = ("branch", "gate", "scale", "shift")
+LAYER_NORM, RMS_NORM = "a LayerNorm", "an RMSNorm"
+MODULATED = "a norm without weights"  # kitchen adds 1 to its scale, and a weight less 1 would be rounded
 
 
 def broadcasts(vector: Tensor, x: Tensor) -> bool:
@@ -35,11 +42,18 @@ def _describe(call: AddNorm) -> Traits:
     for name, tensor in extras.items():
         if tensor is not None and not broadcasts(tensor, call.x):
             raise ValueError(f"a {name} of {tensor.dtype} {list(tensor.shape)} does not fit {call.x.dtype} {[b, s, c]}")
+    weighted = call.scale is not None and not call.plus_one
+    layout = {
+        UNIT_STEP: unit_step(*call[:5]),
+        LAYER_NORM if call.centred else RMS_NORM: True,
+        MODULATED: not weighted,
+        ALIGNED: aligned(call.x, call.scale, call.shift),
+    }
     return Traits(
-        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}, {up_to(b * s, 'token')}",
+        f"{'LayerNorm' if call.centred else 'RMSNorm'} of {c}{' with weights' * weighted}, {up_to(b * s, 'token')}",
         call.x.dtype,
-        {"width": c, "tokens": b * s},
-        holding({UNIT_STEP: unit_step(*call[:5])}),
+        {"width": c, "tokens": b * s, "elements": b * s * c},
+        holding(layout),
         present(**extras),
         call.x.numel() * call.x.element_size(),
     )
@@ -64,23 +78,43 @@ def _probe(call: AddNorm) -> Probe:
     )
 
 
+def _kitchen(function: str, norm: str) -> Candidate:
+    # Its offsets are 32 bits wide, and it loads 16 bytes at a time without looking at the address.
+    needs = Needs(
+        at_most={"elements": INT32_MAX}, layout=(norm, MODULATED, ALIGNED), epilogues=EPILOGUES, function=function
+    )
+    return Candidate(f"kitchen.{function}", kitchen.add_norm, needs, workspace=3)
+
+
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> AddNorm:
+    values = functools.partial(make.noise, dtype=dtype)
+    gate, scale, shift = values(2, 1, 3 * 96).chunk(3, 2)
+    return AddNorm(values(2, 20, 96, seed=1) + 1, values(2, 20, 96, seed=2), gate, scale, shift, plus_one=True)
+
+
+def _variants(make: Inputs, size: int) -> dict[str, AddNorm]:
+    stream, row = (make.noise(1, tokens, 5120, dtype=torch.float16) for tokens in (size, 1))
+    return {"Wan": AddNorm(stream, stream, row, row, row, plus_one=True)}
+
+
 OP = Op(
     "add_norm",
-    Candidate("torch", spread(AddNorm, add_norm), workspace=3),
+    AddNorm,
+    Candidate("torch", add_norm, workspace=3),
     (
         Candidate(
             "triton",
-            spread(AddNorm, triton_launcher("transformer.add_norm_triton", "add_norm")),
+            triton_launcher("transformer.add_norm_triton", "add_norm"),
             Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=EPILOGUES),
             workspace=2,
         ),
+        _kitchen("adaln", LAYER_NORM),
+        _kitchen("rms_adaln", RMS_NORM),
     ),
-    spread(AddNorm, _describe),
-    spread(AddNorm, _probe),
+    _describe,
+    _probe,
+    empty_result=AddNorm.empty_outputs,
+    example=example,
+    variants=_variants,
 )
-run = expose(
-    OP,
-    "Tensor x, Tensor? branch, Tensor? gate, Tensor? scale, Tensor? shift, float eps, bool centred, bool plus_one",
-    "Tensor[]",
-    spread(AddNorm, AddNorm.empty_outputs),
-)
+run = expose(OP)

@@ -1,6 +1,6 @@
 """One token through a packed linear layer, from the layer's feed to its place in a given buffer, in torch.
 
-Unlike linear.py's, these kernels allocate nothing, so a CUDA graph can hold them under any of ComfyUI's allocators.
+Unlike the linear op's, these kernels allocate nothing, so a CUDA graph can hold them under any of ComfyUI's allocators.
 """
 
 from typing import NamedTuple
@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...gguf import BLOCK_TYPES
-from ...gguf.types.blocks import CHUNK_WEIGHTS
-from ..linear.reference import linear
+from ..linear.reference import Linear, linear
 from ..quant.decode import decode
+from ..runtime.arguments import Scratch, Written
 from .feed import UNGROUPED, Feed, Grouped, fed
 
 TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
@@ -20,12 +19,12 @@ TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
 class Projection(NamedTuple):
     """The op's arguments, with Feed's among them. out is [1, N], and x, gate and staged are [1, K] of its dtype."""
 
-    out: Tensor
+    out: Written
     x: Tensor
     raw: Tensor
     type_name: str
-    staged: Tensor  # scratch for the feed's values
-    digits: Tensor  # or for their int8 digits: uint8 [4 K]
+    staged: Scratch  # for the feed's values
+    digits: Scratch  # or for their int8 digits: uint8 [4 K]
     bias: Tensor | None = None  # float32
     add: bool = False  # to what out holds
     weight: Tensor | None = None
@@ -53,21 +52,6 @@ class TokenPlan(NamedTuple):
 
 def project_(call: Projection) -> None:
     x = fed(call.feed, torch.float32).to(call.x.dtype)
-    y = linear(decode, x, call.raw, call.type_name, None, None, None)
+    y = linear(decode, Linear(x, call.raw, call.type_name))
     y = y if call.bias is None else y + call.bias
     call.out.copy_(y + call.out if call.add else y)
-
-
-def repack(raw: Tensor) -> Tensor:
-    """PTQ1_0 rows as PQ2_0: the same weights in 21% more bytes, which take fewer instructions to decode."""
-    source, target = (BLOCK_TYPES[name] for name in TERNARY_TYPES)
-    blocks = raw.view(-1, source.block_bytes)
-    out = blocks.new_empty((len(blocks), target.block_bytes))
-    out[:, :2] = blocks[:, 26:]
-    step = CHUNK_WEIGHTS // source.block_size
-    for part, packed in zip(blocks.split(step), out.split(step), strict=True):
-        unscaled = part.clone()
-        unscaled[:, 26], unscaled[:, 27] = 0x00, 0x3C  # fp16 one
-        a, b, c, d = (source.decode(unscaled) + 1).to(torch.uint8).view(-1, 32, 4).unbind(2)
-        packed[:, 2:] = a | b << 2 | c << 4 | d << 6
-    return out.view(len(raw), -1)

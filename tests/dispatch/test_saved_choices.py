@@ -9,8 +9,8 @@ from subprocess import CalledProcessError
 
 import pytest
 
-from comfy_sear.dispatch import backends, environment
-from support.injected import CARD, Rig, X, kernel, raising
+from comfy_sear.dispatch import backends
+from support.injected import CARD, InPlace, Rig, X, kernel, raising
 
 
 @pytest.fixture
@@ -45,10 +45,26 @@ def test_it_holds_for_one_card_precision_backend_and_dtype(saved):
     assert restarted().call() == "a"
 
 
-@pytest.mark.parametrize("changed, value", [("source_digest", "edited"), ("versions", {"torch": "99"})])
-def test_it_holds_for_one_set_of_versions(saved, monkeypatch, changed, value):
-    monkeypatch.setattr(environment, changed, lambda: value)
+@pytest.mark.parametrize("name", backends.TABLE)
+def test_it_holds_for_one_version_of_each_back_end(saved, monkeypatch, name):
+    upgrade(monkeypatch, name)
     assert restarted().call() == "b"
+
+
+def upgrade(monkeypatch, name):
+    monkeypatch.setitem(backends.TABLE, name, dataclasses.replace(backends.TABLE[name], version=lambda: "99"))
+
+
+def test_the_file_names_what_it_holds_for(saved):
+    assert set(json.loads(saved.read_text())["environment"]) == {
+        "device",
+        "torch",
+        "cuda",
+        "cudnn",
+        "triton",
+        "kitchen",
+        "source",
+    }
 
 
 def edit(change):
@@ -100,7 +116,7 @@ def test_a_choice_made_while_a_whole_backend_fails_is_not_saved(tmp_path, caplog
     broken = raising(ChildProcessError("Python.h: No such file"))
     rig = Rig(kernel("triton.a", 1, broken), kernel("triton.b", 1, broken))
     assert [rig.call(), rig.call(X[:2])] == ["torch", "torch"] and not (tmp_path / "choices").exists()
-    assert caplog.text.count("Python.h") == 1 and backends.triton_remedy() in caplog.text
+    assert caplog.text.count("Python.h") == 1 and backends.TRITON.remedy() in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -115,7 +131,7 @@ def test_a_kernel_loses_for_good_only_by_its_own_fault(error, kept):
 def test_a_saved_kernel_that_fails_half_way_leaves_no_trace_in_the_result():
     def in_place(run):
         rig = Rig(kernel("a", 1, run), baseline=lambda x: x.mul_(3))
-        rig.op = dataclasses.replace(rig.op, overwrites=(0,))
+        rig.op = dataclasses.replace(rig.op, arguments=InPlace)
         return rig.call(x := X.clone()), x.tolist()
 
     assert in_place(lambda x: x.mul_(1.5).mul_(2)) == ("a", (X * 1.5 * 2).tolist())
@@ -133,7 +149,7 @@ def test_the_host_gives_the_folder_unless_the_variable_does(monkeypatch, tmp_pat
 def test_choices_for_other_versions_are_mentioned_once_and_left_alone(saved, monkeypatch, caplog):
     caplog.set_level("INFO")
     assert restarted().call() == "a" and not caplog.text
-    monkeypatch.setattr(environment, "source_digest", lambda: "edited")
+    upgrade(monkeypatch, "torch")
     rig = restarted()
     assert [rig.call(), rig.call(X[:2])] == ["b", "b"] and saved.exists()
     assert caplog.text.count("other versions") == 1 and str(saved.parent.parent) in caplog.text

@@ -8,13 +8,10 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import Settings
-from comfy_sear.fused.quant.decode import decode
 from comfy_sear.fused.token.feed import Feed
-from comfy_sear.fused.token.project import repack
-from comfy_sear.gguf import BLOCK_TYPES
-from comfy_sear.ops import feed, prism
-from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, awkward_blocks, ops, verdicts
-from support.token_calls import projection, unwritten
+from comfy_sear.ops import feed, prism, project
+from support import DEVICE, GPU, HALVES, ROOT, assert_same, assert_triton_ran, ops, verdicts
+from support.examples import MAKE
 
 VECTORS = ROOT.parent / "shared/vectors/prism.json"
 BACKEND = "auto" if GPU else "triton"
@@ -32,7 +29,7 @@ def from_hex(text, dtype):
 
 def rotated(case, name, dtype=torch.float32, inverse=False):
     x, signs = from_hex(case["x_f16_hex"], "<f2"), torch.tensor([1.0 if s == "+" else -1.0 for s in case["signs"]])
-    out, grouped = unwritten(*x.shape, dtype=dtype), tuple(case["grouped_shape"])
+    out, grouped = MAKE.unwritten(*x.shape, dtype=dtype), tuple(case["grouped_shape"])
     call = Feed(out, x.to(DEVICE), signs=signs.to(DEVICE), block=case["block_size"], grouped=grouped, inverse=inverse)
     feed.OP.named(name).run(*call)
     return out.cpu()
@@ -57,7 +54,7 @@ def test_value_heads_are_regrouped_as_ggml_does(name):
     for case in vectors()["grouped_permutation"]:
         shape = tuple(case["grouped_shape"])
         x = torch.arange(np.prod(shape), dtype=torch.float32, device=DEVICE)[None]
-        call = Feed(unwritten(*x.shape), x, signs=torch.ones_like(x[0]), block=1, grouped=shape)
+        call = Feed(MAKE.unwritten(*x.shape), x, signs=torch.ones_like(x[0]), block=1, grouped=shape)
         feed.OP.named(name).run(*call)
         assert (call.out[0, :: shape[2]] / shape[2]).tolist() == case["source_head"]
 
@@ -66,7 +63,7 @@ def test_a_whole_decode_gives_the_reference_product(monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     case = vectors()["decode"]
     source = vectors()["hadamard"][case["hadamard_case"]]
-    call = projection("PTQ1_0", case["rows"], source["width"], block=source["block_size"])
+    call = project.sized(MAKE, "PTQ1_0", case["rows"], source["width"], block=source["block_size"])
     call.x.copy_(from_hex(source["x_f16_hex"], "<f2"))
     call.signs.copy_(torch.tensor([1.0 if s == "+" else -1.0 for s in source["signs"]]))
     call.raw.copy_(from_hex(case["weight_hex"], "u1").view(call.raw.shape))
@@ -74,12 +71,6 @@ def test_a_whole_decode_gives_the_reference_product(monkeypatch):
     prism.run(settings, *call, *prism.baseline_path(settings, call, "tile1"))
     assert call.out[0].tolist() == pytest.approx(case["y_float"], abs=2e-6)
     assert_triton_ran(ops())
-
-
-def test_the_repack_holds_the_same_weights_in_21_percent_more():
-    raw = awkward_blocks(BLOCK_TYPES["PTQ1_0"], 40, 3).to(DEVICE)
-    assert_same(decode(repack(raw), "PQ2_0", torch.float32), decode(raw.cpu(), "PTQ1_0", torch.float32))
-    assert repack(raw).nbytes * 28 == raw.nbytes * 34
 
 
 GROUPED = {"run": 128, "gate": True, "block": 512, "grouped": (4, 3, 128), "add": True}
@@ -102,14 +93,12 @@ FULL_SIZE = [
 )
 def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precision, dtype, options, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
-    call, settings = projection(type_name, n, k, dtype, **options), Settings(precision, BACKEND)
+    call, settings = project.sized(MAKE, type_name, n, k, dtype, **options), Settings(precision, BACKEND)
     path = prism.baseline_path(settings, call, "auto")
-    path = path._replace(repacked=repack(call.raw) if type_name == "PTQ1_0" else None)
     prism.run(settings, *call, *path)
     tried = {name: verdict["status"] for name, verdict in verdicts(ops("prism")[0]).items()}
     equal = {name for name, status in tried.items() if status in ("passed", "chosen")}
-    forms = ["", "_repacked"] if type_name == "PTQ1_0" else [""]
-    assert equal == {"unfused", *(f"triton.tile{rows}{form}" for rows in (1, 2, 4) for form in forms)}, tried
+    assert equal == {"unfused", *(f"triton.tile{rows}" for rows in (1, 2, 4))}, tried
     assert_triton_ran(ops())
 
 
@@ -117,11 +106,11 @@ def test_every_fused_candidate_gives_the_baseline_bits(type_name, n, k, precisio
 def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
     from comfy_sear.fused.runtime.launch_triton import Launch
 
-    call, launches = projection(type_name, 4, 512, block=512), []
+    call, launches = project.sized(MAKE, type_name, 4, 512, block=512), []
     monkeypatch.setattr(Launch, "__call__", lambda self, *_: launches.append(self))
     path = prism.Path("triton", "triton.ternary_int8" if type_name == "PTQ1_0" else "triton.gemv_int8")
     counts = {}
-    for candidate in (prism.OP.baseline, *prism.OP.candidates[:3]):
+    for candidate in (prism.OP.baseline, *prism.OP.candidates):
         launches.clear()
         candidate.run(*call, *path)
         counts[candidate.name] = len(launches)
@@ -130,7 +119,7 @@ def test_a_fused_candidate_launches_fewer_kernels(type_name, monkeypatch):
 
 @pytest.mark.gpu
 def test_selection_frees_its_graphs_and_buffers():
-    call, settings = projection(*FULL_SIZE[0][:3], **FULL_SIZE[0][5]), Settings("fast")
+    call, settings = project.sized(MAKE, *FULL_SIZE[0][:3], **FULL_SIZE[0][5]), Settings("fast")
     path = prism.baseline_path(settings, call, "auto")
     before = torch.cuda.memory_allocated()
     prism.run(settings, *call, *path)
