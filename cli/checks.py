@@ -5,7 +5,7 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 # The kernels compute in fp16, which leaves them about 4e-4 from the reference.
 TOLERANCE = 2e-3
+NO_COMFYUI = "ComfyUI's code was not found", "Set COMFYUI_PATH to the folder with its main.py"
+UPDATE = "Update Sear, or go back to an earlier ComfyUI"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Finding:
     status: Literal["works", "fails", "found", "not run"]  # only what was really run works
     detail: str
     remedy: str | None = None
+    families: dict[str, str] = field(default_factory=dict)  # whether each is fused, or why not
 
 
 @dataclass(frozen=True)
@@ -109,13 +112,29 @@ def _nodes(place: Place) -> Finding:
     from .. import comfy_entrypoint
 
     if not _import_comfyui(place):
-        remedy = "Set COMFYUI_PATH to the folder with its main.py"
-        return Finding("nodes", "not run", "ComfyUI's code was not found", remedy)
+        return Finding("nodes", "not run", *NO_COMFYUI)
     import comfyui_version
 
     for node in asyncio.run(comfy_entrypoint().get_node_list()):
         node.GET_SCHEMA()
     return Finding("nodes", "works", f"Sear's nodes load in ComfyUI {comfyui_version.__version__}")
+
+
+def _fusion(place: Place) -> Finding:
+    if not _import_comfyui(place):
+        return Finding("fusion", "not run", *NO_COMFYUI)
+    from ..bench import fusion_check
+
+    outcomes = list(fusion_check.outcomes())
+    families, fused = {each.family: each.text for each in outcomes}, sum(each.fused for each in outcomes)
+    if wrong := [each.family for each in outcomes if each.wrong]:
+        remedy = (
+            f"{UPDATE}. Until then, bypass Sear's fuse nodes for those, and load their VAEs with ComfyUI's own node"
+        )
+        return Finding("fusion", "fails", f"fusing goes wrong for {', '.join(wrong)}", remedy, families)
+    detail = f"{fused} of {len(outcomes)} families are fused, and give ComfyUI's own result"
+    remedy = "The others run at ComfyUI's own speed. A later Sear may fuse them"
+    return Finding("fusion", "works", detail, remedy if fused < len(outcomes) else None, families)
 
 
 def _choices(place: Place) -> Finding:
@@ -138,4 +157,5 @@ CHECKS: dict[str, Callable[[Place], Finding]] = {
     **{backend.name: functools.partial(_backend, backend) for backend in (TORCH, *TABLE.values())},
     "nodes": _nodes,
     "choices": _choices,
+    "fusion": _fusion,
 }

@@ -22,7 +22,7 @@ REINSTALL = "Update the GPU's driver, and reinstall torch, Triton or comfy-kitch
 
 
 def add_parser(commands: Commands) -> None:
-    parser = commands.add_parser("doctor", help="run a tiny kernel on each back end, and say how to mend what fails")
+    parser = commands.add_parser("doctor", help="try each back end and fused family, and say how to mend what fails")
     parser.add_argument("comfyui", nargs="?", type=Path, metavar="COMFYUI_DIR", help="the folder with custom_nodes")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--timeout", type=float, default=300, metavar="SECONDS", help="when to give up (%(default)s)")
@@ -51,6 +51,8 @@ def run(options: argparse.Namespace) -> int:
         findings.append(finding)
         if not options.json:
             say(f"{finding.name:<9}{finding.status:<9}{finding.detail}")
+            for family, outcome in finding.families.items():
+                say(f"{'':<18}{family}: {outcome}")
             if finding.remedy:
                 say(f"{'':<18}{finding.remedy}")
     if options.json:

@@ -26,9 +26,6 @@ class Notes:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
         return self
 
-    def _name(self) -> str:
-        return f"{self._family} ({self._file})" if self._file else self._family
-
     def add(self, block: str, refusal: Refusal | None) -> None:
         self._refusals[block] = refusal
         reason, status = refusal or ("", "fused")
@@ -36,15 +33,16 @@ class Notes:
         if refusal and not self._logged:
             self._logged = True
             level = logging.WARNING if block and status == "passed through" else logging.INFO
-            text = "Sear: ComfyUI's own code runs %s. The result is right, and Sear Kernel Report lists every block."
-            log.log(level, text, f"{block} of {self._name()}: {reason}" if block else f"{self._name()}: it {reason}")
+            model = f"{self._family} ({self._file})" if self._file else self._family
+            text = "Sear: ComfyUI's own code runs %s. Sear Kernel Report lists all that is not fused."
+            log.log(level, text, f"{block} of {model}: {reason}" if block else f"{model}, which {reason}")
 
     def show(self) -> None:
-        """On the node that is running, unless all is fused."""
+        """On the node that is running. That leaves out the file's name, in which the front end would read markup."""
         if refused := [(block, each.reason) for block, each in self._refusals.items() if each]:
             block, reason = refused[0]
             count = f"{len(refused)} of {len(self._refusals)} parts run on ComfyUI's own code. {block}: {reason}"
-            events.show_text(f"Sear, {self._name()}: {count if block else reason}.")
+            events.show_text(f"Sear: {self._family}{f': {count}' if block else f' {reason}'}.")
 
     def clear(self) -> None:
         self._refusals.clear()

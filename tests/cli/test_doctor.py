@@ -4,6 +4,9 @@ import runpy
 import sys
 import types
 
+import comfy.ldm.chroma.model
+import comfy.ldm.flux.layers
+import comfy.ldm.wan.vae
 import comfy_kitchen
 import numpy as np
 import pytest
@@ -11,12 +14,15 @@ import torch
 from comfy_kitchen.backends import eager
 from PIL import Image
 
+from comfy_sear.bench import vaes
 from comfy_sear.cli import checks, main
 from comfy_sear.dispatch import backends
 from comfy_sear.fused.transformer import rms_rope, rms_rope_triton
 from comfy_sear.headless.scratch_install import Server
 from comfy_sear.host import stub
+from comfy_sear.host.fusion.dit import trial
 from support import ROOT, run_python
+from support.drift import replaced, rewrite
 from support.imports import import_gives
 
 
@@ -42,7 +48,8 @@ def test_on_a_gpu_every_back_end_that_comfyui_leaves_on_works(base, tmp_path):
     print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
     found = by_name(done.stdout)
-    assert [found[name]["status"] for name in ("torch", "triton", "nodes")] == ["works"] * 3
+    assert [found[name]["status"] for name in ("torch", "triton", "nodes", "fusion")] == ["works"] * 4
+    assert set(found["fusion"]["families"].values()) == {"fused"}
     assert "interpreted" not in found["triton"]["detail"] and found["triton"]["remedy"] is None
     available, problem = backends.KITCHEN.state("cuda")  # this process has imported ComfyUI
     assert found["kitchen"]["status"] == ("works" if available else "not run")
@@ -143,6 +150,25 @@ def test_kitchen_is_judged_as_comfyui_would_leave_it(monkeypatch, cuda, loaded, 
     assert finding.status == status and words in finding.remedy, finding
 
 
+def test_each_family_is_listed_as_fused_or_not_with_the_reason(monkeypatch):
+    monkeypatch.setattr(vaes, "FAMILIES", {name: vaes.FAMILIES[name] for name in ("sd", "wan2.1")})
+    rewrite(monkeypatch, comfy.ldm.flux.layers.SingleStreamBlock.forward, replaced("mod.gate", "mod.gate.tanh()"))
+    rewrite(monkeypatch, comfy.ldm.wan.vae.RMS_norm.forward, replaced("self.scale", "self.scale * 1.1"))
+    monkeypatch.delattr(comfy.ldm.chroma.model, "Chroma")
+    finding = check("fusion")
+    assert finding.status == "works" and finding.detail.startswith("5 of 10") and finding.remedy
+    assert finding.families["Flux"].startswith("partly fused: single_blocks.0: computes something else")
+    assert finding.families["Wan 2.1 VAE"].startswith("not fused") and finding.families["Chroma"].startswith(
+        "not tried"
+    )
+    assert finding.families["Wan"] == finding.families["SD/Flux VAE"] == "fused"
+
+    monkeypatch.setattr(trial, "_outcomes", {})
+    monkeypatch.setitem(trial.TOLERANCES, torch.float32, 10)  # as if the trial had missed it
+    finding = check("fusion")
+    assert finding.status == "fails" and "Flux" in finding.detail and "differs" in finding.families["Flux"]
+
+
 def test_the_folder_of_choices(base, monkeypatch):
     monkeypatch.delenv("SEAR_CACHE_DIR")
     assert check("choices").status == "not run"
@@ -183,8 +209,8 @@ def broken_torch(tmp_path, monkeypatch):
 def test_a_hang_or_a_crash_costs_one_check(base, broken_torch, capsys):
     assert main(["doctor", str(base), "--json", "--timeout", "4"]) == 1
     found = by_name(capsys.readouterr().out)
-    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "nodes", "choices"]
-    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 5]
+    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "nodes", "choices", "fusion"]
+    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 6]
     assert "no answer in 4 seconds" in found["torch"]["detail"] and "raise --timeout" in found["torch"]["remedy"]
     assert "crashed" in found["triton"]["detail"] and "last words" in found["triton"]["detail"]
     assert "status 0" in found["kitchen"]["detail"]

@@ -126,7 +126,7 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
         assert error(result, expected) < 1e-5
     used = [op for op in new_work(before, report) if op["backend"] == "triton"]
     assert {op["op"] for op in used} >= {"rms_rope", "add_norm"} and diffs
-    assert fusion_states(report) == {"fused"}
+    assert fusion_states(report, last=1) == {"fused"}
     if GPU:
         assert_triton_ran(used)
 

@@ -65,6 +65,7 @@ def new_work(before, after):
     return [op for op in after["ops"] if (op["op"], op["key"], op["backend"], op["calls"]) not in earlier]
 
 
-def fusion_states(report):
-    """Of VAEs and diffusion models. The shared server may have run a language model too, with no graph on a CPU."""
-    return {block["status"] for block in report["blocks"] if block["block"] != "token graph"}
+def fusion_states(report, last=None):
+    """Of the VAEs and diffusion models, or only of the `last` few, on a server that other tests share."""
+    models = sorted({block["instance"] for block in report["blocks"] if block["block"] != "token graph"})
+    return {block["status"] for block in report["blocks"] if block["instance"] in models[-last if last else 0 :]}

@@ -37,7 +37,8 @@ def listen(server, graph, on_event=lambda kind: None, earlier=None):
             assert not earlier or (await http.post("/prompt", json={"prompt": earlier})).ok
             assert (await http.post("/prompt", json={"prompt": graph, "client_id": client})).ok
             async for message in socket:
-                event = message.json()
+                binary = message.type == aiohttp.WSMsgType.BINARY
+                event = {"type": "binary", "data": message.data} if binary else message.json()
                 if event["type"] == "executing" and event["data"]["node"] is None:
                     return seen
                 seen.append((event["type"], event["data"]))
@@ -52,6 +53,16 @@ def picture(server, steps=1):
     latent = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
     result = sampler(node("SearLoadDiffusionModel", unet_name=name), models.MINIATURE_TEXT_WIDTH, latent, steps=steps)
     return flatten(result, node("SearKernelReport", after=result))
+
+
+def test_a_model_that_is_not_fused_says_so_on_the_node(server):
+    name = f"{uuid.uuid4().hex} %s.gguf"
+    weights.write_gguf(server.place("diffusion_models", name), models.miniature_h3(), "Q8_0")
+    model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=name))
+    graph, (fusing, _) = flatten(model, node("SearKernelReport", after=model))
+    (shown,) = [data for kind, data in listen(server, graph) if kind == "binary"]
+    assert shown[8:].decode() == f"{fusing}Sear: MiniMaxH3Model has no block that Sear fuses."
+    assert ask(server, "/sear/report")[1]["blocks"][-1]["file"] == name
 
 
 def test_status_report_history_and_clearing_agree(server):

@@ -180,7 +180,7 @@ def test_through_the_server(server, family):
     )
     assert error(pixels, expected) < (3e-2 if GPU and family != "h3" else 5e-3 if GPU else 1e-5)  # bf16, fp16, fp32
     used = new_work(before, report)
-    assert used and fusion_states(report) == {"fused"}
+    assert used and fusion_states(report, last=1) == {"fused"}
     if GPU:
         assert_triton_ran(used)
 
