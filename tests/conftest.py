@@ -39,6 +39,7 @@ fast_interpreter.install()
 FIRST = [
     "test_other_cards.py",
     "test_browser.py",
+    "test_vae_drift.py",
     "test_vae_families.py",
     "test_installations.py",
     "test_benchmark.py",

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from ....dispatch import Settings
 from .. import adapters, patch
 from ..notes import fresh_notes
-from ..replacement import Refusal
+from ..replacement import Refusal, Replacement
 from ..run import fused_run
 from . import families, transfer
-from .adapter import Fusion, VaeAdapter
+from .adapter import Fusion
 
 __all__ = ["Fusion", "family_of", "fuse"]
 
@@ -60,29 +61,31 @@ def _fused_class(host_class: Any) -> type:
     return type(f"Fused{host_class.__name__}", (host_class,), methods)
 
 
-def _match(model: Any) -> tuple[VaeAdapter, str] | str:
-    """The adapter and the family's name, or why there is none."""
+def _match(model: Any, fusion: Fusion) -> tuple[str, list[Replacement]] | str:
+    """The family's name and what to replace, or why there is nothing."""
     known, faults = adapters.load(families)
-    for adapter in known:
-        if family := adapter.family(model):
-            return adapter, family
+    try:
+        for adapter in known:
+            if family := adapter.family(model):
+                return family, list(adapter.replacements(model, fusion))
+    except AttributeError as error:
+        return f"is built differently in this ComfyUI ({error})"
     return adapters.unmatched("is not a family that Sear fuses", faults)
 
 
 def family_of(vae: Any) -> str | None:
-    match = _match(vae.first_stage_model)
-    return None if isinstance(match, str) else match[1]
+    match = _match(vae.first_stage_model, Fusion(Settings()))
+    return None if isinstance(match, str) else match[0]
 
 
 def fuse(vae: Any, fusion: Fusion) -> Any:
     """A VAE that shares `vae`'s weights and runs Sear's ops. `vae` itself behaves as before."""
     fusion.settings.check()
     vae.throw_exception_if_invalid()
-    model = vae.first_stage_model
-    match = _match(model)
-    notes = fresh_notes(vae.patcher, type(model).__name__ if isinstance(match, str) else match[1])
-    if isinstance(match, str) or adapters.unserved(vae.device):
-        notes.add("", Refusal(match if isinstance(match, str) else str(adapters.unserved(vae.device))))
+    match = adapters.unserved(vae.device) or _match(vae.first_stage_model, fusion)
+    notes = fresh_notes(vae.patcher, type(vae.first_stage_model).__name__ if isinstance(match, str) else match[0])
+    if isinstance(match, str):
+        notes.add("", Refusal(match))
         notes.show()
         return vae
 
@@ -91,5 +94,5 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
         host_class: type = type(vae)
         fused.__class__ = _fused_class(host_class)
     fused.patcher, fused.sear_notes = vae.patcher.clone(), notes
-    patch.install(fused.patcher, patch.ScopedPatch, match[0].replacements(model, fusion), notes)
+    patch.install(fused.patcher, patch.ScopedPatch, match[1], notes)
     return fused

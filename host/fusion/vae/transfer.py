@@ -17,6 +17,7 @@ from torch import Tensor
 from ... import compat
 from ..replacement import Refusal, StandIn
 from ..run import current_run
+from ..source import is_foreign
 from .shuffles import join
 
 PIECE, IN_FLIGHT = 1 << 23, 2  # elements, and pieces
@@ -67,9 +68,21 @@ def _upload(vae: Any, pixels: Tensor) -> Tensor:
     return result
 
 
+@functools.lru_cache(maxsize=8)
+def _elementwise(process: Callable[[Tensor], Tensor]) -> bool:
+    """Whether pixels can go through it a piece at a time."""
+    pixels = torch.linspace(0, 1, 72, device="cpu").view(1, 3, 2, 3, 4)
+    try:
+        apart = torch.cat([process(value.clone().view(1, 1, 1, 1, 1)).flatten() for value in pixels.flatten()])
+        whole = process(pixels.clone())
+    except Exception:
+        return False
+    return whole.shape == pixels.shape and torch.equal(whole.flatten(), apart)
+
+
 def encode(host_encode: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
     view = copy.copy(vae)
-    if getattr(vae.process_input, "__module__", None) == "comfy.sd":  # elementwise, which another pack's may not be
+    if not is_foreign(vae.process_input) and _elementwise(vae.process_input):
         view.process_input = functools.partial(_upload, vae)
     return host_encode(view, *args, **kwargs)
 
@@ -111,6 +124,13 @@ def collect(chunks: Iterable[Tensor]) -> Tensor:
     return join(*chunks) if output is None else fill(output, chunks)
 
 
+def _size_is_known(vae: Any, latent: torch.Size) -> bool:
+    if vae.latent_dim == 2:
+        return True
+    in_time = isinstance(vae.upscale_ratio, tuple) and isinstance(vae.downscale_ratio, tuple) and len(latent) == 5
+    return in_time and bool(vae.downscale_ratio[0](vae.upscale_ratio[0](latent[2])) == latent[2])
+
+
 def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
     channels = getattr(vae, "conv_out_channels", vae.output_channels)
     frames = [vae.upscale_ratio[0](latent[2])] if len(latent) == 5 else []
@@ -136,9 +156,8 @@ def _decode_after(model: Any, made: list[Tensor], z: Tensor, **options: Any) -> 
 
 def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Presents the model as one that fills the host's output buffer itself, if the output's size is known ahead."""
-    model, frames = vae.first_stage_model, samples_in.shape[2]
-    regular = vae.latent_dim == 2 or vae.downscale_ratio[0](vae.upscale_ratio[0](frames)) == frames
-    if not regular or compat.fills_output(model):
+    model = vae.first_stage_model
+    if compat.fills_output(model) or not _size_is_known(vae, samples_in.shape):
         return host_decode(vae, samples_in, *args, **kwargs)
     view = copy.copy(vae)
     view.first_stage_model = StandIn(

@@ -8,6 +8,7 @@ import time
 
 import comfy.ldm.minimax.vae as h3
 import comfy.ldm.modules.diffusionmodules.model as ldm
+import comfy.sd
 import comfyui_version
 import pytest
 import torch
@@ -15,7 +16,7 @@ import torch
 from comfy_sear.bench import vaes
 from comfy_sear.dispatch import DISPATCHER
 from comfy_sear.host.fusion import adapters, refusals
-from comfy_sear.host.fusion.vae import families, race
+from comfy_sear.host.fusion.vae import families, race, transfer
 from comfy_sear.ops import conv3d
 from support import DEVICE, error, ops
 from support.drift import as_if_restarted, mirrored, nudges, prefixed, replaced, replacements, rewrite
@@ -112,6 +113,22 @@ def test_a_layer_may_be_renamed(case, monkeypatch):
         if old in module._modules:
             module._modules["renamed"] = module._modules.pop(old)
     assert case.change() == 0 and any("built differently" in reason for reason in notes("passed through").values())
+
+
+def test_what_an_adapter_reads_to_choose_may_be_renamed(monkeypatch):
+    case = Case("sd")
+    rewrite(monkeypatch, ldm.Encoder.forward, replaced("self.carried", "self.renamed"))
+    encoder = case.stock.first_stage_model.encoder
+    encoder.renamed = vars(encoder).pop("carried")
+    assert case.change() == 0 and "no attribute 'carried'" in notes("passed through")[""]
+
+
+@pytest.mark.parametrize("process", ["x * 2 - x.mean()", "x.flip(-2)", "x[..., :16, :]"])
+def test_pixels_that_the_host_must_prepare_as_a_whole_are_not_cut_up(process, monkeypatch):
+    monkeypatch.setattr(transfer, "PIECE", 1000)
+    case = Case("sd")
+    case.stock.process_input = eval(compile(f"lambda x: {process}", comfy.sd.__file__, "eval"))
+    assert error(fused(case.stock).encode(case.pixels), case.stock.encode(case.pixels)) < 1e-4 and ops()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.gpu), torch.bfloat16])

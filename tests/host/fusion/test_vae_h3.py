@@ -1,6 +1,7 @@
 """What is particular to MiniMax H3's VAE: its tiles, clips and transformer."""
 
 import comfy.memory_management
+import comfy.ops
 import pytest
 import torch
 
@@ -29,6 +30,16 @@ def test_frames_whose_tokens_are_dropped_are_not_encoded(stock):
     seen = []
     stock.first_stage_model.quant_conv.register_forward_pre_hook(lambda module, args: seen.append(args[0].shape[2]))
     assert fused(stock).encode(photograph(22, 32, 32)).shape[2] == 7 and seen == [5, 2]
+
+
+def test_a_decoder_whose_linear_layers_are_of_another_kind_is_fused(stock):
+    """As those of the int8 file are."""
+    for layer in stock.first_stage_model.decoder.transformer_blocks.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.__class__ = comfy.ops.manual_cast.Linear
+    latent = noise(1, 24, 2, 2, 2).cpu()
+    assert error(fused(stock).decode(latent), stock.decode(latent)) < 1e-5
+    assert ops("add_norm") and not notes("passed through")
 
 
 def test_switches_belong_to_the_returned_vae(stock):
