@@ -123,7 +123,7 @@ def test_what_an_adapter_reads_to_choose_may_be_renamed(monkeypatch):
     assert case.change() == 0 and "no attribute 'carried'" in notes("passed through")[""]
 
 
-@pytest.mark.parametrize("process", ["x * 2 - x.mean()", "x.flip(-2)", "x[..., :16, :]"])
+@pytest.mark.parametrize("process", ["x * 2 - x.mean()", "x.flip(-2)", "x[..., ::2, :]"])
 def test_pixels_that_the_host_must_prepare_as_a_whole_are_not_cut_up(process, monkeypatch):
     monkeypatch.setattr(transfer, "PIECE", 1000)
     case = Case("sd")

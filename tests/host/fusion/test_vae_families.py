@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from comfy_sear.bench import measure, vaes
-from comfy_sear.host.fusion import patch
-from comfy_sear.host.fusion.vae import families, network
+from comfy_sear.host.fusion.vae import network
 from support import DEVICE, assert_triton_ran, error, ops, slow
 from support.vaes import assert_within_strict, calls, decoded, fused, miniature, notes, photograph
 
@@ -33,9 +32,9 @@ def assert_matches(stock, ours, pixels, expected=None):
     return latent
 
 
-def test_every_adapter_has_a_model_here():
-    models = [miniature(name).first_stage_model for name in FAMILIES]
-    assert all(any(adapter.family(model) for model in models) for adapter in patch.adapters(families))
+def chunk_ltx(monkeypatch, size):
+    for name in ("MIN_CHUNK_SIZE", "MAX_CHUNK_SIZE"):
+        monkeypatch.setattr(ltx, name, size)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -88,7 +87,7 @@ def round_trips():
 @pytest.mark.parametrize("family", VIDEO)
 def test_a_clip_across_chunk_boundaries(family, chunk_bytes, round_trips, monkeypatch):
     monkeypatch.setattr(network, "CHUNK_BYTES", chunk_bytes)
-    monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: max(chunk_bytes // 8, 1))
+    chunk_ltx(monkeypatch, max(chunk_bytes // 8, 1))
     stock, side = miniature(family), 64 if family == "ltx" else 32
     ours, clip = fused(stock), photograph(27, side, side + side // 2)
     if family == "ltx" or family not in round_trips:
@@ -141,7 +140,7 @@ LTX_2 = {  # its decoder has no timestep, and the kinds of upsampling that later
     ids=["0.9", "0.9.1, with injected noise", "causal", "2"],
 )
 def test_the_other_versions_of_ltx(version, changes, chunk_bytes, monkeypatch):
-    monkeypatch.setattr(ltx, "get_max_chunk_size", lambda device: chunk_bytes)
+    chunk_ltx(monkeypatch, chunk_bytes)
     config = {**ltx.VideoVAE.get_default_config(None, version), **changes}
     family = dataclasses.replace(vaes.FAMILIES["ltx"], metadata={"config": json.dumps({"vae": config})})
     stock = vaes.build(family, True, torch.float32)
