@@ -45,3 +45,14 @@ def handed_over(host: ModuleType, *tensors: Tensor) -> list[Any]:
 def runs_in_chunks(host: ModuleType, x: Tensor, options: dict[str, Any], ranges: Any) -> bool:
     """Whether Flux's blocks take this stream a part at a time to save memory (after 0.33)."""
     return hasattr(host, "chunk_tokens") and bool(host.chunk_tokens(x, options, ranges))
+
+
+def take_model_state(keywords: dict[str, Any]) -> Any:
+    """Takes out the conversation that Generate Text passes (after 0.33). The input has had two names."""
+    states = [keywords.pop(name, None) for name in ("model_state", "state")]
+    return next((state for state in states if state is not None), None)
+
+
+def state_contents(state: Any) -> tuple[Any, Any]:
+    """A model state's metadata and tensors (after 0.33). Some versions have the latter only in a file."""
+    return getattr(state, "metadata", None), getattr(state, "tensors", None)

@@ -103,18 +103,21 @@ def _apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 def watch_encoding(encoder: Any) -> None:
     """The host has no wrappers for text encoders, and a CLIP's clones share only this model with it."""
-    host_class: type = type(encoder)
+    host_class: Any = type(encoder)
 
     def encode_token_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = _call(self.sear_files, super(guarded, self).encode_token_weights, *args, **kwargs)
+        result = _call(self.sear_files, host_class.encode_token_weights, self, *args, **kwargs)
         conditioning.remember(result[0], self)
         return result
 
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return _call(self.sear_files, super(guarded, self).generate, *args, **kwargs)
+        return _call(self.sear_files, host_class.generate, self, *args, **kwargs)
 
-    methods = {
-        method.__name__: method for method in (encode_token_weights, generate) if hasattr(encoder, method.__name__)
-    }
-    guarded: Any = type(host_class.__name__, (host_class,), {**methods, "__module__": host_class.__module__})
-    encoder.__class__ = guarded
+    extend(encoder, encode_token_weights, *([generate] if hasattr(encoder, "generate") else []))
+
+
+def extend(owner: Any, *methods: Callable[..., Any]) -> None:
+    """Gives one object of the host's a subclass with these methods, under the name that the host logs."""
+    host_class = type(owner)
+    members = {method.__name__: method for method in methods}
+    owner.__class__ = type(host_class.__name__, (host_class,), {**members, "__module__": host_class.__module__})

@@ -16,9 +16,14 @@ from ...gguf.model_file import reading
 from ...gguf.models import identity
 from ...llm.engine import Engine
 from ...llm.text.chat import ChatTemplate
+from ...llm.text.conversation import Conversation, Turn
 from ...llm.text.tokenizer import Tokenizer
+from .. import compat
 from ..api import events
-from . import opening
+from . import keywords, model_state, opening
+
+# Padding means nothing to a model that only generates, and speculative decoding only changes its speed.
+_HARMLESS = ("min_length", "mtp")
 
 
 class SearLanguageModel(torch.nn.Module):
@@ -66,8 +71,16 @@ class NotAnEncoder(ModelFileError, AttributeError):
     """Also an AttributeError, for the host code that looks at every node's output with `hasattr`."""
 
 
+class Tokens(dict[str, list[list[tuple[int, float]]]]):
+    """As the host's tokenizers give them, since nodes read them: one row of (token, weight) pairs under a name."""
+
+    def __init__(self, ids: Sequence[int], turn: Turn) -> None:
+        super().__init__(language_model=[[(token, 1.0) for token in ids]])
+        self.turn = turn  # `generate` alone learns of earlier turns, and must then apply the template again
+
+
 class LanguageClip:
-    """Methods accept unknown keywords, which later versions of TextGenerate add."""
+    """Later versions of TextGenerate add keywords. An unknown one may only be empty or off."""
 
     def __init__(self, path: str, decode: str, settings: Settings) -> None:
         self.path, file = path, opening.open_model(path)
@@ -87,25 +100,31 @@ class LanguageClip:
     def tokenize(
         self,
         text: str,
-        *_: Any,
+        return_word_ids: bool = False,
         skip_template: bool = False,
         thinking: bool = False,
         system_prompt: str | None = None,
         **others: Any,
-    ) -> list[int]:
-        for medium in ("image", "video", "audio"):
-            if others.get(medium) is not None:
-                cause = f"runs as a text-only model, and got {medium} input"
-                raise ModelFileError(self.path, cause, f"disconnect the node's {medium} input")
-        chat = self._template
-        text = chat.as_written(text, system_prompt) if skip_template else chat.render(text, thinking, system_prompt)
-        if self.tokenizer.far_exceeds(text, self.engine.model.config.context):
+    ) -> Tokens:
+        self._refuse(others | {"return_word_ids": return_word_ids})
+        turn = Turn(text, not skip_template, thinking, system_prompt)
+        return Tokens(self._encode(Conversation().asking(self._template, turn)), turn)
+
+    def _refuse(self, others: dict[str, Any]) -> None:
+        for name in keywords.given(others, _HARMLESS):
+            if keywords.is_medium(name):
+                cause = f"runs as a text-only model, and got {name} input"
+                raise ModelFileError(self.path, cause, f"disconnect the node's {name} input")
+            keywords.refuse(self.path, name)
+
+    def _encode(self, conversation: Conversation) -> list[int]:
+        if self.tokenizer.far_exceeds(conversation.transcript, self.engine.model.config.context):
             raise self.engine.too_long("more")
-        return self.tokenizer.encode(text)
+        return self.tokenizer.encode(conversation.transcript)
 
     def generate(
         self,
-        tokens: Sequence[int],
+        tokens: dict[str, Any] | Sequence[int],
         do_sample: bool = True,
         max_length: int = 256,
         temperature: float = 1.0,
@@ -115,13 +134,36 @@ class LanguageClip:
         repetition_penalty: float = 1.0,
         seed: int | None = None,
         presence_penalty: float | None = 0.0,
-        **_: Any,
+        **others: Any,
     ) -> list[int]:
         """As the stock models do, greedy decoding ignores the penalties, and the result includes its stop token."""
+        state = compat.take_model_state(others)
+        self._refuse(others)
+        ids = self._ids(tokens)
         sampling = Sampling()
         if do_sample and temperature > 0:
             sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty or 0.0)
         seed = random.SystemRandom().getrandbits(64) if seed is None else seed
+        if state is None:
+            return self._generate(ids, max_length, sampling, seed)
+        earlier = model_state.read(self.path, state)
+        turn = tokens.turn if isinstance(tokens, Tokens) else Turn(self.decode(ids, False))
+        asked = earlier.asking(self._template, turn)
+        ids = self._encode(asked) if earlier.transcript else ids
+        reply = self._generate(ids, max_length, sampling, seed)
+        model_state.write(state, asked.answered(self.decode(ids + reply, False), self.decode(reply)))
+        return reply
+
+    def _ids(self, tokens: dict[str, Any] | Sequence[int]) -> list[int]:
+        if not isinstance(tokens, dict):
+            return list(tokens)
+        rows = [row for rows in tokens.values() for row in rows]
+        if len(rows) != 1 or not all(isinstance(token, int) and weight == 1 for token, weight, *_ in rows[0]):
+            cause = "got tokens that are not one prompt of plain text"
+            raise ModelFileError(self.path, cause, "connect it only to Generate Text")
+        return [token for token, *_ in rows[0]]
+
+    def _generate(self, tokens: list[int], max_length: int, sampling: Sampling, seed: int) -> list[int]:
         host, file = comfy.model_management, self.engine.model.file
         with reading([file]):
             host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))

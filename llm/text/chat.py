@@ -1,7 +1,8 @@
-"""A file's chat template, applied to one prompt."""
+"""A file's chat template, applied to a prompt and the turns before it."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 from ...gguf import GGUFFile, ModelFileError
 from ...gguf.metadata import Keys
@@ -15,42 +16,46 @@ _CHATML = (
     "<|im_start|>assistant\n{{ '' }}"  # Jinja drops a newline that ends the template
 )
 # A template is first given these, which it cannot hold by chance, to see what it does with a prompt.
-_USER, _SYSTEM = "SearUserText", "SearSystemText"
+_USER, _SYSTEM, _REPLY = "SearUserText", "SearSystemText", "SearReplyText"
 
 
 class ChatTemplate:
-    """A missing or faulty template raises only in `render`, so that the model stays usable without it."""
+    """A missing or faulty template raises only in `applied`, so that the model stays usable without it."""
 
     def __init__(self, file: GGUFFile) -> None:
         vocabulary = Vocabulary(file)
-        self._path, self._added = file.path, tuple(vocabulary.added)
+        self.path, self._added = file.path, tuple(vocabulary.added)
         self._tokens = {f"{role}_token": vocabulary.text_of(role) for role in ("bos", "eos")}
         self._source = Keys(file, "tokenizer.").get("chat_template", "")
         if not self._source and _CHATML_TOKENS.issubset(vocabulary.tokens):
             self._source = _CHATML
 
-    def render(self, prompt: str, thinking: bool, system_prompt: str | None = None) -> str:
-        """One user turn and the opening of the reply. A prompt that is in the chat format already stays as it is."""
+    def applied(
+        self, prompt: str, thinking: bool, system_prompt: str | None = None, earlier: Sequence[str] = ()
+    ) -> str | None:
+        """`earlier` prompts and replies, this one, and the opening of its reply. None if it is formatted already."""
         if not self._source:
-            raise ModelFileError(self._path, "has no chat template, nor the tokens of ChatML", _REMEDY)
+            raise ModelFileError(self.path, "has no chat template, nor the tokens of ChatML", _REMEDY)
         if not isinstance(self._source, str):
-            raise ModelFileError(self._path, "has a chat template that is not text", _REMEDY)
+            raise ModelFileError(self.path, "has a chat template that is not text", _REMEDY)
         with self._explaining():
-            template = sandbox.Template(self._source, len(prompt) + len(system_prompt or ""))
-        sample = self._apply(template, _USER, thinking, None)
+            template = sandbox.Template(self._source, sum(map(len, (prompt, system_prompt or "", *earlier))))
+        sample, messages = self._apply(template, [_USER], thinking, None), [*earlier, prompt]
         if prompt.startswith(self._openings(sample)):
-            return self.as_written(prompt, system_prompt)
+            return None
         if _USER not in sample:
             cause = "leaves the prompt out" if sample.strip() else "gives no text"
-            raise ModelFileError(self._path, f"has a chat template that {cause}", _REMEDY)
-        if system_prompt and _SYSTEM not in self._apply(template, _USER, thinking, _SYSTEM):
-            prompt, system_prompt = f"{system_prompt}\n{prompt}", None  # as llama.cpp does
-        return self._apply(template, prompt, thinking, system_prompt)
+            raise ModelFileError(self.path, f"has a chat template that {cause}", _REMEDY)
+        if earlier and _REPLY not in self._apply(template, [_USER, _REPLY, _USER], thinking, None):
+            raise ModelFileError(self.path, "has a chat template that leaves earlier turns out", _REMEDY)
+        if system_prompt and _SYSTEM not in self._apply(template, [_USER], thinking, _SYSTEM):
+            messages[0], system_prompt = f"{system_prompt}\n{messages[0]}", None  # as llama.cpp does
+        return self._apply(template, messages, thinking, system_prompt)
 
     def as_written(self, prompt: str, system_prompt: str | None) -> str:
         if system_prompt:
             cause = "got a system prompt, which has no place in a prompt that skips the chat template"
-            raise ModelFileError(self._path, cause, "write it into the prompt, and leave system_prompt empty")
+            raise ModelFileError(self.path, cause, "write it into the prompt, and leave system_prompt empty")
         return prompt
 
     def _openings(self, sample: str) -> tuple[str, ...]:
@@ -63,10 +68,11 @@ class ChatTemplate:
                 break
         return tuple(found)
 
-    def _apply(self, template: sandbox.Template, prompt: str, thinking: bool, system_prompt: str | None) -> str:
+    def _apply(self, template: sandbox.Template, texts: list[str], thinking: bool, system_prompt: str | None) -> str:
         system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        turns = zip(itertools.cycle(("user", "assistant")), texts)
         variables = {
-            "messages": [*system, {"role": "user", "content": prompt}],
+            "messages": [*system, *({"role": role, "content": text} for role, text in turns)],
             "add_generation_prompt": True,
             "enable_thinking": thinking,
             "thinking": thinking,  # the same switch, in some templates
@@ -83,4 +89,4 @@ class ChatTemplate:
             yield
         except Exception as error:  # a template can raise whatever Python's operators do
             cause = f"has a chat template that failed ({str(error)[:200] or type(error).__name__})"
-            raise ModelFileError(self._path, cause, _REMEDY) from error
+            raise ModelFileError(self.path, cause, _REMEDY) from error

@@ -1,29 +1,65 @@
-"""Generate Text offers every encoder its media, and the host's tokenizers drop what they cannot place."""
+"""Generate Text offers every encoder all its inputs, and the host's tokenizers drop what they cannot place."""
 
+import functools
+import inspect
+from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
 from ....gguf import ModelFileError
+from ... import guard
+from .. import keywords, model_state
 
-MEDIA = ("image", "video", "audio")
+# Nodes that encode pass lists of reference images whatever the model is, and use them elsewhere too.
+_ALWAYS_CHECKED = ("image", "video", "audio")
+_GENERATING = "skip_template"  # which only Generate Text passes
+_HARMLESS = (_GENERATING, "thinking", "min_length", "tokenizer_options")
 
 
-def refuse_dropped(tokenizer: Any, path: str) -> None:
-    host_class: type = type(tokenizer)
+def refuse_dropped(clip: Any, path: str) -> None:
+    tokenizer, encoder = type(clip.tokenizer), type(clip.cond_stage_model)
 
     def tokenize_with_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens = super(checking, self).tokenize_with_weights(*args, **kwargs)
-        given = [medium for medium in MEDIA if kwargs.get(medium) is not None]
-        if given and not _holds_media(tokens):
-            cause = f"got {given[0]} input, which ComfyUI does not pass to this model"
-            raise ModelFileError(path, cause, f"disconnect the node's {given[0]} input, or use a model that reads it")
+        tokenize = functools.partial(tokenizer.tokenize_with_weights, self, *args)
+        tokens = tokenize(**kwargs)
+        for name in keywords.given(kwargs, _HARMLESS):
+            checked = _GENERATING in kwargs or name in _ALWAYS_CHECKED
+            if checked and (keywords.is_medium(name) or not _is_parameter(tokenizer, name)):
+                without = tokenize(**{key: value for key, value in kwargs.items() if key != name})
+                _check(path, name, kwargs[name], list(_outline(tokens)), list(_outline(without)))
         return tokens
 
-    checking: Any = type(host_class.__name__, (host_class,), {"tokenize_with_weights": tokenize_with_weights})
-    tokenizer.__class__ = checking
+    def set_clip_options(self: Any, options: dict[str, Any]) -> Any:
+        model_state.refuse_ours(path, options.get("model_state"))
+        return encoder.set_clip_options(self, options)
+
+    guard.extend(clip.tokenizer, tokenize_with_weights)
+    guard.extend(clip.cond_stage_model, set_clip_options)
 
 
-def _holds_media(tokens: Any) -> bool:
-    """A row holds (token, weight) pairs, in which a dictionary stands for an image or a sound."""
-    if isinstance(tokens, dict):
-        return "data" in tokens or any(map(_holds_media, tokens.values()))
-    return isinstance(tokens, list | tuple) and any(map(_holds_media, tokens))
+def _is_parameter(tokenizer: type, name: str) -> bool:
+    """Such a one is read, though at its default it changes nothing."""
+    methods = filter(None, (vars(base).get("tokenize_with_weights") for base in tokenizer.__mro__))
+    return any(name in inspect.signature(method).parameters for method in methods)
+
+
+def _check(path: str, name: str, value: Any, held: list[Any], without: list[Any]) -> None:
+    """An input was dropped if the tokens are the same without it."""
+    if not keywords.is_medium(name):
+        if held == without:
+            keywords.refuse(path, name)
+    elif (placed := held.count(...) - without.count(...)) < (len(value) if isinstance(value, list | tuple) else 1):
+        cause = f"got {name} input, which ComfyUI does not pass to this model{' in full' if placed > 0 else ''}"
+        raise ModelFileError(path, cause, f"disconnect the node's {name} input, or use a model that reads it")
+
+
+def _outline(tokens: Any) -> Iterator[Any]:
+    """A row holds (token, weight) pairs, in which a dictionary stands for an image or a sound. That gives `...`."""
+    if isinstance(tokens, dict) and "data" in tokens:
+        yield ...
+    elif isinstance(tokens, dict | list | tuple):
+        for part in tokens.values() if isinstance(tokens, dict) else tokens:
+            yield from _outline(part)
+    else:
+        yield tokens.shape if isinstance(tokens, Tensor) else tokens

@@ -142,7 +142,8 @@ def test_a_file_without_a_template_or_chatmls_tokens_names_the_switch(tmp_path, 
 def test_a_system_prompt_without_a_place_is_an_error(clip, prompt, skip):
     with pytest.raises(ModelFileError, match="got a system prompt"):
         clip.tokenize(prompt, skip_template=skip, system_prompt="Be brief.")
-    assert clip.tokenize(prompt, skip_template=skip, system_prompt="") == tokenizer().encode(prompt)
+    ((row,),) = clip.tokenize(prompt, skip_template=skip, system_prompt="").values()
+    assert row == [(token, 1.0) for token in tokenizer().encode(prompt)]
 
 
 @pytest.mark.parametrize("medium", ["image", "video", "audio"])

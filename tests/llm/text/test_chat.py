@@ -38,9 +38,10 @@ def template(tmp_path):
     return template
 
 
-def transformers_text(source, prompt, thinking, system=None):
+def transformers_text(source, prompt, thinking, system=None, earlier=()):
     """What apply_chat_template gives, without the need for a tokenizer."""
-    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+    messages = [{"role": "system", "content": system}] * bool(system)
+    messages += [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate([*earlier, prompt])]
     variables = {"enable_thinking": thinking, "bos_token": "<s>", "eos_token": "</s>"}
     return render_jinja_template([messages], chat_template=source, add_generation_prompt=True, **variables)[0][0]
 
@@ -64,7 +65,9 @@ def test_real_templates_render_as_in_transformers(template, name):
     source = (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8")
     chat = template(source)
     for arguments in [(PROMPT, False), (PROMPT, True, "Be brief."), ("word " * 250_000, False)]:
-        assert chat.render(*arguments) == transformers_text(source, *arguments)
+        assert chat.applied(*arguments) == transformers_text(source, *arguments)
+    later = (PROMPT, True, "Be brief.", ["Hi", "<think>\nA greeting.\n</think>\n\nHello."] * 100)
+    assert chat.applied(*later) == transformers_text(source, *later)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +89,11 @@ def test_real_templates_render_as_in_transformers(template, name):
 )
 def test_the_dialect_is_that_of_transformers(template, source):
     source += ECHO
-    assert template(source).render(PROMPT, True, "Be brief.") == transformers_text(source, PROMPT, True, "Be brief.")
+    assert template(source).applied(PROMPT, True, "Be brief.") == transformers_text(source, PROMPT, True, "Be brief.")
 
 
 def test_the_date_is_available(template):
-    assert template("{{ strftime_now('%Y') }}" + ECHO).render("Hi", False) == f"{datetime.now().year}Hi"
+    assert template("{{ strftime_now('%Y') }}" + ECHO).applied("Hi", False) == f"{datetime.now().year}Hi"
 
 
 def test_every_real_template_that_transformers_renders_is_within_the_limits(template):
@@ -100,39 +103,45 @@ def test_every_real_template_that_transformers_renders_is_within_the_limits(temp
     paths = [path for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith(("tool_use", "firefunction-v2"))]
     assert len(paths) > 60
     for path in paths:
-        assert "a copper pan" in template(path.read_text(encoding="utf-8")).render("a copper pan", False), path.name
+        assert "a copper pan" in template(path.read_text(encoding="utf-8")).applied("a copper pan", False), path.name
 
 
 @pytest.mark.parametrize("source", [None, ""])
 def test_without_a_template_the_format_is_chatml_if_the_vocabulary_has_its_tokens(template, source):
     for arguments in [(PROMPT, False), (PROMPT, True, "Be brief.")]:
-        assert template(source).render(*arguments) == transformers_text(CHATML, *arguments)
-    assert template(source).render("<|im_start|>user\nHi", False) == "<|im_start|>user\nHi"
+        assert template(source).applied(*arguments) == transformers_text(CHATML, *arguments)
+    assert template(source).applied("<|im_start|>user\nHi", False) is None
     assert "no chat template" in refusal(template(source, CONTROL[:-1]))
 
 
 def test_a_system_prompt_that_the_template_drops_goes_before_the_prompt(template):
     chat = template("{% for m in messages if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% endfor %}")
-    assert chat.render("Hi", False, "Be brief.") == "[INST] Be brief.\nHi [/INST]"
+    assert chat.applied("Hi", False, "Be brief.") == "[INST] Be brief.\nHi [/INST]"
+
+
+def test_a_template_that_drops_earlier_turns_cannot_hold_a_conversation(template):
+    chat = template("[INST] {{ messages[-1].content }} [/INST]")
+    with pytest.raises(ModelFileError, match="leaves earlier turns out"):
+        chat.applied("And you?", False, None, ["Hi", "Hello."])
 
 
 @pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
 def test_thinking_reaches_the_template_under_either_name(template, name):
     chat = template(f"{ECHO}{{{{ '<think>' if {name} }}}}")
-    assert [chat.render("Hi", thinking) for thinking in (False, True)] == ["Hi", "Hi<think>"]
+    assert [chat.applied("Hi", thinking) for thinking in (False, True)] == ["Hi", "Hi<think>"]
 
 
 def test_a_prompt_in_the_chat_format_is_unchanged(template):
     plain, with_bos = template(CHATML), template("{{ bos_token }}" + CHATML)
-    assert plain.render("<|im_start|>user\nHi", False) == "<|im_start|>user\nHi"
-    assert [with_bos.render(prompt, False) for prompt in ("<s>Hi", "<|im_start|>Hi")] == ["<s>Hi", "<|im_start|>Hi"]
+    assert plain.applied("<|im_start|>user\nHi", False) is None
+    assert [with_bos.applied(prompt, False) for prompt in ("<s>Hi", "<|im_start|>Hi")] == [None, None]
     for prompt in ("<s>Hi", "<|im_end|>", "What is <|im_start|>?"):
-        assert plain.render(prompt, False) == f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+        assert plain.applied(prompt, False) == f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def refusal(chat):
     with pytest.raises(ModelFileError, match="turn use_default_template off") as caught:
-        chat.render("Hi", False)
+        chat.applied("Hi", False)
     return caught.value.cause
 
 
