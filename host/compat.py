@@ -1,15 +1,22 @@
 """Every probe of what this ComfyUI has. Versions are named for the reader alone: forks and nightlies mix features."""
 
 import contextlib
+import inspect
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+import comfy.memory_management
+import comfy.model_management
 import comfy.model_prefetch
+import torch
 from torch import Tensor
 
 _thread = threading.local()
+# Qwen2.5's class generates, but its config has none (0.30 to 0.33 at least).
+_STOP_TOKENS = {"qwen2": [151643, 151645]}
 
 
 @contextlib.contextmanager
@@ -56,3 +63,120 @@ def take_model_state(keywords: dict[str, Any]) -> Any:
 def state_contents(state: Any) -> tuple[Any, Any]:
     """A model state's metadata and tensors (after 0.33). Some versions have the latter only in a file."""
     return getattr(state, "metadata", None), getattr(state, "tensors", None)
+
+
+class OwnForward:
+    """For a linear layer that the host must call. After 0.33 it may else multiply by the weight, and lose a LoRA."""
+
+    comfy_force_forward = True
+    _full_precision_mm = True  # which `CombinedLinear` reads from each member that has a quantised weight
+
+
+def may_read_directly() -> bool:
+    """Without an offload stream, dynamic VRAM's read stops at its buffer, and the GPU runs on what that held (0.30)."""
+    return not (comfy.memory_management.aimdo_enabled and comfy.model_management.NUM_STREAMS == 0)
+
+
+def name_source(tensors: Mapping[str, Tensor], path: str) -> None:
+    """After 0.33, dynamic VRAM streams a model from a fast disk, without pinning it, if its tensors name their file."""
+    annotate = getattr(sys.modules.get("comfy.storage"), "annotate_state_dict", None)
+    if annotate is not None and may_read_directly():
+        annotate(tensors, path)
+
+
+def qwen_image_reads_qwen3vl() -> bool:
+    """Qwen-Image 2.1 (0.37) shares its type with the first Qwen-Image."""
+    return "comfy.text_encoders.qwen_image21" in sys.modules
+
+
+def clip_type(name: str) -> Any:
+    """As in Load CLIP, whose list has types that the enum lacks (all versions)."""
+    import comfy.sd
+
+    return getattr(comfy.sd.CLIPType, name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
+
+
+def supply_stop_tokens(config: Any, family: str) -> None:
+    if family in _STOP_TOKENS and not hasattr(config, "stop_tokens"):
+        config.stop_tokens = _STOP_TOKENS[family]
+
+
+def embedding_scale(layer: Any) -> float:
+    """Gemma's embedding keeps its factor only in a closure (all versions)."""
+    scale: float = inspect.getclosurevars(type(layer).forward).nonlocals["scale"]
+    return scale
+
+
+@contextlib.contextmanager
+def mistral_mended(build: Callable[[Tensor], Any]) -> Iterator[None]:
+    """0.30 reads Mistral's tokenizer through a class whose arguments transformers 5 has changed. `build` stands in."""
+    import comfy.text_encoders.flux
+
+    host = comfy.text_encoders.flux
+    original: Any = getattr(host, "load_mistral_tokenizer", None)
+
+    def either(data: Tensor) -> Any:
+        return {"tokenizer_object": build(data), "legacy": False} if _is_broken(original) else original(data)
+
+    with contextlib.ExitStack() as stack:
+        if original is not None:
+            host.load_mistral_tokenizer = either
+            stack.callback(setattr, host, "load_mistral_tokenizer", original)
+        yield
+
+
+def _is_broken(read: Callable[[Tensor], Any]) -> bool:
+    """Tried without tokens, because the host parses them all before it fails."""
+    empty = b'{"config": {"default_vocab_size": 0}, "vocab": [], "special_tokens": []}'
+    try:
+        read(torch.frombuffer(bytearray(empty), dtype=torch.uint8))
+    except Exception as error:
+        return isinstance(error, (TypeError, ImportError))
+    return False
+
+
+# In all versions, the host sets these only on some objects, or only for a while.
+
+
+def built_dtype(module: Any, name: str) -> torch.dtype | None:
+    """That of a parameter before dynamic VRAM assigned the file's tensor to it."""
+    return getattr(module, f"{name}_comfy_model_dtype", None)
+
+
+def is_resident(layer: Any) -> bool:
+    return getattr(layer, "comfy_patched_weights", False)
+
+
+def cast_dtype(patcher: Any) -> torch.dtype | None:
+    """What a model computes in, where that is not its weights' dtype."""
+    dtype: torch.dtype | None = getattr(patcher.model, "manual_cast_dtype", None)
+    return patcher.object_patches.get("manual_cast_dtype", dtype)
+
+
+def assigns_weights(encoder: Any) -> bool:
+    """Instead of copying them, as under dynamic VRAM."""
+    return getattr(encoder, "can_assign_sd", False)
+
+
+def casts_weights(module: Any) -> bool:
+    """Whether this is one of the host's layers, which can."""
+    return hasattr(module, "comfy_cast_weights")
+
+
+def awaited_shape(module: Any) -> tuple[int, ...] | None:
+    """Of the matrix of a lazy or quantised linear layer, which has no weight until it is loaded."""
+    if not (casts_weights(module) and hasattr(module, "in_features")):
+        return None
+    return getattr(module, "_orig_shape", (module.out_features, module.in_features))
+
+
+def running_server() -> Any:
+    """None in a script that only imports ComfyUI."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+
+
+def loading_pack() -> str:
+    """The folder in custom_nodes that the host is loading. It tells a pack nothing, but has just listed it."""
+    import nodes
+
+    return str(next(reversed(nodes.LOADED_MODULE_DIRS)))

@@ -8,7 +8,7 @@ from typing import Any
 import nodes
 
 from ..dispatch import Settings
-from ..host import folders, stamps
+from ..host import compat, folders, stamps
 from ..host.load import diffusion, text_encoder
 
 _MODELS, _ENCODERS = "diffusion_models", "text_encoders"
@@ -150,8 +150,7 @@ ALIASES: tuple[Any, ...] = (
 def register() -> None:
     """Take only ids that are free. A pack that loads later overwrites them, so it keeps its ids in either order."""
     folders.publish_gguf_keys()
-    # The folder that ComfyUI is loading, which under a pip install is not the package's.
-    pack = next(reversed(nodes.LOADED_MODULE_DIRS))
+    pack = compat.loading_pack()  # under a pip install, not the package's own folder
     for alias in ALIASES:
         if nodes.NODE_CLASS_MAPPINGS.setdefault(alias.__name__, alias) is alias:
             nodes.NODE_DISPLAY_NAME_MAPPINGS[alias.__name__] = alias.TITLE

@@ -1,6 +1,5 @@
 """Websocket events about the running node, for the client that queued it. docs/headless.md lists their fields."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,17 +7,14 @@ from typing import Any
 from comfy_execution.progress import get_progress_state
 from comfy_execution.utils import get_executing_context
 
+from .. import compat
+
 TEXT_INTERVAL = 0.05  # seconds; an event a token would cost a fast model its speed
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
-def running_server() -> Any:
-    """None in a script that only imports ComfyUI."""
-    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-
-
 def send(event: str, **fields: Any) -> None:
-    server, context = running_server(), get_executing_context()
+    server, context = compat.running_server(), get_executing_context()
     # A prompt may be queued without a client, and then ComfyUI would send its text to all of them.
     if server is not None and context is not None and server.client_id is not None:
         shown = get_progress_state().dynprompt.get_display_node_id(context.node_id)

@@ -7,8 +7,8 @@ from aiohttp import web
 
 from ... import __version__
 from ...dispatch import DISPATCHER
-from .. import bridge
-from . import events, static
+from .. import bridge, compat
+from . import static
 
 SCHEMA = 1
 
@@ -35,7 +35,7 @@ async def get_report(_: web.Request) -> web.Response:
 
 
 async def clear_choices(_: web.Request) -> web.Response:
-    if events.running_server().prompt_queue.get_tasks_remaining():
+    if compat.running_server().prompt_queue.get_tasks_remaining():
         return _refusal(409, "A prompt is running on these kernels. Wait for the queue to empty, or cancel it.")
     try:
         removed = await asyncio.to_thread(DISPATCHER.clear, bridge.device())
@@ -46,7 +46,7 @@ async def clear_choices(_: web.Request) -> web.Response:
 
 
 def register() -> None:
-    if (server := events.running_server()) is not None:
+    if (server := compat.running_server()) is not None:
         server.routes.get("/sear/status")(get_status)
         server.routes.get("/sear/report")(get_report)
         server.routes.post("/sear/cache/clear")(clear_choices)

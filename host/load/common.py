@@ -19,7 +19,7 @@ from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.header import LazyArray
 from ...gguf.mapped import size_text
 from ...gguf.models import identity
-from .. import guard
+from .. import compat, guard
 from ..packed.layers import PackedLayer
 from ..packed.patcher import PackedPatcher
 from ..packed.shared_state import PackedModel
@@ -105,17 +105,12 @@ def decoded(file: GGUFFile, name: str, dtype: torch.dtype | None = None) -> Tens
     return values.view(info.shape).to(dtype if dtype and stored.is_floating_point else stored, copy=True)
 
 
-def may_read_directly() -> bool:
-    """Without an offload stream, dynamic VRAM's read stops at the host's buffer, and the GPU runs on what it held."""
-    return not (comfy.memory_management.aimdo_enabled and comfy.model_management.NUM_STREAMS == 0)
-
-
 def _tagged(file: GGUFFile, info: TensorInfo) -> Tensor:
     """With these tags, dynamic VRAM reads from the disk straight into its own buffers."""
     raw, home = file.raw(info.name), file.homes[info.name]
     storage: Any = raw.untyped_storage()
     storage.sear_file = file  # keeps the handle open
-    if may_read_directly():
+    if compat.may_read_directly():
         place = comfy.memory_management.TensorFileSlice(home.handle, home.lock, info.offset, info.nbytes)
         storage._comfy_tensor_file_slice = place
     return raw
@@ -204,7 +199,7 @@ def settle(patcher: Any, files: guard.Files = ()) -> None:
         # Under dynamic VRAM the host assigns tensors instead of copying them.
         for name, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if is_packed(tensor):
-                dense = expand(tensor, getattr(module, f"{name}_comfy_model_dtype", None) or torch.float32)
+                dense = expand(tensor, compat.built_dtype(module, name) or torch.float32)
                 setattr(module, name, torch.nn.Parameter(dense, False) if name in module._parameters else dense)
     patcher.model.sear_packed = PackedModel(layers)
     patcher.size = 0  # measured again on demand

@@ -18,7 +18,7 @@ from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.model_file import reading
 from ...gguf.models import identity
 from ...gguf.safetensors_file import SafetensorsFile
-from .. import folders, guard
+from .. import compat, folders, guard
 from ..packed.layers import Operations, PackedLayer
 from . import comfy_quant, common, diffusers_names, ltx2, opening, stacks, stored_shapes
 from .shape_check import ShapeCheck, lone_biases
@@ -147,5 +147,5 @@ def _stop_needless_casts(model: Any) -> None:
     if model.manual_cast_dtype is None:
         for module in model.diffusion_model.modules():
             matching = all(weight.dtype == model.get_dtype() for weight in module.parameters(recurse=False))
-            if matching and hasattr(module, "comfy_cast_weights") and not isinstance(module, PackedLayer):
+            if matching and compat.casts_weights(module) and not isinstance(module, PackedLayer):
                 module.comfy_cast_weights = False

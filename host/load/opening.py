@@ -11,7 +11,8 @@ from ...gguf import GGUFFile, ModelFileError, leftovers
 from ...gguf.model_file import ModelFile
 from ...gguf.models import fused_qkv, identity
 from ...gguf.safetensors_file import SUFFIXES, SafetensorsFile
-from .common import UPDATE_OR_OTHER, may_read_directly, naming
+from .. import compat
+from .common import UPDATE_OR_OTHER, naming
 
 File = TypeVar("File", bound=ModelFile[Any])
 _FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
@@ -48,7 +49,7 @@ def read_plain(file: SafetensorsFile, runs_fp8: bool = True) -> tuple[dict[str, 
         storage = tensor.untyped_storage()
         file.homes[name].protect(storage, storage.data_ptr(), storage.nbytes())
         storage.sear_file = file
-        if not may_read_directly():
+        if not compat.may_read_directly():
             vars(storage).pop("_comfy_tensor_file_slice", None)
     for name, scale in file.scales.items():  # the host would ignore them: nothing describes their layers
         if name not in weights:

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from ...gguf import BLOCK_TYPES, ModelFileError, leftovers
 from ...gguf.errors import OTHER_QUANTISATION
+from .. import compat
 from ..packed.convolution import PackedConv2d
 from ..packed.layers import Operations, PackedLayer
 from ..packed.tensor import expand, is_packed
@@ -177,10 +178,8 @@ def _declared(model: Module) -> Iterator[tuple[str, Module, str, stored_shapes.S
         else:
             tensors = {**module._parameters, **module._buffers}
             own = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
-            if hasattr(module, "comfy_cast_weights") and hasattr(module, "in_features") and "weight" not in own:
-                # The host's lazy and quantised layers have no weight yet.
-                matrix = vars(module)["out_features"], vars(module)["in_features"]
-                own["weight"] = (getattr(module, "_orig_shape", matrix), torch.float32)
+            if "weight" not in own and (matrix := compat.awaited_shape(module)):
+                own["weight"] = (matrix, torch.float32)
         for name, (shape, dtype) in own.items():
             if name not in module._non_persistent_buffers_set:
                 yield f"{path}.{name}" if path else name, module, name, tuple(shape), dtype

@@ -19,13 +19,13 @@ from ...gguf.models.encoder_names import LTX_PROJECTION, bare_names, encoders_in
 from ...gguf.models.text_encoder import read_layout
 from ...gguf.models.vision import read_sidecar
 from ...gguf.safetensors_file import SafetensorsFile
-from .. import folders, guard
+from .. import compat, folders, guard
 from ..packed.layers import Operations
 from . import common, opening
 from .encoders import Assembly, LanguagePart, Part, T5Part, media
 from .encoders.part import markers
 from .encoders.t5 import t5_names
-from .encoders.tokenizers import mistral_mended
+from .encoders.tokenizers import built_from_tekken
 
 File = GGUFFile | SafetensorsFile
 # Files that the host takes and does not detect: OpenCLIP, Hunyuan DiT's BERT, LTX 2's projection, and any CLIP.
@@ -87,12 +87,11 @@ def build(path: str, state_dicts: list[dict[str, Any]], type_name: str, options:
 
 
 def _built(path: str, weights: list[dict[str, Any]], type_name: str, options: dict[str, Any], static: bool) -> Any:
-    clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
-    with common.building_from(path), mistral_mended():
+    with common.building_from(path), compat.mistral_mended(built_from_tekken):
         return comfy.sd.load_text_encoder_state_dicts(
             weights,
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            clip_type=clip_type,
+            clip_type=compat.clip_type(type_name),
             model_options=options,
             disable_dynamic=static,
         )

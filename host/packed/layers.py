@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...gguf.model_file import ModelFile, computing_from
+from .. import compat
 from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
@@ -218,10 +219,7 @@ class PackedLayer(torch.nn.Module):
 
 
 class Operations(comfy.ops.manual_cast):
-    class Linear(PackedLayer, comfy.ops.manual_cast.Linear):
-        # Later hosts may cast the weight themselves and skip `forward`, which would lose the LoRA.
-        comfy_force_forward = True
-
+    class Linear(compat.OwnForward, PackedLayer, comfy.ops.manual_cast.Linear):
         def __init__(
             self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
         ) -> None:

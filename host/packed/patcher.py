@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import comfy.hooks
 import comfy.lora
 import comfy.model_management
-import torch
 
+from .. import compat
 from ..guard import GuardedPatcher
 from .lora import LayerPatches, effective
 from .shared_state import PackedModel, Patches
@@ -74,7 +74,7 @@ class PackedPatcher(GuardedPatcher):
         if self.model.model_lowvram:
             # The host pins a layer only as it offloads it, and unpins all of them whenever any clone is collected.
             for key, layer in packed.layers.items():
-                if packed.holds(key) and not getattr(layer, "comfy_patched_weights", False):
+                if packed.holds(key) and not compat.is_resident(layer):
                     self.pin_weight_to_device(key)
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> float:
@@ -155,12 +155,8 @@ class PackedPatcher(GuardedPatcher):
 
     def _on_layer(self, key: str, patches: Sequence[Any]) -> LayerPatches:
         layer = self._packed.layers[key]
-        compute_dtype: torch.dtype | None = self.object_patches.get(
-            "manual_cast_dtype", getattr(self.model, "manual_cast_dtype", None)
-        )
-        return LayerPatches(
-            key, patches, layer.declared_shapes["weight"], compute_dtype or layer.weight.dtype, self._packed.logged
-        )
+        dtype = compat.cast_dtype(self) or layer.weight.dtype
+        return LayerPatches(key, patches, layer.declared_shapes["weight"], dtype, self._packed.logged)
 
     def _layer_patches(self, resized: frozenset[str]) -> Patches:
         return {

@@ -16,7 +16,6 @@ class HostClass:
 BUNDLED_TOKENS = {"hunyuan_video": 128259, "llama": 128256, "qwen2": 151665, "qwen3": 151669, "qwen35": 248070}
 # Their diffusion models need Qwen3-VL, whose text part has the same tensors as Qwen3.
 QWEN3VL_TYPES = ("boogu", "joyimage", "krea2", "mage", "minimax")
-STOP_TOKENS = {"qwen2": [151643, 151645]}  # the host's class generates, but has none
 
 
 def _layer(index: int, name: str) -> str:

@@ -16,6 +16,7 @@ from ....gguf.models import language, language_names
 from ....gguf.models.prism import read_rotation
 from ....gguf.models.text_encoder import Layout
 from ....gguf.models.vision import IMAGE_PARTS, SIDECAR_PREFIXES, Sidecar, read_sidecar
+from ... import compat
 from ...packed.rotation import Basis, Hadamard
 from ...packed.tensor import is_packed, repack
 from .. import common
@@ -87,8 +88,7 @@ class LanguagePart(Part):
         vars(config).update(text_sizes(self.shapes, self.family, layers, self.layout.stated, default))
         # A class that cannot generate has no use for a head.
         config.lm_head = _HEAD in self.shapes and hasattr(transformer, "logits") and config.final_norm
-        if self.family in classes.STOP_TOKENS and not hasattr(config, "stop_tokens"):
-            config.stop_tokens = classes.STOP_TOKENS[self.family]
+        compat.supply_stop_tokens(config, self.family)
         placing = {"device": torch.device("cpu"), "dtype": torch.float32, "ops": wrapper.operations}
         transformer.model, transformer.num_layers = as_built(type(transformer.model)(config, **placing)), layers
         self._host_towers = towers.take_out(transformer)

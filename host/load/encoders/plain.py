@@ -1,7 +1,6 @@
 """A safetensors file among those of a text encoder. The host reads it, and would only log what it lacks."""
 
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.nn import Module
 
 from ....gguf.leftovers import DESCRIPTION
 from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS
+from ... import compat
 from ...packed.layers import Operations
 from .. import common
 from ..shape_check import Absent
@@ -64,8 +64,7 @@ def quantised_layers(model: Module, weights: dict[str, Any], *_: Any) -> None:
         else:
             made = host.Embedding(layer.num_embeddings, layer.embedding_dim, device="meta", dtype=torch.float32)
             if type(layer) is not Operations.Embedding:  # Gemma's, which scales its rows
-                scale = inspect.getclosurevars(type(layer).forward).nonlocals["scale"]
-                made.register_forward_hook(functools.partial(_scaled, scale))
+                made.register_forward_hook(functools.partial(_scaled, compat.embedding_scale(layer)))
         setattr(model.get_submodule(parent), own, as_built(made))
 
 

@@ -1,10 +1,8 @@
 """The tokenizers that the host expects to find in a state dict, as tensors of bytes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import comfy.text_encoders.flux
 import torch
 from torch import Tensor
 
@@ -41,31 +39,8 @@ def _tensor(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-@contextlib.contextmanager
-def mistral_mended() -> Iterator[None]:
-    """ComfyUI 0.30 reads Mistral's tokenizer through a class whose arguments transformers 5 has since changed."""
-    host = comfy.text_encoders.flux
-    original: Any = getattr(host, "load_mistral_tokenizer", None)
-
-    def either(data: Tensor) -> Any:
-        if not _is_broken(original):
-            return original(data)
-        return {"tokenizer_object": _handed_over(tokenizer_files.from_tekken(data.numpy().tobytes())), "legacy": False}
-
-    with contextlib.ExitStack() as stack:
-        if original is not None:
-            host.load_mistral_tokenizer = either
-            stack.callback(setattr, host, "load_mistral_tokenizer", original)
-        yield
-
-
-def _is_broken(read: Callable[[Tensor], Any]) -> bool:
-    """Tried without tokens, because the host parses them all before it fails."""
-    try:
-        read(_tensor(b'{"config": {"default_vocab_size": 0}, "vocab": [], "special_tokens": []}'))
-    except Exception as error:
-        return isinstance(error, (TypeError, ImportError))
-    return False
+def built_from_tekken(data: Tensor) -> Any:
+    return _handed_over(tokenizer_files.from_tekken(data.numpy().tobytes()))
 
 
 def _handed_over(tokenizer: Any) -> Any:

@@ -21,6 +21,7 @@ from ....gguf.metadata import Keys
 from ....gguf.models import sidecars, vision
 from ....gguf.models.language import MAX_LAYERS
 from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS, Sidecar
+from ... import compat
 from .. import common
 from ..shape_check import Absent, ShapeCheck
 from .part import as_built
@@ -116,7 +117,7 @@ def filled(
         if present & host.keys() & {*SOUND_PARTS}:
             parts.update(builder.for_sound())
         check.watch(as_built(parts))
-        parts.load_state_dict(weights, strict=False, assign=getattr(wrapper, "can_assign_sd", False))
+        parts.load_state_dict(weights, strict=False, assign=compat.assigns_weights(wrapper))
     common.refuse_missing(shapes.path, [shapes.stored_name(key) for key in check.missing])
     check.refuse_unapplied()
     return dict(parts.items())

@@ -16,8 +16,9 @@ import transformers.integrations.mistral
 from tokenizers import Regex, pre_tokenizers
 
 from comfy_sear.gguf import GGUFFile, ModelFileError
+from comfy_sear.host import compat
 from comfy_sear.host.load.encoders import tokenizer_files
-from comfy_sear.host.load.encoders.tokenizers import mistral_mended
+from comfy_sear.host.load.encoders.tokenizers import built_from_tekken
 from support import converted, write_file
 from support.converted import TEXTS, needs_converter
 
@@ -144,7 +145,7 @@ def test_mistrals_tokenizer_is_built_once(tmp_path, monkeypatch):
     monkeypatch.setattr(
         comfy.text_encoders.flux, "load_mistral_tokenizer", lambda data: parsed.append(len(data)) or original(data)
     )
-    with mistral_mended():
+    with compat.mistral_mended(built_from_tekken):
         made = comfy.text_encoders.flux.Mistral3Tokenizer(tokenizer_data={"tekken_model": torch.tensor([*data]).byte()})
     assert len(built) + parsed.count(len(data)) == 1
     backend = made.tokenizer.backend_tokenizer
