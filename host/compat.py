@@ -84,8 +84,13 @@ def name_source(tensors: Mapping[str, Tensor], path: str) -> None:
         annotate(tensors, path)
 
 
-def qwen_image_reads_qwen3vl() -> bool:
-    """Qwen-Image 2.1 (0.37) shares its type with the first Qwen-Image."""
+def has_ltx_2_5() -> bool:
+    """From 0.32, LTX's encoder may be a Gemma 4."""
+    return hasattr(sys.modules.get("comfy.text_encoders.lt"), "ltxav_gemma4_tokenizer")
+
+
+def has_qwen_image_2_1() -> bool:
+    """From 0.37. It shares its type with the first Qwen-Image, and reads Qwen3-VL 8B."""
     return "comfy.text_encoders.qwen_image21" in sys.modules
 
 

@@ -7,7 +7,7 @@ from ..errors import ModelFileError
 from ..metadata import Keys
 from ..reader import GGUFFile
 from . import language, language_names
-from .encoder_names import bare_names
+from .encoder_names import LTX_PROJECTION, TOKENIZERS, bare_names
 from .language import DecoderConfig
 from .rope import DIVISORS
 from .vision import IMAGE_PARTS, SIDECAR_PREFIXES, SOUND_PARTS
@@ -86,7 +86,7 @@ def _converted(file: GGUFFile) -> Layout:
     language.refuse_experts(keys, _SUPPORTED)
     config = None if family.startswith("gemma") else language.stated_config(file, label)
 
-    names, skipped = {}, (DIVISORS, *SIDECAR_PREFIXES, *language.draft_prefixes(keys))
+    names, skipped = {}, (DIVISORS, LTX_PROJECTION, *TOKENIZERS, *SIDECAR_PREFIXES, *language.draft_prefixes(keys))
     for name in (name for name in file.tensors if not name.startswith(skipped)):
         tower = _respelled(name)
         key = tower if tower.startswith(_TOWERS) else language_names.rename(language_names.TABLES[family], name)

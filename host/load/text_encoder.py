@@ -30,6 +30,8 @@ from .encoders.tokenizers import built_from_tekken
 File = GGUFFile | SafetensorsFile
 # Files that the host takes and does not detect: OpenCLIP, Hunyuan DiT's BERT, LTX 2's projection, and any CLIP.
 _UNDETECTED = ("transformer.resblocks.", "bert.encoder.", LTX_PROJECTION, "text_model.encoder.layers.")
+# They hold a Qwen3, for which they would pass, and parts that only their own classes have a place for.
+_NOT_FROM_GGUF = ("MiniMax Music 3", "YuE2")
 # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
 _OUR_LAYERS = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
 
@@ -57,6 +59,8 @@ def load(
     with reading(files):
         parts = [_part(file, type_name, settings) if isinstance(file, GGUFFile) else file for file in files]
         ours = [part for part in parts if isinstance(part, Part)]
+        if type_name == "ltxv" and len(parts) > 1 and not compat.has_ltx_2_5():
+            _refuse_gemma_4(ours)
         if mmproj is not None:
             _give_sidecar(mmproj, ours)
         with Assembly(type_name, bool(ours)) as assembly:
@@ -126,6 +130,9 @@ def _encoders(files: Sequence[File], type_name: str) -> list[File]:
 
 def _part(file: GGUFFile, type_name: str, settings: Settings) -> Part:
     path, keys = file.path, bare_names(file.tensors)
+    if (family := identity.identify(file.tensors).get(identity.TEXT_ENCODER)) in _NOT_FROM_GGUF:
+        cause = f"is the encoder of {family}, which Sear does not run from a GGUF file"
+        raise ModelFileError(path, cause, "use its safetensors version")
     for name, info in file.tensors.items():
         if name.endswith(".weight") and info.type.name not in BLOCK_TYPES:
             cause = f"stores '{name}' as {info.type.name}, which Sear does not run in a text encoder"
@@ -140,6 +147,13 @@ def _part(file: GGUFFile, type_name: str, settings: Settings) -> Part:
         cause = "holds no text encoder that this ComfyUI recognises"
         raise ModelFileError(path, cause, "check that it is a text encoder, and update ComfyUI")
     return Part(file, type_name, settings)
+
+
+def _refuse_gemma_4(parts: Sequence[Part]) -> None:
+    for part in parts:
+        if isinstance(part, LanguagePart) and part.family == "gemma4":
+            cause = "is a Gemma 4 model, which with a projection needs a ComfyUI that has LTX 2.5"
+            raise ModelFileError(part.file.path, cause, "update ComfyUI")
 
 
 def _give_sidecar(path: str, parts: Sequence[Part]) -> None:

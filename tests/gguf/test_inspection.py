@@ -40,6 +40,28 @@ def test_each_of_comfyuis_diffusion_models_is_known_with_any_prefix(name):
         assert kind is identity.DIFFUSION_MODEL and family.startswith(expected)
 
 
+@pytest.mark.parametrize(
+    ("module", "model", "kind", "family"),
+    [
+        ("minimax_music.dav", "MiniMaxMusic3DAV", identity.VAE, "MiniMax Music 3"),
+        ("lightricks.vae.na_diffusion_decoder", "CausalDiffusionVAE", identity.VAE, "LTX 2.5"),
+        ("minimax_music.dit", "MiniMaxMusic3DiT", identity.DIFFUSION_MODEL, "MiniMax Music 3"),
+    ],
+)
+def test_the_families_of_a_later_comfyui_are_known(module, model, kind, family):
+    build = getattr(pytest.importorskip(f"comfy.ldm.{module}", reason="needs ComfyUI 0.33 or later"), model)
+    with torch.device("meta"):
+        built = build(operations=torch.nn) if "minimax" in module else build()
+    names = [name.replace("parametrizations.weight.original0", "weight_g") for name in built.state_dict()]
+    assert identity.identify(names) == {kind: family}
+
+
+def test_no_family_is_hidden_by_a_row_before_it():
+    for kind, _, rows in identity._TABLES:
+        for family, *names in rows:
+            assert identity.identify(names)[kind] == family, names
+
+
 VAES = {"sd": "SD, Flux 1 or Hunyuan Image", "wan2.1": "Wan 2.1 or Qwen-Image"}
 
 

@@ -4,7 +4,9 @@ import contextlib
 import functools
 
 import comfy.model_management
+import gguf
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -12,6 +14,7 @@ from comfy_sear.dispatch import Settings
 from comfy_sear.host.load import text_encoder
 from comfy_sear.host.load.encoders import classes
 from comfy_sear.host.packed import layers
+from support import write_file
 
 IDS = [2, *range(300, 312)]
 
@@ -73,3 +76,28 @@ def generated(clip, run):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(model, "sample_token", lambda x, *args, **kwargs: seen.append(x) or sample(x, *args, **kwargs))
         return run(), torch.cat(seen)
+
+
+def rewritten(source, target, rename=lambda name: name, keys=None, label=None, **extra):
+    """A copy of a file. A tensor renamed to None, or a key set to None, is left out."""
+    reader = gguf.GGUFReader(source)
+    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    stated = fields.pop("general.architecture").contents()
+
+    def configure(writer):
+        for key, field in fields.items():
+            if (value := (keys or {}).get(key, field.contents())) is not None:
+                writer.add_key_value(key, value, *field.types)
+
+    tensors = {rename(t.name): (t.data, t.tensor_type.name) for t in reader.tensors if rename(t.name)}
+    return write_file(target, tensors | extra, label or stated, configure)
+
+
+def with_host_names(model, target, label, **extra):
+    """The source's tensors as they are, but for 5-D ones, whose first axes ggml merges."""
+    tensors = {}
+    for key, value in safetensors.torch.load_file(model.source / "model.safetensors").items():
+        values = value.flatten(0, 1).numpy() if value.dim() == 5 else value.numpy()
+        packs = values.ndim == 2 and values.shape[1] % 32 == 0
+        tensors[key] = (gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0), "Q8_0") if packs else values
+    return write_file(target, tensors | extra, label)

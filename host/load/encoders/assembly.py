@@ -56,7 +56,7 @@ class Assembly(contextlib.ExitStack):
             self.enter_context(module.register_load_state_dict_pre_hook(functools.partial(self._fill, parent, check)))
             check.watch(module)
             self.enter_context(module.register_load_state_dict_post_hook(functools.partial(self._end, parent, check)))
-        elif f"{name}." == LTX_PROJECTION:  # which has a file to itself
+        elif f"{name}." == LTX_PROJECTION:
             self._places[module] = name
             if self._on_our_layers:
                 self.enter_context(module.register_load_state_dict_pre_hook(plain.quantised_layers))
@@ -121,6 +121,10 @@ class Assembly(contextlib.ExitStack):
                 self._refuse_type(idle[0])
             cause = f"is in a set of files that lacks the '{empty[0]}' of type {self.type_name}"
             raise ModelFileError(self._sources[0].path, cause, f"add that file, or {RIGHT_TYPE}")
+        projecting = [source.path for source in self._sources if source.projects]
+        if projecting and self.type_name == "ltxv" and LTX_PROJECTION[:-1] not in self._places.values():
+            cause = "holds LTX 2's projection, which this ComfyUI would leave out"
+            raise ModelFileError(projecting[0], cause, "update ComfyUI, or add the projection as a file of its own")
         inside = {layer for place in self._filled for layer in place.modules()}
         others = {name: m for name, m in encoder.named_modules() if isinstance(m, PackedLayer) and m not in inside}
         missing = [

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ... import compat
+
 
 @dataclass(frozen=True)
 class HostClass:
@@ -15,7 +17,7 @@ class HostClass:
 # How many ids the tokenizers that come with the host give out.
 BUNDLED_TOKENS = {"hunyuan_video": 128259, "llama": 128256, "qwen2": 151665, "qwen3": 151669, "qwen35": 248070}
 # Their diffusion models need Qwen3-VL, whose text part has the same tensors as Qwen3.
-QWEN3VL_TYPES = ("boogu", "joyimage", "krea2", "mage", "minimax")
+_QWEN3VL_TYPES = ("boogu", "fibo2", "flux3", "joyimage", "krea2", "mage", "minimax")
 
 
 def _layer(index: int, name: str) -> str:
@@ -61,10 +63,15 @@ CLASSES = {
     ("gemma3", 2560): HostClass(_GEMMA3, "gemma3"),
     ("gemma3", 3840): HostClass(_GEMMA3 | {_layer(47, _Q_NORM): 1, _layer(5, "self_attn.v_proj.weight"): 1}, "gemma3"),
     **{
-        ("gemma4", width): HostClass(_GEMMA2 | {_layer(last, _Q_NORM): 1}, "gemma4")
+        ("gemma4", width): HostClass(_GEMMA3 | {_layer(last, _Q_NORM): 1}, "gemma4")
         for width, last in ((1536, 34), (2560, 41), (3840, 47), (5376, 59))
     },
 }
+
+
+def needs_qwen3vl(type_name: str, width: int) -> bool:
+    """The host ignores the type for other sizes of Qwen3, so many workflows have qwen_image beside those."""
+    return type_name in _QWEN3VL_TYPES or ((type_name, width) == ("qwen_image", 4096) and compat.has_qwen_image_2_1())
 
 
 def computes(config: Any, family: str, width: int) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ....dispatch import Settings
 from ....gguf import GGUFFile, ModelFileError
 from ....gguf.models import language, language_names
+from ....gguf.models.encoder_names import LTX_PROJECTION
 from ....gguf.models.prism import read_rotation
 from ....gguf.models.text_encoder import Layout
 from ....gguf.models.vision import IMAGE_PARTS, SIDECAR_PREFIXES, Sidecar, read_sidecar
@@ -40,7 +41,7 @@ class LanguagePart(Part):
         self.shapes = Shapes(file.path, known, layout.stored_name)
         self.width = self.shapes.size(_TABLE, 1)
         self.layers = self.shapes.count("model.layers.", layout.stated.get("num_hidden_layers", 0))
-        seeing = layout.family == "qwen3" and type_name in classes.QWEN3VL_TYPES
+        seeing = layout.family == "qwen3" and classes.needs_qwen3vl(type_name, self.width)
         self.family = "qwen3vl" if seeing else layout.family
         self.noun = f"a {self.family} model"
         self.sidecar: Sidecar | None = None
@@ -75,8 +76,12 @@ class LanguagePart(Part):
         heights = {**classes.COMMON_MARKERS, **host.markers}
         if self.layers >= classes.WHOLE_MISTRAL[0]:
             heights[classes.WHOLE_MISTRAL[1]] = 1
-        return markers({key: [height] for key, height in heights.items()}) | tokenizers.needed(
-            self.file, host.tokenizer
+        # LTX 2.5's is in the encoder's file. The host picks its class by that, and loads it apart from the rest.
+        projection = {name: name for name in self.file.tensors if name.startswith(LTX_PROJECTION)}
+        return (
+            markers({key: [height] for key, height in heights.items()})
+            | tokenizers.needed(self.file, host.tokenizer)
+            | common.read_weights(self.file, projection, self.settings)
         )
 
     def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:

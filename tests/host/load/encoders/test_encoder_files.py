@@ -13,8 +13,11 @@ import safetensors.torch
 import torch
 
 from comfy_sear.bench import models, weights
-from comfy_sear.gguf import ModelFileError
+from comfy_sear.dispatch import Settings
+from comfy_sear.gguf import GGUFFile, ModelFileError
 from comfy_sear.gguf.models import sidecars
+from comfy_sear.host import compat
+from comfy_sear.host.load import text_encoder
 from comfy_sear.host.packed.tensor import is_packed
 from support import converted, error, oracle_weights, write_file
 from support.encoders import (
@@ -24,29 +27,16 @@ from support.encoders import (
     last_hidden,
     load,
     picture,
+    rewritten,
     tokens_of,
     transformer,
     transformers_t5,
+    with_host_names,
 )
 from support.workflows import flatten, node
 
 pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32", "made")]
 WITH_IMAGE = [*IDS, image_token(picture(64, 64)), 5]
-
-
-def rewritten(source, target, rename=lambda name: name, keys=None, label=None):
-    """A copy of a file. A tensor renamed to None, or a key set to None, is left out."""
-    reader = gguf.GGUFReader(source)
-    fields = {key: field for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    stated = fields.pop("general.architecture").contents()
-
-    def configure(writer):
-        for key, field in fields.items():
-            if (value := (keys or {}).get(key, field.contents())) is not None:
-                writer.add_key_value(key, value, *field.types)
-
-    tensors = {rename(t.name): (t.data, t.tensor_type.name) for t in reader.tensors if rename(t.name)}
-    return write_file(target, tensors, label or stated, configure)
 
 
 def without(part):
@@ -145,16 +135,6 @@ def test_weights_that_are_assigned_as_under_dynamic_vram(made, monkeypatch, name
     assert error(last_hidden(load(made(name).path), WITH_IMAGE), expected) < 1e-6
 
 
-def with_host_names(model, target, label, **extra):
-    """The source's tensors as they are, but for 5-D ones, whose first axes ggml merges."""
-    tensors = {}
-    for key, value in safetensors.torch.load_file(model.source / "model.safetensors").items():
-        values = value.flatten(0, 1).numpy() if value.dim() == 5 else value.numpy()
-        packs = values.ndim == 2 and values.shape[1] % 32 == 0
-        tensors[key] = (gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0), "Q8_0") if packs else values
-    return write_file(target, tensors | extra, label)
-
-
 @pytest.mark.parametrize(("label", "kind"), [("pig", np.float32), ("cow", np.int8), ("flux", np.float16)])
 def test_umt5_with_the_hosts_names_and_its_tokenizer_as_a_tensor(made, tmp_path, label, kind):
     model, pieces = made("umt5"), np.frombuffer(converted.umt5_pieces(), np.uint8).astype(kind)
@@ -250,6 +230,31 @@ def test_each_type_gets_its_class_from_a_text_only_file(tmp_path, width, layers,
         clip = load(path, type=type_name)
         assert type(clip.cond_stage_model).__name__ == expected
         assert len(transformer(clip).model.layers) == layers
+
+
+@pytest.mark.parametrize(
+    ("type_name", "width", "has_2_1", "seeing"),
+    [
+        ("flux3", 2560, True, True),
+        ("fibo2", 2560, True, True),
+        ("qwen_image", 4096, True, True),
+        ("qwen_image", 4096, False, False),
+        ("qwen_image", 2560, True, False),
+    ],
+)
+def test_a_file_labelled_qwen3_is_qwen3_vl_where_the_type_needs_that(
+    tmp_path, monkeypatch, type_name, width, has_2_1, seeing
+):
+    monkeypatch.setattr(compat, "has_qwen_image_2_1", lambda: has_2_1)
+    part = text_encoder._part(GGUFFile(deep_qwen(tmp_path / "qwen.gguf", width, 1)), type_name, Settings())
+    assert comfy.sd.detect_te_model(part.shown()).name.startswith("QWEN3VL_" if seeing else "QWEN3_")
+
+
+def test_an_encoder_that_only_holds_a_qwen3_does_not_pass_for_one(tmp_path):
+    extra = {"model.audio_decoder.projection.weight": np.ones((2, 2), np.float32)}
+    path = rewritten(deep_qwen(tmp_path / "qwen.gguf", 4096, 1), tmp_path / "music.gguf", **extra)
+    with pytest.raises(ModelFileError, match=r"is the encoder of MiniMax Music 3, .*: use its safetensors version"):
+        load(path, type="minimax")
 
 
 def test_ltx_2_takes_gemma_and_its_projection_in_either_order(made, tmp_path):
