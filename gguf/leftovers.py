@@ -20,6 +20,7 @@ from .types.blocks import STORED_TYPES, dequantize
 
 DESCRIPTION = "comfy_quant"  # JSON, by which ComfyUI knows a layer's format
 NATIVE_KEY = "comfy.gguf.quant."  # the same in a GGUF file's metadata, before the weight's name
+ATTENTION_CHOICE = "comfy_attention.config"  # JSON too, which names a block's attention kernel
 # Ranges for quantising a layer's input, which Sear does not do, and what training keeps.
 HARMLESS = ("scale_input", "input_scale", "k_scale", "v_scale", "_extra_state", "num_batches_tracked")
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ...dispatch import Settings
 from ...gguf import BLOCK_TYPES, BlockType, GGUFFile, ModelFileError, TensorInfo, dequantize
 from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.header import LazyArray
+from ...gguf.leftovers import ATTENTION_CHOICE
 from ...gguf.mapped import size_text
 from ...gguf.models import identity
 from .. import compat, guard
@@ -69,7 +71,8 @@ def read_weights(
     quantised weight stays packed, also a convolution's. With `any_width`, so does an unquantised matrix whose rows no
     kernel reads, which costs nothing in a model that casts its weights on every call.
     """
-    weights = {}
+    weights: dict[str, Tensor] = {}
+    mapped: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, key in names.items():
         info = file.tensors[name]
         kind, shape = info.type, info.shape if shapes is None else shapes[key]
@@ -89,11 +92,17 @@ def read_weights(
             weights[key] = raw.view(kind.plain_dtype).view(shape)
         else:
             weights[key] = decoded(file, name, torch.float32).view(shape)
+            continue
+        mapped[file.homes[name].path][key] = weights[key]
+    for path, tensors in mapped.items():
+        compat.name_source(tensors, path)
     return weights
 
 
 def decoded(file: GGUFFile, name: str, dtype: torch.dtype | None = None) -> Tensor:
     """A tensor's values in memory of their own: as stored, or in float32, unless `dtype` says. Integers stay so."""
+    if name.endswith(ATTENTION_CHOICE):
+        return stored_bytes(file, name, "choice of attention")
     info = file.tensors[name]
     stored = info.type.plain_dtype
     if name in file.scales:
@@ -103,6 +112,17 @@ def decoded(file: GGUFFile, name: str, dtype: torch.dtype | None = None) -> Tens
         return dequantize(file.raw(name), info.type.name, info.shape, dtype or torch.float32)
     values = file.raw(name).view(stored) if info.nbytes else torch.empty(0, dtype=stored)
     return values.view(info.shape).to(dtype if dtype and stored.is_floating_point else stored, copy=True)
+
+
+def stored_bytes(file: GGUFFile, name: str, noun: str) -> Tensor:
+    """GGUF has no unsigned bytes, so converters store signed ones, or a float for each."""
+    info = file.tensors[name]
+    if info.type.plain_dtype is not None and info.nbytes:
+        values = file.raw(name).view(info.type.plain_dtype)
+        signed = values.to(torch.int16)
+        if torch.equal(signed.to(values.dtype), values) and signed.min() >= -128 and signed.max() <= 255:
+            return signed.to(torch.uint8)
+    raise ModelFileError(file.path, f"has a damaged {noun} in the tensor '{name}'", OTHER_CONVERSION)
 
 
 def _tagged(file: GGUFFile, info: TensorInfo) -> Tensor:

@@ -96,7 +96,7 @@ class PackedLayer(torch.nn.Module):
         if not self._stays_packed():
             return expand(value, self.declared_dtype)
         self._mapped = value._qdata
-        self._stored_as = dataclasses.replace(value._params, orig_dtype=self.declared_dtype)
+        self._stored_as = dataclasses.replace(value._params, orig_dtype=self.declared_dtype, layer_id=id(self))
         return self.stored()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -272,3 +272,12 @@ class Operations(comfy.ops.manual_cast):
                 return rows.view(*input.shape, self.embedding_dim)
             finally:
                 comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+        def host_rows(self, input: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+            """A later host calls this on a table that it has offloaded. Its own decodes all the rows."""
+            if self._handle is None:
+                return super().host_rows(input, out_dtype=out_dtype)
+            if self.weight_function:
+                return self.forward_packed(input, out_dtype or self.weight.dtype)
+            rows = expand(self.stored(), out_dtype or self.weight.dtype, input.flatten().cpu())
+            return rows.to(input.device).view(*input.shape, self.embedding_dim)

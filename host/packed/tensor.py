@@ -49,6 +49,8 @@ class PackedParams(BaseLayoutParams):
     type_name: str
     settings: Settings
     basis: Basis | None = None
+    # The host joins neighbouring weights whose other fields are equal, and would then skip their layers and LoRAs.
+    layer_id: int = 0
 
     def _tensor_fields(self) -> list[str]:
         return []

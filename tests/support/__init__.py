@@ -84,9 +84,9 @@ def oracle_weights(path):
     }
 
 
-def write_file(path, tensors, architecture="test", configure=None):
+def write_file(path, tensors, architecture="test", configure=None, **options):
     """A file from gguf-py's writer. A value is an array, or (packed bytes, type name)."""
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, **options)
     if configure:
         configure(writer)
     for name, value in tensors.items():

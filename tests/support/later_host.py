@@ -3,6 +3,9 @@
 import dataclasses
 import json
 
+import torch
+import torch.nn.functional as F
+
 
 @dataclasses.dataclass
 class ModelState:
@@ -24,3 +27,40 @@ def generate_text(clip, prompt, count, state=None, keyword="state", template=Tru
     rows = next(iter(tokens.values()))
     ending = clip.decode([token for token, _ in rows[-1][-4:]])
     return reply, ending.rstrip().endswith("<think>"), state
+
+
+def may_join(weights):
+    """Whether `cat_gathered` would: only the number of rows may differ among the fields that are not tensors."""
+
+    def fields(weight):
+        described = weight.__tensor_flatten__()[1]
+        return described["layout_cls"], described["non_tensor_fields"] | {"orig_shape": weight.shape[1:]}
+
+    return all(fields(weight) == fields(weights[0]) for weight in weights)
+
+
+def linear_input_act(layer, x, activation):
+    """Skips the forward of a layer that does not object."""
+    assert activation == "gelu_tanh"
+    x = F.gelu(x, approximate="tanh")
+    return layer(x) if getattr(layer, "comfy_force_forward", False) else F.linear(x, layer.weight, layer.bias)
+
+
+def annotate(weights, path):
+    for tensor in weights.values():
+        tensor.untyped_storage()._comfy_source_path = path
+
+
+def sources(weights):
+    return {getattr(tensor.untyped_storage(), "_comfy_source_path", None) for tensor in weights.values()} - {None}
+
+
+class AttentionChoice(torch.nn.Module):
+    """Takes JSON from the bytes of a tensor, and has no parameter for it."""
+
+    config = None
+
+    def _load_from_state_dict(self, weights, prefix, *rest):
+        if f"{prefix}config" in weights:
+            self.config = json.loads(weights.pop(f"{prefix}config").numpy().tobytes())
+        super()._load_from_state_dict(weights, prefix, *rest)

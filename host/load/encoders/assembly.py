@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ....gguf import ModelFileError, leftovers
 from ....gguf.models.encoder_names import LTX_PROJECTION
+from ... import compat
 from ...packed.layers import PackedLayer
 from .. import common
 from ..shape_check import ShapeCheck
@@ -46,7 +47,12 @@ class Assembly(contextlib.ExitStack):
 
     def tagged(self, path: str, weights: dict[str, Tensor], part: Part | None = None) -> dict[str, Tensor]:
         self._sources.append(_Source(path, part, any(key.startswith(LTX_PROJECTION) for key in weights)))
-        return weights | {_TAG: torch.tensor(len(self._sources) - 1, device="cpu")}
+        tags = {_TAG: torch.tensor(len(self._sources) - 1, device="cpu")}
+        # The host picks how to stream a model before it sees any of a part's own tensors.
+        for index, shard in enumerate(part.file.paths if part else ()):
+            compat.name_source(tag := {f"{_TAG}_{index}": torch.zeros(1, device="cpu")}, shard)
+            tags |= tag
+        return weights | tags
 
     def _registered(self, parent: Module, name: str, module: Module | None) -> None:
         if module is None or parent._modules.get(name) is module or threading.get_ident() != self._thread:

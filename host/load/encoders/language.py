@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ....dispatch import Settings
 from ....gguf import GGUFFile, ModelFileError
+from ....gguf.leftovers import ATTENTION_CHOICE
 from ....gguf.models import language, language_names
 from ....gguf.models.encoder_names import LTX_PROJECTION
 from ....gguf.models.prism import read_rotation
@@ -144,7 +145,7 @@ class LanguagePart(Part):
         common.refuse_missing(self.file.path, [self.layout.stored_name(key) for key in missing])
         # Checkpoints may hold parts beside the layers, and old ones RoPE's frequencies.
         own = "model." if self.layout.converted else "model.layers."
-        if extra := [key for key in unused if key.startswith(own) and not key.endswith("inv_freq")]:
+        if extra := [key for key in unused if key.startswith(own) and not key.endswith(("inv_freq", ATTENTION_CHOICE))]:
             self._refuse(f"the tensor '{self.layout.stored_name(extra[0])}'")
         transformer, model = wrapper.transformer, wrapper.transformer.model
         self._scale_rope(model)

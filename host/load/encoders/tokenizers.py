@@ -6,25 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....gguf import GGUFFile, ModelFileError
-from ....gguf.errors import OTHER_CONVERSION
+from ....gguf import GGUFFile
 from ....gguf.models.encoder_names import TOKENIZERS, bare_names
 from .. import common
 from . import tokenizer_files
 
 
 def stored(file: GGUFFile) -> dict[str, Tensor]:
-    """GGUF has no unsigned bytes, so converters store signed ones, or a float for each."""
-    found = {}
-    for name, key in bare_names(file.tensors).items():
-        if key in TOKENIZERS:
-            values = common.decoded(file, name).flatten()
-            signed = values.to(torch.int16)
-            whole = len(values) and torch.equal(signed.to(values.dtype), values)
-            if not whole or signed.min() < -128 or signed.max() > 255 or file.tensors[name].type.plain_dtype is None:
-                raise ModelFileError(file.path, f"has a damaged tokenizer in the tensor '{name}'", OTHER_CONVERSION)
-            found[key] = signed.to(torch.uint8)
-    return found
+    names = bare_names(file.tensors).items()
+    return {key: common.stored_bytes(file, name, "tokenizer") for name, key in names if key in TOKENIZERS}
 
 
 def needed(file: GGUFFile, kind: str) -> dict[str, Tensor]:
