@@ -9,6 +9,7 @@ import logging
 import os
 import shutil
 import socket
+import sys
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
@@ -37,6 +38,7 @@ RESTARTS = 5
 CONNECT_SECONDS = 30
 CLOSE_SECONDS = 10
 ASK_SECONDS = 0.25
+SEVERAL_MACHINES = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # without it, Ray on those systems keeps to loopback
 
 
 class Worker:
@@ -105,7 +107,7 @@ def run(batch: Batch, drafts: Path, address: str, flags: Sequence[str]) -> int:
             socket.create_connection((head.hostname, head.port), CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ImportError, ray.exceptions.RayError) as error:
-        return fail(f"cannot join the Ray cluster at {address} ({error}): give --ray the address of its head")
+        return fail(f"cannot join the Ray cluster at {address} ({error}): {_joining_remedy()}")
     try:
         room, new_worker = _plan(flags)
         if not room:
@@ -117,6 +119,14 @@ def run(batch: Batch, drafts: Path, address: str, flags: Sequence[str]) -> int:
         return fail(f"lost the Ray cluster after {batch.finished} of {len(batch.jobs)} workflows: {error}")
     finally:
         ray.shutdown()
+
+
+def _joining_remedy() -> str:
+    """Ray reads the variable when it is imported. Setting it here would hide a head that was started without it."""
+    remedy = "give --ray the address of its head"
+    if sys.platform in ("win32", "darwin") and os.environ.get(SEVERAL_MACHINES, "").lower() not in ("1", "true"):
+        remedy += f", and for a cluster of several machines set {SEVERAL_MACHINES}=1 here and before each `ray start`"
+    return remedy
 
 
 def _plan(flags: Sequence[str]) -> tuple[int, Callable[[], Any]]:

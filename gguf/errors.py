@@ -1,9 +1,11 @@
 """The one error that a faulty or unsuitable model file raises."""
 
 import os
+import sys
 import unicodedata
 
-DOWNLOAD_AGAIN = "download it again"  # only for a damaged file: a sound one would come the same again
+_IN_USE = " (close ComfyUI first, since Windows cannot replace a file that is open)" if sys.platform == "win32" else ""
+DOWNLOAD_AGAIN = f"download it again{_IN_USE}"  # only for a damaged file: a sound one would come the same again
 OTHER_CONVERSION = "use another conversion of the model"
 OTHER_QUANTISATION = "use another quantisation of the model, such as Q4_K or Q8_0"
 

@@ -7,14 +7,14 @@ import bisect
 import math
 from collections.abc import Iterable
 
-from .errors import ModelFileError
+from .errors import DOWNLOAD_AGAIN, ModelFileError
 from .mapped import MappedFile, Span
 
 HOLE_BYTES = 1 << 20
 PAGE = 1 << 12
 _CHANCE_BYTES = 16  # a row may begin or end with fewer zeros than this by chance
 _LEAST_ROW = 32  # weights; a convolution's last axes are too short to count as rows
-_REMEDY = "let the download finish, or download it again"
+_REMEDY = f"let the download finish, or {DOWNLOAD_AGAIN}"
 
 
 class Holes:

@@ -59,8 +59,9 @@ class MappedFile:
             raise ModelFileError(path, "is empty", DOWNLOAD_AGAIN)
         self.data = data
 
-    def map(self, access: int) -> mmap.mmap:
-        mapping = _Mapping(self.handle.fileno(), 0, access=access)
+    def map(self, access: int, start: int = 0, size: int = 0) -> mmap.mmap:
+        """All of it, or from a multiple of `mmap.ALLOCATIONGRANULARITY`."""
+        mapping = _Mapping(self.handle.fileno(), size, access=access, offset=start)
         self.protect(mapping, np.frombuffer(mapping, np.uint8).ctypes.data, len(mapping))
         return mapping
 
@@ -128,7 +129,7 @@ class MappedFile:
             raise ModelFileError(self.path, "starts with zeros, as an unfinished download does", DOWNLOAD_AGAIN)
         if len(self.data) < 512 and re.fullmatch(rb"[ -~\s]{8,}", start):
             cause = f"holds a message, not the model ({' '.join(start.decode().split())[:100]})"
-            raise ModelFileError(self.path, cause, "check the link, log in if the site asks, and download it again")
+            raise ModelFileError(self.path, cause, f"check the link, log in if the site asks, and {DOWNLOAD_AGAIN}")
 
 
 def size_text(nbytes: int) -> str:

@@ -137,7 +137,7 @@ class Shard:
         fitting = [kind for kind in (_Q2_0, _PQ2_0) if all(fits(kind, *span) for span in spans)]
         if spans and len(fitting) != 1:
             cause = "has Q2_0 tensors whose sizes do not tell which of that type's two layouts they use"
-            raise ModelFileError(self.file.path, cause, "download it again, or use the model's PQ2_0 file")
+            raise ModelFileError(self.file.path, cause, f"{DOWNLOAD_AGAIN}, or use the model's PQ2_0 file")
         return fitting == [_PQ2_0]
 
 

@@ -5,6 +5,7 @@
 
 import json
 import mmap
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ import comfy.quant_ops
 import torch
 from torch import Tensor
 
-from ...gguf import GGUFFile, ModelFileError
+from ...gguf import GGUFFile, ModelFileError, TensorInfo
 from ...gguf.errors import OTHER_CONVERSION, OTHER_QUANTISATION
 from ...gguf.leftovers import DESCRIPTION, NATIVE_KEY
+from ...gguf.mapped import MappedFile
 from ..packed.tensor import expand, is_packed
 from . import common, opening
 
 _INT4_GROUP = 64  # the only one that the host's layout takes
+# Windows charges such a mapping to the commit limit in full while any part of it is in use, so there each weight has
+# its own, which goes when the weight moves to the GPU. Elsewhere each would take one of about 1024 file descriptors.
+_MAP_EACH = sys.platform == "win32"
 
 
 def is_native(file: GGUFFile) -> bool:
@@ -27,7 +32,7 @@ def is_native(file: GGUFFile) -> bool:
 
 def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], dynamic: bool) -> None:
     """Make `weights` what the safetensors version of the file would give."""
-    copies: dict[Any, mmap.mmap] = {}
+    copies: dict[MappedFile, mmap.mmap] = {}
     decoded = []
     for name, key in names.items():
         info = file.tensors[name]
@@ -38,10 +43,7 @@ def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], d
         elif info.nbytes > common.SMALL_BYTES:
             raw = weights[key]._qdata if is_packed(weights[key]) else weights[key]
             if not dynamic:  # this patcher writes into its weights, which our read-only mapping would not survive
-                home = file.homes[name]
-                if home not in copies:
-                    copies[home] = home.map(mmap.ACCESS_COPY)
-                raw = torch.frombuffer(copies[home], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
+                raw = _writable(file.homes[name], info, copies)
             weights[key] = raw.view(info.type.plain_dtype).view(weights[key].shape)
     common.log_decoded(file.path, decoded)
     for name, key in names.items():
@@ -49,6 +51,17 @@ def convert(file: GGUFFile, names: Mapping[str, str], weights: dict[str, Any], d
             _describe_layer(file, name, key, weights)
         elif weights[key].dtype == torch.int8 and key.endswith(".weight"):
             raise ModelFileError(file.path, f"lacks the key '{NATIVE_KEY}{name}'", OTHER_CONVERSION)
+
+
+def _writable(home: MappedFile, info: TensorInfo, copies: dict[MappedFile, mmap.mmap]) -> Tensor:
+    """The tensor's bytes in a copy-on-write mapping. `copies` has those of whole files."""
+    start = 0
+    if _MAP_EACH:
+        start = info.offset - info.offset % mmap.ALLOCATIONGRANULARITY
+        mapping = home.map(mmap.ACCESS_COPY, start, info.offset + info.nbytes - start)
+    else:
+        mapping = copies[home] = copies.get(home) or home.map(mmap.ACCESS_COPY)
+    return torch.frombuffer(mapping, dtype=torch.uint8, count=info.nbytes, offset=info.offset - start)
 
 
 def _describe_layer(file: GGUFFile, name: str, key: str, weights: dict[str, Tensor]) -> None:

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -117,6 +118,22 @@ def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, th
             assert list(temp.glob("sear-*")) == [next_worker]
     assert results(folder) == finished
     assert stop == "SIGKILL" or (process.returncode == 130 and len(printed.splitlines()) == len(finished))
+
+
+@pytest.mark.parametrize(
+    ("platform", "value", "named"), [("win32", "", True), ("win32", "1", False), ("linux", "", False)]
+)
+def test_a_failure_to_join_names_the_variable_that_windows_needs(platform, value, named, monkeypatch, capsys):
+    from ray._private.ray_constants import ENABLE_RAY_CLUSTERS_ENV_VAR as variable
+
+    from comfy_sear.cli import cluster
+
+    monkeypatch.setenv(variable, value)
+    monkeypatch.setattr(cluster, "sys", types.SimpleNamespace(platform=platform))
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert cluster.run(None, None, f"127.0.0.1:{unheard.getsockname()[1]}", []) == 1
+    assert (f"set {variable}=1" in capsys.readouterr().err) == named
 
 
 def test_an_address_where_nothing_listens_fails_at_once(tmp_path):

@@ -1,6 +1,8 @@
 import os
 import random
+import runpy
 import struct
+import sys
 import tracemalloc
 
 import gguf
@@ -248,3 +250,11 @@ def test_a_damaged_byte_gives_our_error_or_a_readable_file(sound, tmp_path):
             dequantize(file.raw(name), info.type.name, info.shape, torch.float32)
         outcomes.add("read")
     assert outcomes == {"refused", "read"}
+
+
+@pytest.mark.parametrize("platform", ["win32", "linux"])
+def test_only_on_windows_must_comfyui_close_before_a_file_is_replaced(platform, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", platform)
+        remedy = runpy.run_path(str(ROOT / "gguf/errors.py"))["DOWNLOAD_AGAIN"]
+    assert remedy.startswith("download it again") and ("close ComfyUI" in remedy) == (platform == "win32")

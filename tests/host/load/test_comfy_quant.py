@@ -1,8 +1,11 @@
 """Files that ComfyUI's own layers run: safetensors, and its int8 and int4 layouts in a GGUF file."""
 
+import gc
 import json
+import mmap
 import os
 import pickle
+import weakref
 
 import comfy.quant_ops
 import comfy.sd
@@ -13,6 +16,8 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_sear.bench import weights
 from comfy_sear.gguf import ModelFileError
+from comfy_sear.gguf.mapped import MappedFile
+from comfy_sear.host.load import comfy_quant
 from comfy_sear.host.load import vae as vae_loading
 from support import error, write_file
 from support.diffusion import FAMILIES, load, sample
@@ -135,6 +140,31 @@ def test_the_hosts_layouts_in_a_gguf_file_equal_their_safetensors_version(name, 
     lora = weights.random_lora({f"{layer}.weight": FLUX.shapes[f"{layer}.weight"] for layer in [*LAYERS, "txt_in"]})
     adapted = [sample(comfy.sd.load_lora_for_models(model, None, lora, 1, 0)[0], FLUX) for model in models]
     assert layouts(models[0]) and torch.equal(*adapted) and error(adapted[0], sample(models[0], FLUX)) > 0.01
+
+
+def test_on_windows_a_writable_mapping_lasts_no_longer_than_its_weight(dense, tmp_path, monkeypatch):
+    stated, format, options = CONTAINED["Q8_CR"]
+    tensors = quantise(dense, format, **options)
+    path = write_contained(tmp_path / "flux.gguf", tensors, stated)
+    before, mappings, map_file = path.read_bytes(), weakref.WeakSet(), MappedFile.map
+
+    def listed(file, access, *span):
+        mapping = map_file(file, access, *span)
+        mappings.update([mapping] if access == mmap.ACCESS_COPY else [])
+        return mapping
+
+    monkeypatch.setattr(comfy_quant, "_MAP_EACH", True)
+    monkeypatch.setattr(MappedFile, "map", listed)
+    model = load(path)
+    layers = [model.model.diffusion_model.get_submodule(name) for name in LAYERS]
+    assert all(
+        torch.equal(layer.weight._qdata, tensors[f"{name}.weight"]) for name, layer in zip(LAYERS, layers, strict=True)
+    )
+    gc.collect()
+    held, size = sum(map(len, mappings)), layers[0].weight._qdata.add_(1).nbytes
+    layers[0].weight = None
+    gc.collect()
+    assert size <= held - sum(map(len, mappings)) < size + mmap.ALLOCATIONGRANULARITY and path.read_bytes() == before
 
 
 @pytest.mark.parametrize(
