@@ -4,6 +4,7 @@ A loaded model reads its weights from the mapped files for as long as it lives. 
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ..gguf import ModelFileError
 from ..gguf.model_file import ModelFile, computing_from, reading
-from . import conditioning
+from . import conditioning, names
 
 Files = Sequence[ModelFile[Any]]
 _KEY = "sear_files"
@@ -80,7 +81,12 @@ def _call(files: Files, function: Callable[..., Any], *args: Any, **kwargs: Any)
 
 def watch(patcher: Any, files: Files) -> None:
     patcher.model.sear_files = tuple(files)
-    GuardedPatcher.adopt(patcher)
+    classes = type(GuardedPatcher.adopt(patcher)).__mro__
+    host_class = next(each for each in classes if not issubclass(each, GuardedPatcher))
+    if files:
+        mixins = classes[: classes.index(host_class)]
+        members = (member for mixin in mixins for member in vars(mixin).items())
+        names.require(files[0].path, host_class, [name for name, value in members if inspect.isfunction(value)])
 
 
 def watch_sampling(patcher: Any) -> None:
@@ -101,7 +107,7 @@ def _apply_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
     return _call(getattr(executor.class_obj, "sear_files", ()), executor, *args, **kwargs)
 
 
-def watch_encoding(encoder: Any) -> None:
+def watch_encoding(path: str, encoder: Any) -> None:
     """The host has no wrappers for text encoders, and a CLIP's clones share only this model with it."""
     host_class: Any = type(encoder)
 
@@ -113,11 +119,12 @@ def watch_encoding(encoder: Any) -> None:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _call(self.sear_files, host_class.generate, self, *args, **kwargs)
 
-    extend(encoder, encode_token_weights, *([generate] if hasattr(encoder, "generate") else []))
+    extend(path, encoder, encode_token_weights, *([generate] if hasattr(encoder, "generate") else []))
 
 
-def extend(owner: Any, *methods: Callable[..., Any]) -> None:
+def extend(path: str, owner: Any, *methods: Callable[..., Any]) -> None:
     """Gives one object of the host's a subclass with these methods, under the name that the host logs."""
     host_class = type(owner)
     members = {method.__name__: method for method in methods}
+    names.require(path, host_class, members)
     owner.__class__ = type(host_class.__name__, (host_class,), {**members, "__module__": host_class.__module__})

@@ -12,8 +12,8 @@ from ...gguf import ModelFileError
 from ...gguf.model_file import reading
 
 
-def _checked(name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(comfy.sd.VAE, name))
+def _checked(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
     def method(vae: "LoadedVAE", *args: Any, **kwargs: Any) -> Any:
         with reading(vae.first_stage_model.sear_files):
             result = getattr(super(LoadedVAE, vae), name)(*args, **kwargs)
@@ -27,5 +27,7 @@ def _checked(name: str) -> Callable[..., Any]:
 
 class LoadedVAE(comfy.sd.VAE):
     path: str
-    encode, encode_tiled = _checked("encode"), _checked("encode_tiled")
-    decode, decode_tiled = _checked("decode"), _checked("decode_tiled")
+    encode = _checked("encode", comfy.sd.VAE.encode)
+    encode_tiled = _checked("encode_tiled", comfy.sd.VAE.encode_tiled)
+    decode = _checked("decode", comfy.sd.VAE.decode)
+    decode_tiled = _checked("decode_tiled", comfy.sd.VAE.decode_tiled)

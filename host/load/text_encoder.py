@@ -77,7 +77,7 @@ def load(
         assembly.check(clip.cond_stage_model)
     files = [file for part in parts for file in (part.files if isinstance(part, Part) else [part])]
     (common.settle if ours else guard.watch)(clip.patcher, files)
-    guard.watch_encoding(clip.cond_stage_model)
+    guard.watch_encoding(paths[0], clip.cond_stage_model)
     media.refuse_dropped(clip, paths[0])
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip

@@ -34,8 +34,8 @@ def refuse_dropped(clip: Any, path: str) -> None:
         model_state.refuse_ours(path, options.get("model_state"))
         return encoder.set_clip_options(self, options)
 
-    guard.extend(clip.tokenizer, tokenize_with_weights)
-    guard.extend(clip.cond_stage_model, set_clip_options)
+    guard.extend(path, clip.tokenizer, tokenize_with_weights)
+    guard.extend(path, clip.cond_stage_model, set_clip_options)
 
 
 def _is_parameter(tokenizer: type, name: str) -> bool:
