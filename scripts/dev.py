@@ -48,6 +48,8 @@ TOOLS = [
     *("scikit-image", "protobuf", "playwright==1.66.1", "ray==2.61.0"),
 ]
 NEWEST_KITCHEN = "comfy-kitchen==0.2.44"  # tested beside the older one that ComfyUI pins
+# They describe a later ComfyUI than any that can be installed, and the tested one pins its own.
+NEWEST_DOCS = ["comfyui-embedded-docs==0.5.20", "comfyui-workflow-templates-json==0.1.123"]
 UNNEEDED = re.compile(r"comfyui-workflow-templates|torch(vision|audio)?$")  # large media, and what TORCH pins
 # Every Python in .venv runs this first. It takes a fifth off ComfyUI's start, which makes objects by the million.
 FEWER_COLLECTIONS = "import gc; gc.set_threshold(50_000, 10, 10)\n"
@@ -112,11 +114,17 @@ def fetch_converter() -> None:
     fetch(LLAMA_ARCHIVE, LLAMA_FOLDER, DEV / "llama.cpp")
 
 
-def fetch_newest_kitchen() -> None:
-    target = DEV / "newest-kitchen"
-    if not (target / f"comfy_kitchen-{NEWEST_KITCHEN.partition('==')[2]}.dist-info").exists():
+def add_apart(folder: str, *pins: str) -> None:
+    """Into a folder of .dev, unless that has these versions."""
+    target = DEV / folder
+    if not all((target / f"{pin.replace('-', '_').replace('==', '-')}.dist-info").exists() for pin in pins):
         shutil.rmtree(target, ignore_errors=True)
-        add("--no-deps", "--target", target, NEWEST_KITCHEN)
+        add("--no-deps", "--target", target, *pins)
+
+
+def fetch_newest() -> None:
+    add_apart("newest-kitchen", NEWEST_KITCHEN)
+    add_apart("newest-docs", *NEWEST_DOCS)
 
 
 def install(host: Path) -> None:
@@ -215,7 +223,7 @@ def main() -> None:
     command, *arguments = sys.argv[1:] or [""]
     if command not in ("demo", "test", "lint", "setup") or (arguments and command != "test"):
         sys.exit(__doc__)
-    set_up(*{"lint": [], "demo": [fetch_converter]}.get(command, [fetch_converter, fetch_newest_kitchen]))
+    set_up(*{"lint": [], "demo": [fetch_converter]}.get(command, [fetch_converter, fetch_newest]))
     if command == "demo":
         make_smollm2(SMOLLM2.name)
         call(PYTHON, ROOT / "scripts" / "demo.py", DEV / "demo", SMOLLM2, cwd=DEV)
