@@ -145,9 +145,9 @@ def test_umt5_with_the_hosts_names_and_its_tokenizer_as_a_tensor(made, tmp_path,
 
 def test_language_models_with_the_hosts_names(made, tmp_path):
     """No norm is offset and no row moved in these, and they state no constants."""
-    pieces = np.frombuffer(converted.gemma_pieces(), np.int8)
+    pieces, choice = (np.frombuffer(data, np.int8) for data in (converted.gemma_pieces(), b"{}"))
     for name, extra in (
-        ("gemma2", {"spiece_model": pieces}),
+        ("gemma2", {"spiece_model": pieces, "model.layers.0.self_attn.comfy_attention.config": choice}),
         ("qwen3.5", {"model.draft.weight": np.ones(2, np.float32)}),
     ):
         model = made(name)

@@ -148,8 +148,8 @@ def test_mistrals_tokenizer_is_built_once(tmp_path, monkeypatch):
     with compat.mistral_mended(built_from_tekken):
         made = comfy.text_encoders.flux.Mistral3Tokenizer(tokenizer_data={"tekken_model": torch.tensor([*data]).byte()})
     assert len(built) + parsed.count(len(data)) == 1
-    backend = made.tokenizer.backend_tokenizer
-    assert all(backend is ours for ours in built) and copy.deepcopy(backend) is not backend
+    for ours in built:  # none, if the host can read it
+        assert made.tokenizer.backend_tokenizer is ours and copy.deepcopy(ours) is not ours
     assert made.tokenizer("the work")["input_ids"] == converted.tekken_tokenizer().encode("the work").ids
 
 
