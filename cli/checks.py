@@ -87,7 +87,7 @@ def _backend(backend: Backend, place: Place) -> Finding:
     if problem := backend.problem():
         return Finding(name, "not run" if problem.expected else "fails", problem.reason, problem.remedy)
     finding = _self_test(backend, device)
-    if problem := backend.compiler_problem():
+    if problem := backend.compiler_problem() or backend.mismatch():
         return Finding(name, finding.status, f"{finding.detail}. It {problem.reason}", problem.remedy)
     if finding.status == "works" and (problem := backend.problem(*backend.functions)):
         return Finding(name, "works", f"{finding.detail}. For its other kernels Sear {problem.reason}", problem.remedy)

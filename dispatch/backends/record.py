@@ -35,6 +35,7 @@ class Backend:
     precompile: Callable[[Sequence[Callable[[], object]]], None] | None = None
     # Never gates a kernel, which may be in a cache. But no choice is saved in which one failed meanwhile.
     compiler_problem: Callable[[], Problem | None] = lambda: None
+    mismatch: Callable[[], Problem | None] = lambda: None  # with torch's version; its kernels are tried anyway
     functions: tuple[str, ...] = ()  # all that its candidates name in `Needs.function`
     needs_gpu: bool = True
     interpreted: Callable[[], bool] = lambda: False  # whether its kernels run on the CPU in this process, slowly
@@ -45,7 +46,7 @@ class Backend:
         """Whether its kernels are tried. They can be, beside a problem that costs it some of them."""
         if problem := (gpu_problem(device_type) if self.needs_gpu else None) or self.problem():
             return False, problem
-        return True, self.compiler_problem() or self.problem(*self.functions)
+        return True, self.compiler_problem() or self.problem(*self.functions) or self.mismatch()
 
 
 @functools.cache

@@ -35,9 +35,20 @@ def _problem(*functions: str) -> Problem | None:
     return Problem(f"needs Triton ({failure or 'only its folder is left'})", _matching_triton())
 
 
+def _release(version: str | None) -> str:
+    return ".".join(str(version).split(".")[:2])
+
+
+def _mismatch() -> Problem | None:
+    """pip installs the newest triton-windows beside any torch, since nothing ties the two."""
+    own, release = _release(TRITON.version()), _release(TORCH.version())
+    if not _on_windows() or TRITON_FOR_TORCH.get(release, own) == own:
+        return None
+    return Problem(f"is version {own}, and torch {release} is made for {TRITON_FOR_TORCH[release]}", _matching_triton())
+
+
 def _matching_triton() -> str:
-    package = "triton-windows" if _on_windows() else "triton"
-    release = ".".join(str(TORCH.version()).split(".")[:2])
+    package, release = "triton-windows" if _on_windows() else "triton", _release(TORCH.version())
     if release not in TRITON_FOR_TORCH:
         return f"Install the {package} version that matches torch {release}"
     command = pip_install(f'--force-reinstall --no-deps "{package}=={TRITON_FOR_TORCH[release]}.*"')
@@ -107,5 +118,6 @@ TRITON = Backend(
     lambda device: rms_rope_error(triton_launcher("transformer.rms_rope_triton", "rms_rope_"), device),
     precompile=triton_launcher("runtime.launch_triton", "compile_together"),
     compiler_problem=_compiler_problem,
+    mismatch=_mismatch,
     interpreted=lambda: os.environ.get("TRITON_INTERPRET") == "1",
 )

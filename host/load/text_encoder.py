@@ -19,17 +19,19 @@ from ...gguf.models.encoder_names import LTX_PROJECTION, bare_names, encoders_in
 from ...gguf.models.text_encoder import read_layout
 from ...gguf.models.vision import read_sidecar
 from ...gguf.safetensors_file import SafetensorsFile
-from .. import folders, guard
+from .. import compat, folders, guard
 from ..packed.layers import Operations
 from . import common, opening
 from .encoders import Assembly, LanguagePart, Part, T5Part, media
 from .encoders.part import markers
 from .encoders.t5 import t5_names
-from .encoders.tokenizers import mistral_mended
+from .encoders.tokenizers import built_from_tekken
 
 File = GGUFFile | SafetensorsFile
 # Files that the host takes and does not detect: OpenCLIP, Hunyuan DiT's BERT, LTX 2's projection, and any CLIP.
 _UNDETECTED = ("transformer.resblocks.", "bert.encoder.", LTX_PROJECTION, "text_model.encoder.layers.")
+# They hold a Qwen3, for which they would pass, and parts that only their own classes have a place for.
+_NOT_FROM_GGUF = ("MiniMax Music 3", "YuE2")
 # Encoders compute in float32 whatever this dtype is; it keeps the file's float32 norms from being rounded.
 _OUR_LAYERS = {"custom_operations": Operations, "dtype": torch.float32, "initial_device": torch.device("cpu")}
 
@@ -57,6 +59,8 @@ def load(
     with reading(files):
         parts = [_part(file, type_name, settings) if isinstance(file, GGUFFile) else file for file in files]
         ours = [part for part in parts if isinstance(part, Part)]
+        if type_name == "ltxv" and len(parts) > 1 and not compat.has_ltx_2_5():
+            _refuse_gemma_4(ours)
         if mmproj is not None:
             _give_sidecar(mmproj, ours)
         with Assembly(type_name, bool(ours)) as assembly:
@@ -73,8 +77,8 @@ def load(
         assembly.check(clip.cond_stage_model)
     files = [file for part in parts for file in (part.files if isinstance(part, Part) else [part])]
     (common.settle if ours else guard.watch)(clip.patcher, files)
-    guard.watch_encoding(clip.cond_stage_model)
-    media.refuse_dropped(clip.tokenizer, paths[0])
+    guard.watch_encoding(paths[0], clip.cond_stage_model)
+    media.refuse_dropped(clip, paths[0])
     clip.patcher.cached_patcher_init = (_load_patcher, (paths, type_name, mmproj, on_cpu, settings))
     return clip
 
@@ -87,12 +91,11 @@ def build(path: str, state_dicts: list[dict[str, Any]], type_name: str, options:
 
 
 def _built(path: str, weights: list[dict[str, Any]], type_name: str, options: dict[str, Any], static: bool) -> Any:
-    clip_type = getattr(comfy.sd.CLIPType, type_name.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
-    with common.building_from(path), mistral_mended():
+    with common.building_from(path), compat.mistral_mended(built_from_tekken):
         return comfy.sd.load_text_encoder_state_dicts(
             weights,
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
-            clip_type=clip_type,
+            clip_type=compat.clip_type(type_name),
             model_options=options,
             disable_dynamic=static,
         )
@@ -127,6 +130,9 @@ def _encoders(files: Sequence[File], type_name: str) -> list[File]:
 
 def _part(file: GGUFFile, type_name: str, settings: Settings) -> Part:
     path, keys = file.path, bare_names(file.tensors)
+    if (family := identity.identify(file.tensors).get(identity.TEXT_ENCODER)) in _NOT_FROM_GGUF:
+        cause = f"is the encoder of {family}, which Sear does not run from a GGUF file"
+        raise ModelFileError(path, cause, "use its safetensors version")
     for name, info in file.tensors.items():
         if name.endswith(".weight") and info.type.name not in BLOCK_TYPES:
             cause = f"stores '{name}' as {info.type.name}, which Sear does not run in a text encoder"
@@ -141,6 +147,13 @@ def _part(file: GGUFFile, type_name: str, settings: Settings) -> Part:
         cause = "holds no text encoder that this ComfyUI recognises"
         raise ModelFileError(path, cause, "check that it is a text encoder, and update ComfyUI")
     return Part(file, type_name, settings)
+
+
+def _refuse_gemma_4(parts: Sequence[Part]) -> None:
+    for part in parts:
+        if isinstance(part, LanguagePart) and part.family == "gemma4":
+            cause = "is a Gemma 4 model, which with a projection needs a ComfyUI that has LTX 2.5"
+            raise ModelFileError(part.file.path, cause, "update ComfyUI")
 
 
 def _give_sidecar(path: str, parts: Sequence[Part]) -> None:

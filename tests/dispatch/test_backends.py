@@ -62,6 +62,20 @@ def test_no_triton(monkeypatch, importing, module, windows, version, words):
     assert not available and reason.startswith("needs Triton") and words in remedy
 
 
+@pytest.mark.parametrize(
+    "windows, version, advised",
+    [(True, "2.9.1", True), (True, "2.14.0", False), (True, "3.1", False), (False, "2.9", False)],
+)
+def test_a_triton_for_another_torch_is_named_before_it_fails(monkeypatch, importing, windows, version, advised):
+    importing("triton", types.SimpleNamespace(jit=None, __version__="3.8.0"))
+    monkeypatch.setattr(backends.triton, "_on_windows", lambda: windows)
+    monkeypatch.setattr(backends.triton, "_missing_headers", lambda: None)
+    monkeypatch.setattr(torch, "__version__", version)
+    available, reason, remedy = state("triton")
+    assert available and reason == ("is version 3.8, and torch 2.9 is made for 3.5" if advised else None)
+    assert ('"triton-windows==3.5.*"' in (remedy or "")) == advised
+
+
 def test_the_triton_that_is_advised_is_the_one_that_torch_asks_for():
     (wanted,) = [each for each in map(Requirement, importlib.metadata.requires("torch")) if each.name == "triton"]
     advised = backends.triton.TRITON_FOR_TORCH[".".join(torch.__version__.split(".")[:2])]

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from ....dispatch import Settings
 from ....gguf import GGUFFile, ModelFileError
+from ....gguf.leftovers import ATTENTION_CHOICE
 from ....gguf.models import language, language_names
+from ....gguf.models.encoder_names import LTX_PROJECTION
 from ....gguf.models.prism import read_rotation
 from ....gguf.models.text_encoder import Layout
 from ....gguf.models.vision import IMAGE_PARTS, SIDECAR_PREFIXES, Sidecar, read_sidecar
+from ... import compat
 from ...packed.rotation import Basis, Hadamard
 from ...packed.tensor import is_packed, repack
 from .. import common
@@ -39,7 +42,7 @@ class LanguagePart(Part):
         self.shapes = Shapes(file.path, known, layout.stored_name)
         self.width = self.shapes.size(_TABLE, 1)
         self.layers = self.shapes.count("model.layers.", layout.stated.get("num_hidden_layers", 0))
-        seeing = layout.family == "qwen3" and type_name in classes.QWEN3VL_TYPES
+        seeing = layout.family == "qwen3" and classes.needs_qwen3vl(type_name, self.width)
         self.family = "qwen3vl" if seeing else layout.family
         self.noun = f"a {self.family} model"
         self.sidecar: Sidecar | None = None
@@ -74,8 +77,12 @@ class LanguagePart(Part):
         heights = {**classes.COMMON_MARKERS, **host.markers}
         if self.layers >= classes.WHOLE_MISTRAL[0]:
             heights[classes.WHOLE_MISTRAL[1]] = 1
-        return markers({key: [height] for key, height in heights.items()}) | tokenizers.needed(
-            self.file, host.tokenizer
+        # LTX 2.5's is in the encoder's file. The host picks its class by that, and loads it apart from the rest.
+        projection = {name: name for name in self.file.tensors if name.startswith(LTX_PROJECTION)}
+        return (
+            markers({key: [height] for key, height in heights.items()})
+            | tokenizers.needed(self.file, host.tokenizer)
+            | common.read_weights(self.file, projection, self.settings)
         )
 
     def refit(self, wrapper: Any, weights: dict[str, Any]) -> None:
@@ -87,8 +94,7 @@ class LanguagePart(Part):
         vars(config).update(text_sizes(self.shapes, self.family, layers, self.layout.stated, default))
         # A class that cannot generate has no use for a head.
         config.lm_head = _HEAD in self.shapes and hasattr(transformer, "logits") and config.final_norm
-        if self.family in classes.STOP_TOKENS and not hasattr(config, "stop_tokens"):
-            config.stop_tokens = classes.STOP_TOKENS[self.family]
+        compat.supply_stop_tokens(config, self.family)
         placing = {"device": torch.device("cpu"), "dtype": torch.float32, "ops": wrapper.operations}
         transformer.model, transformer.num_layers = as_built(type(transformer.model)(config, **placing)), layers
         self._host_towers = towers.take_out(transformer)
@@ -139,7 +145,7 @@ class LanguagePart(Part):
         common.refuse_missing(self.file.path, [self.layout.stored_name(key) for key in missing])
         # Checkpoints may hold parts beside the layers, and old ones RoPE's frequencies.
         own = "model." if self.layout.converted else "model.layers."
-        if extra := [key for key in unused if key.startswith(own) and not key.endswith("inv_freq")]:
+        if extra := [key for key in unused if key.startswith(own) and not key.endswith(("inv_freq", ATTENTION_CHOICE))]:
             self._refuse(f"the tensor '{self.layout.stored_name(extra[0])}'")
         transformer, model = wrapper.transformer, wrapper.transformer.model
         self._scale_rope(model)
