@@ -120,6 +120,16 @@ def _nodes(place: Place) -> Finding:
     return Finding("nodes", "works", f"Sear's nodes load in ComfyUI {comfyui_version.__version__}")
 
 
+def _names(place: Place) -> Finding:
+    if not _import_comfyui(place):
+        return Finding("names", "not run", *NO_COMFYUI)
+    from ..host import names
+
+    if missing := names.missing():
+        return Finding("names", "fails", f"this ComfyUI lacks {', '.join(missing)}", UPDATE)
+    return Finding("names", "found", "this ComfyUI has all that Sear uses or overrides")
+
+
 def _fusion(place: Place) -> Finding:
     if not _import_comfyui(place):
         return Finding("fusion", "not run", *NO_COMFYUI)
@@ -157,5 +167,6 @@ CHECKS: dict[str, Callable[[Place], Finding]] = {
     **{backend.name: functools.partial(_backend, backend) for backend in (TORCH, *TABLE.values())},
     "nodes": _nodes,
     "choices": _choices,
+    "names": _names,
     "fusion": _fusion,
 }

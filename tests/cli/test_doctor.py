@@ -7,6 +7,7 @@ import types
 import comfy.ldm.chroma.model
 import comfy.ldm.flux.layers
 import comfy.ldm.wan.vae
+import comfy.model_patcher
 import comfy_kitchen
 import numpy as np
 import pytest
@@ -150,6 +151,13 @@ def test_kitchen_is_judged_as_comfyui_would_leave_it(monkeypatch, cuda, loaded, 
     assert finding.status == status and words in finding.remedy, finding
 
 
+def test_a_method_that_comfyui_has_lost_is_named(monkeypatch):
+    assert check("names").status == "found"
+    monkeypatch.delattr(comfy.model_patcher.ModelPatcher, "patch_weight_to_device")
+    finding = check("names")
+    assert finding.status == "fails" and "ModelPatcher.patch_weight_to_device" in finding.detail and finding.remedy
+
+
 def test_each_family_is_listed_as_fused_or_not_with_the_reason(monkeypatch):
     monkeypatch.setattr(vaes, "FAMILIES", {name: vaes.FAMILIES[name] for name in ("sd", "wan2.1")})
     rewrite(monkeypatch, comfy.ldm.flux.layers.SingleStreamBlock.forward, replaced("mod.gate", "mod.gate.tanh()"))
@@ -209,8 +217,8 @@ def broken_torch(tmp_path, monkeypatch):
 def test_a_hang_or_a_crash_costs_one_check(base, broken_torch, capsys):
     assert main(["doctor", str(base), "--json", "--timeout", "4"]) == 1
     found = by_name(capsys.readouterr().out)
-    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "nodes", "choices", "fusion"]
-    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 6]
+    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "nodes", "choices", "names", "fusion"]
+    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 7]
     assert "no answer in 4 seconds" in found["torch"]["detail"] and "raise --timeout" in found["torch"]["remedy"]
     assert "crashed" in found["triton"]["detail"] and "last words" in found["triton"]["detail"]
     assert "status 0" in found["kitchen"]["detail"]
