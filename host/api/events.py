@@ -24,7 +24,7 @@ def send(event: str, **fields: Any) -> None:
 
 def show_text(text: str) -> None:
     """ComfyUI's front end puts it on the node, and makes links of some of it, so it must hold no user's text."""
-    server, context = running_server(), get_executing_context()
+    server, context = compat.running_server(), get_executing_context()
     if server is not None and context is not None and server.client_id is not None:
         shown = get_progress_state().dynprompt.get_display_node_id(context.node_id)
         server.send_progress_text(text, shown, server.client_id)
