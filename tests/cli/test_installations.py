@@ -195,5 +195,14 @@ def test_a_drop_in_with_the_newest_kitchen_and_without_triton(source, base, pict
     assert (NEWEST_KITCHEN / f"comfy_kitchen-{backends['kitchen']['version']}.dist-info").is_dir()
 
     checks = json.loads(installation.call(installation.python, pack, "doctor", "--json"))["checks"]
-    assert [check["status"] for check in checks] == ["found", "works", "not run", "not run", "works", "found"]
-    assert checks[0]["detail"] == f"Sear is in {pack}" and str(base / "user") in checks[-1]["detail"]
+    assert [check["status"] for check in checks] == [
+        "found",
+        "works",
+        "not run",
+        "not run",
+        "works",
+        "found",
+        "found",
+        "works",
+    ]
+    assert checks[0]["detail"] == f"Sear is in {pack}" and str(base / "user") in checks[5]["detail"]

@@ -37,11 +37,16 @@ class MiniatureVAE:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"family": ("STRING", {})}}
+        return {"required": {"family": ("STRING", {})}, "optional": {"known": ("BOOLEAN", {})}}
 
-    def run(self, family):
+    def run(self, family, known=True):
+        """Without `known`, ComfyUI's code counts as new to Sear until this node runs again."""
         pack = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
         vaes = importlib.import_module(f"{pack}.bench.vaes")
+        source, digests = (
+            importlib.import_module(f"{pack}.host.fusion.{name}") for name in ("source", "known_digests")
+        )
+        source.KNOWN_DIGESTS, source._traced = digests.KNOWN_DIGESTS if known else {}, {}
         vae = vaes.build(vaes.FAMILIES[family], miniature=True)
         vae.first_stage_model.decode_noise_scale = 0  # LTX's, which has no seed
         return (vae,)

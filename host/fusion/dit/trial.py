@@ -71,26 +71,26 @@ class _Gate:
 
 def _results(run: Callable[[Arguments], Any], example: Arguments) -> tuple[list[Tensor], set[str]]:
     """Also gives what was asked of the attention, such as not to use a lossy one."""
-    requests = set[str]()
+    asked = set[str]()
 
     def attention(_: Any, *args: Any, **kwargs: Any) -> Any:  # the user's choice may need a GPU
-        requests.update(f"{name}={value}" for name, value in kwargs.items() if name not in _VISIBLE)
+        asked.update(f"{name}={value}" for name, value in kwargs.items() if name not in _VISIBLE)
         return comfy.ldm.modules.attention.attention_basic(*args, **kwargs)
 
     arguments = copy.deepcopy(example)
     arguments[OPTIONS]["optimized_attention_override"] = attention
     results = run(arguments)
-    return [result.double() for result in (results if isinstance(results, tuple) else (results,))], requests
+    return [result.double() for result in (results if isinstance(results, tuple) else (results,))], asked
 
 
 def _verdict(adapter: BlockAdapter, steps: Steps, block: Module, example: Arguments, tolerance: float) -> str | None:
     bound = signature(type(block).forward, adapter.forward)
     try:
         expected, asked = _results(partial(bound.call_host, block), example)
-        results, requests = _results(lambda arguments: adapter.forward(steps, block, **arguments), example)
+        results, asked_of_ours = _results(lambda arguments: adapter.forward(steps, block, **arguments), example)
     except Exception as error:
         return f"is built differently in this ComfyUI ({type(error).__name__}: {str(error)[:200]})"
-    if [result.shape for result in results] == [each.shape for each in expected] and requests == asked:
+    if [result.shape for result in results] == [each.shape for each in expected] and asked_of_ours == asked:
         before = [example[name] for name in adapter.streams] or [0] * len(results)
         pairs = zip(results, expected, before, strict=True)
         if all((ours - theirs).norm() <= tolerance * (theirs - stream).norm() for ours, theirs, stream in pairs):

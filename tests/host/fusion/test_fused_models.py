@@ -2,16 +2,17 @@
 
 import pkgutil
 
+import comfy.model_management
 import comfy.model_patcher
 import pytest
 import torch
 
-from comfy_sear.bench import models, weights
+from comfy_sear.bench import measure, models, weights
 from comfy_sear.bench.miniatures import MODELS
 from comfy_sear.bench.sampling import Sampler
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.host.fusion import adapters, dit
-from comfy_sear.host.fusion.dit import families
+from comfy_sear.host.fusion.dit import families, trial
 from comfy_sear.host.load import diffusion
 from support import DEVICE, GPU, HALVES, assert_triton_ran, error, noise, ops
 from support.blocks import build, step
@@ -142,3 +143,11 @@ def test_precision_follows_a_gguf_models_loader_unless_it_is_set(given, used, tm
     Sampler((1, 16, 8, 8), shapes["txt_in.weight"][1]).sample(dit.fuse(model, precision=given))
     assert {op["precision"] for op in ops("add_norm")} == {used}
     assert {note["file"] for note in DISPATCHER.report(DEVICE)["blocks"]} == {"flux.gguf"}
+
+
+@pytest.mark.gpu
+def test_the_trials_take_no_vram(monkeypatch):
+    monkeypatch.setattr(trial, "_outcomes", {})
+    ours = dit.fuse(build("Flux", torch.bfloat16))
+    comfy.model_management.load_models_gpu([ours])
+    assert measure.with_peak(ours.pre_run)[1] == 0 and len(trial._outcomes) == 2 and not notes("passed through")

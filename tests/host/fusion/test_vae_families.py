@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from comfy_sear.bench import measure, vaes
+from comfy_sear.host.fusion import source
 from comfy_sear.host.fusion.vae import network
 from support import DEVICE, assert_triton_ran, error, ops, slow
 from support.vaes import assert_within_strict, calls, decoded, fused, miniature, notes, photograph
@@ -180,3 +181,18 @@ def test_full_size_stays_within_strict_on_a_photograph(family):
     for frames in (22, 1) if family in VIDEO else (2,):
         assert_within_strict(exact, half, fused(half, "triton"), photograph(frames, 256, 384))
     assert_triton_ran(measure.ops_used(DEVICE))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_full_size_passes_its_trials_and_is_timed_against_code_that_it_does_not_know(family, monkeypatch, tmp_path):
+    monkeypatch.setattr(source, "KNOWN_DIGESTS", {})
+    monkeypatch.setattr(source, "_traced", {})
+    stock = vaes.build(vaes.FAMILIES[family], False, None, DEVICE)
+    stock.first_stage_model.decode_noise_scale = 0  # LTX's
+    ours, pixels = fused(stock), photograph(*((9, 384, 384) if family in VIDEO else (1, 768, 768)))
+    latent = stock.encode(pixels)
+    assert error(ours.encode(pixels), latent) < 0.03 and error(ours.decode(latent), stock.decode(latent)) < 0.03
+    races = [json.loads(path.read_bytes()) for path in tmp_path.glob("choices/*/vae-*.json")]
+    print(*((race["key"]["bucket"], [each["us"] for each in race["candidates"]]) for race in races), sep="\n")
+    assert len(races) >= 2 and not notes("passed through")

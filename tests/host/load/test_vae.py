@@ -167,10 +167,11 @@ def test_the_benchmark_refuses_a_file_that_is_not_there(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("family", ["wan2.1", "h3", "ltx"])
-def test_through_the_server(server, family):
+@pytest.mark.parametrize("known", [pytest.param(False, marks=pytest.mark.gpu), True], ids=["later ComfyUI", "this one"])
+def test_through_the_server(server, family, known):
     """On a GPU, that is with dynamic VRAM."""
     vae, clip = (
-        node("MiniatureVAE", family=family),
+        node("MiniatureVAE", family=family, known=known),
         node("EmptyImage", width=64, height=64, batch_size=9, color=0x4080C0),
     )
     _, before = server.compute(clip)
