@@ -21,8 +21,18 @@ import torch
 from .known_digests import KNOWN_DIGESTS
 
 
+@functools.cache
+def _real(file: str) -> str:
+    """Packs put other spellings of ComfyUI's folder on `sys.path`, and its modules then load through those."""
+    return os.path.normcase(os.path.realpath(file))
+
+
 def _folder(file: Any, *below: str) -> str:
-    return os.path.join(os.path.dirname(file), *below, "")
+    return os.path.join(_real(os.path.join(os.path.dirname(file), *below)), "")
+
+
+def _file(function: FunctionType) -> str:
+    return _real(function.__code__.co_filename)
 
 
 _HOST = _folder(comfy.ops.__file__)
@@ -47,9 +57,9 @@ class Source:
 
 
 @functools.cache
-def _text(code: CodeType, file: str) -> str:
-    """Empty if the source is not installed. The file is part of the key because code objects compare without it."""
-    lines = linecache.getlines(file)[code.co_firstlineno - 1 :]
+def _text(function: FunctionType) -> str:
+    """Empty if the source is not installed."""
+    lines = linecache.getlines(function.__code__.co_filename)[function.__code__.co_firstlineno - 1 :]
     return "".join(inspect.getblock(lines)) if lines else ""
 
 
@@ -69,11 +79,10 @@ def _layers(function: Any) -> list[Any]:
 def is_foreign(function: Any) -> bool:
     """Whether another pack has had a hand in this callable."""
     layers = [layer for layer in _layers(function) if not isinstance(layer, BuiltinFunctionType)]
-    if not all(isinstance(layer, FunctionType) and layer.__code__.co_filename.startswith(_TRUSTED) for layer in layers):
+    if not all(isinstance(layer, FunctionType) and _file(layer).startswith(_TRUSTED) for layer in layers):
         return True
-    code = layers[-1].__code__ if len(layers) > 1 else None
     # A wrapper of torch's, such as `torch.compile`, is the host's own only if it stands in the source.
-    return bool(code and code.co_filename.startswith(_HOST) and _text(code, code.co_filename).lstrip()[:1] != "@")
+    return len(layers) > 1 and _file(layers[-1]).startswith(_HOST) and not _text(layers[-1]).lstrip().startswith("@")
 
 
 def _globals_used(function: FunctionType, names: set[str]) -> Iterator[tuple[Mapping[str, Any], str]]:
@@ -118,15 +127,14 @@ def _trace(owner: type, method: str, classes: frozenset[type]) -> Source:
             replaced.append(label)
             continue
         function = _layers(value)[-1]
-        if not isinstance(function, FunctionType) or (file := function.__code__.co_filename) == _ATTENTION:
+        if not isinstance(function, FunctionType) or _file(function) == _ATTENTION:
             continue
         used = {used for code in _nested(function.__code__) for used in code.co_names}
         names |= used
         pending += [(*found, cls) for found in methods(cls, used)]
-        if file.startswith(_MODELS):
-            text = _text(function.__code__, file)
+        if _file(function).startswith(_MODELS):
             label = f"{function.__module__.removeprefix('comfy.ldm.')}.{function.__qualname__}"
-            digests[label] = hashlib.sha256(text.encode()).hexdigest()[:12]
+            digests[label] = hashlib.sha256(_text(function).encode()).hexdigest()[:12]
             strings |= {c for code in _nested(function.__code__) for c in code.co_consts if isinstance(c, str)}
             pending += [(space, n, f"{space['__name__']}.{n}", cls) for space, n in _globals_used(function, used)]
             pending += [(*found, other) for other in classes for found in methods(other, used)]

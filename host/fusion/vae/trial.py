@@ -139,6 +139,10 @@ def _try(block: Any, host: Method, ours: Method, noise: Tensor, device: torch.de
         reason = _disagreement(host, ours, noise, device)
     # Rounding in 16 bits would hide a change of a percent or two.
     if reason is None and not known and noise.dtype != torch.float32 and _fits_in_float32(block, device):
-        with _bare(block, casting=True), contextlib.suppress(_Undecided):
-            reason = _disagreement(host, ours, noise.float(), device)
+        try:
+            with _bare(block, casting=True):
+                reason = _disagreement(host, ours, noise.float(), device)
+        except Exception as error:
+            if not (isinstance(error, _Undecided) or comfy.model_management.is_oom(error)):
+                raise
     return reason

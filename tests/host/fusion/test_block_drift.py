@@ -3,9 +3,11 @@
 import functools
 import logging
 import re
+from pathlib import Path
 
 import comfy.ldm.flux.layers as flux
 import comfy.ldm.wan.model as wan
+import comfy.model_management
 import comfy.ops
 import comfyui_version
 import pytest
@@ -253,6 +255,24 @@ def test_a_modulated_norm_may_have_weights(cls, name, kind):
             weight.data.copy_(torch.linspace(0.5, 1.5, len(weight)))
         setattr(block, name, norm)
     assert case.change() > 0.01 and not notes("passed through")
+
+
+def test_the_hosts_code_is_its_own_under_another_spelling_of_its_folder(monkeypatch):
+    case = case_of(flux.SingleStreamBlock)
+    forward = rewrite(monkeypatch, case.cls.forward, prefixed())
+    root = Path(comfy.ops.__file__).parent.parent
+    detour = root / "custom_nodes" / ".." / Path(forward.__code__.co_filename).relative_to(root)
+    forward.__code__ = forward.__code__.replace(co_filename=str(detour))
+    assert case.change() == 0 and not notes("passed through")
+
+
+def test_a_cancel_during_the_trial_is_no_verdict(monkeypatch):
+    monkeypatch.setattr(trial, "_outcomes", {})
+    case = case_of(flux.SingleStreamBlock)
+    comfy.model_management.interrupt_current_processing()
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        case.ours.pre_run()
+    assert case.change() == 0 and not notes("passed through")
 
 
 def test_one_models_notes_do_not_hide_anothers():

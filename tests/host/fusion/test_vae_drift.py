@@ -157,6 +157,13 @@ def test_rounding_alone_unfuses_nothing_in_code_that_is_new_to_sear(family, monk
     assert flags == [layer.comfy_cast_weights for layer in layers]
 
 
+def test_a_trial_in_float32_that_does_not_fit_is_left_out(monkeypatch):
+    case = Case("sd", torch.bfloat16)
+    exhausted = "if z.dtype == torch.float32: raise torch.OutOfMemoryError"
+    rewrite(monkeypatch, ldm.Decoder.forward, prefixed(exhausted))
+    assert case.change(tolerance=0.03) == 0 and not notes("passed through")
+
+
 class TestAHostThatMayBeFaster:
     @pytest.fixture
     def case(self, monkeypatch):
