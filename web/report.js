@@ -9,14 +9,14 @@ const chosenOf = (op) => op.candidates.find(({ name }) => name === op.chosen);
 const failed = ({ status }) => TONES[status] === "error";
 
 function speedUp(op) {
-  const [established, chosen] = [op.candidates[0]?.us, chosenOf(op)?.us];
-  return established && chosen ? established / chosen : null;
+  const [baseline, chosen] = [op.candidates[0]?.us, chosenOf(op)?.us];
+  return baseline && chosen ? baseline / chosen : null;
 }
 
 function speedUpHeading(ops) {
-  const established = new Set(ops.map(({ candidates }) => candidates[0].name));
+  const baseline = new Set(ops.map(({ candidates }) => candidates[0].name));
   return {
-    label: established.size === 1 ? `Speed-up vs ${[...established]}` : "Speed-up",
+    label: baseline.size === 1 ? `Speed-up vs ${[...baseline]}` : "Speed-up",
     title: "Of this op alone, against its first candidate. The bars are on a log scale",
   };
 }

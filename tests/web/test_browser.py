@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 
 import pytest
 
@@ -10,7 +11,7 @@ pytest.importorskip("comfyui_frontend_package", reason="needs ComfyUI's front en
 
 from playwright.sync_api import expect
 
-from comfy_sear.bench import models
+from comfy_sear.bench import models, weights
 from support import ROOT
 from support.browser import BROWSER, MARKUP, MODEL
 from support.generation import text_node
@@ -119,6 +120,19 @@ def test_a_fault_is_shown_and_outlasts_an_undo_and_the_node_has_help(ui):
     page.get_by_role("button", name="Toggle properties panel").click()
 
 
+def test_a_model_that_is_not_fused_says_so_on_its_node_and_saves_the_same_settings(ui, renderer):
+    name = f"{uuid.uuid4().hex}.gguf"
+    path = weights.write_gguf(ui.server.folder("diffusion_models") / name, models.miniature_h3(), "Q8_0")
+    ui.command("Comfy.RefreshNodeDefinitions")
+    model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=name))
+    ui.lay_out(flatten(node(REPORT, after=model))[0], SearFuseModel=[0, 0], SearKernelReport=[500, 0])
+    before = ui.on_node("SearFuseModel", "node.serialize().widgets_values")
+    ui.finish()
+    path.unlink()
+    expect(ui.page.get_by_text("Sear: MiniMaxH3Model has no block that Sear fuses.")).to_be_visible()
+    assert ui.on_node("SearFuseModel", "node.serialize().widgets_values") == before
+
+
 def test_tuning_shows_is_cancelled_and_ends_in_the_report_and_the_sidebar(ui):
     page = ui.page
     ui.server.request("/sear/cache/clear", {})
@@ -210,6 +224,7 @@ def test_a_long_report_scrolls_filters_and_resizes_and_markup_in_it_stays_text(u
     report["ops"] = [{**op, "key": f"shape {n}.", "candidates": [candidate, broken]} for n in range(300)]
     block = {"model": MARKUP, "status": "passed through", "reason": "has a patch"}
     report["blocks"] = [{**block, "block": name} for name in "abc"] + [{**block, "block": "d", "status": "fused"}]
+    report["blocks"].append({**block, "block": "a", "instance": 2, "file": f"{MARKUP}.gguf"})
     report["backends"]["triton"].update(available=False, reason=f"needs {MARKUP}", remedy=f"Install {MARKUP}")
     ui.lay_out(flatten(node(REPORT))[0], SearKernelReport=[0, 0])
     page.evaluate("text => (app.nodeOutputs = { 1: { text: [text] } })", json.dumps(report))
@@ -228,6 +243,7 @@ def test_a_long_report_scrolls_filters_and_resizes_and_markup_in_it_stays_text(u
     expect(panel.locator(".sear-op:visible .sear-flag")).to_have_count(1)
     expect(panel.get_by_text(f"Install {MARKUP}")).to_be_visible()
     expect(panel.get_by_text(f"{MARKUP}, a and 2 more: passed through. Has a patch.")).to_be_visible()
+    expect(panel.get_by_text(f"{MARKUP} ({MARKUP}.gguf), a: passed through.")).to_be_visible()
     assert page.locator(".sear img").count() == 0
 
     before, (x, y) = panel.bounding_box(), ui.corner(REPORT)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ....dispatch import DISPATCHER
+from ... import compat
 from ..refusals import Ours, is_patch
 from ..replacement import Arguments, Gate, Refusal, Replacement, Survey
 from ..run import fused_run
@@ -42,7 +43,7 @@ def _bare(block: Any, casting: bool = False) -> Iterator[None]:
             methods = [name for name in own if hasattr(type(module), name)]
             patched = [name for name in methods if isinstance(own[name], Ours) or is_patch(module, name, own[name])]
             swaps: dict[str, Any] = {name: {} for name in ("_forward_hooks", "_forward_pre_hooks") if own[name]}
-            if casting and not getattr(module, "comfy_cast_weights", True):
+            if casting and compat.casts_weights(module):
                 swaps["comfy_cast_weights"] = True
             stack.callback(own.update, {name: getattr(module, name) for name in (*swaps, *patched)})
             own.update(swaps)
