@@ -107,7 +107,8 @@ class NetworkTrial:
         if not isinstance(x, Tensor) or x.dim() not in (4, 5):
             return Refusal(f"is called with a kind of {name} that Sear does not fuse")
         others = {other: None if other == "output_buffer" else value for other, value in rest}
-        device, clip = others.get("device") or x.device, x.dim() == 5 and x.shape[2] > 1
+        # A clip too short to be cut up may take other branches than a long one.
+        device, frames = others.get("device") or x.device, tuple(min(count, self.size[0]) for count in x.shape[2:-2])
         bound = signature(getattr(type(block), replacement.method), replacement.function)
 
         def run(method: Callable[[Arguments], Tensor], x: Tensor) -> Tensor:
@@ -120,9 +121,8 @@ class NetworkTrial:
 
         host = partial(run, partial(bound.call_host, block))
         ours = partial(run, lambda given: replacement.function(block, **given))
-        key = source, x.dtype, x.dim(), x.shape[1], clip, tuple(value is None for value in others.values())
+        key = source, x.dtype, x.shape[1], frames, tuple(value is None for value in others.values())
         if key not in self._outcomes:
-            frames = [self.size[0] if clip else 1] * (x.dim() - 4)
             noise = (_noise((1, x.shape[1], *frames, *self.size[1:]), 0) / 2).to(x)
             try:
                 self._outcomes[key] = _try(block, host, ours, noise, device, source.known)

@@ -115,6 +115,15 @@ def test_a_layer_may_be_renamed(case, monkeypatch):
     assert case.change() == 0 and any("built differently" in reason for reason in notes("passed through").values())
 
 
+def test_a_change_that_only_a_short_clip_reaches_is_noticed_after_a_long_one(monkeypatch):
+    case = Case("hunyuan1.5")
+    rewrite(monkeypatch, ldm.torch_cat_if_needed, replaced("return xl[0]", "return xl[0] * 1.03"))
+    ours, expected = fused(case.stock, "torch"), case.stock.decode(case.latent)
+    ours.decode(case.latent.repeat(1, 1, 3, 1, 1))
+    assert not notes("passed through")
+    assert torch.equal(ours.decode(case.latent), expected) and error(expected, case.before[1]) > 1e-3
+
+
 def test_what_an_adapter_reads_to_choose_may_be_renamed(monkeypatch):
     case = Case("sd")
     rewrite(monkeypatch, ldm.Encoder.forward, replaced("self.carried", "self.renamed"))
