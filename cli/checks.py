@@ -9,14 +9,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ..dispatch.backends import TABLE, TORCH
+from ..dispatch.backends import TABLE, TORCH, shown
 from ..dispatch.backends.record import Backend, gpu_problem
 
 if TYPE_CHECKING:
     import torch
 
-# The kernels compute in fp16, which leaves them about 4e-4 from the reference.
-TOLERANCE = 2e-3
 NO_COMFYUI = "ComfyUI's code was not found", "Set COMFYUI_PATH to the folder with its main.py"
 UPDATE = "Update Sear, or go back to an earlier ComfyUI"
 
@@ -72,7 +70,7 @@ def _self_test(backend: Backend, device: "torch.device") -> Finding:
         error = backend.self_test(device)
     except Exception as failure:
         return Finding(name, "fails", f"{label}: its kernel raised {_summary(failure)}", backend.remedy())
-    if not error <= TOLERANCE:
+    if not error <= backend.tolerance:
         detail = f"{label}: its kernel gave a wrong result, with an error of {error:.1e}"
         return Finding(name, "fails", detail, backend.remedy())
     return Finding(name, "works", f"{label}: its kernel ran, with an error of {error:.1e}")
@@ -164,7 +162,7 @@ def _choices(place: Place) -> Finding:
 
 CHECKS: dict[str, Callable[[Place], Finding]] = {
     # torch comes first, since the others rest on it.
-    **{backend.name: functools.partial(_backend, backend) for backend in (TORCH, *TABLE.values())},
+    **{backend.name: functools.partial(_backend, backend) for backend in (TORCH, *shown().values())},
     "nodes": _nodes,
     "choices": _choices,
     "names": _names,

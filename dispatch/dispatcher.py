@@ -89,6 +89,10 @@ class Dispatcher:
         choice.calls += 1
         return choice
 
+    def kernel(self, op: Op, name: str, device: torch.device) -> Callable[[Call], Any]:
+        """For a caller that has asked `choose`, and runs a candidate which passed."""
+        return _on_device(device, op.named(name).kernel)
+
     def unrecorded(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
         """For what outlives a layer. The host's pause waits for the GPU, which no capture would survive."""
         return contextlib.nullcontext() if self._capturing(device) else self.hooks.unrecorded()

@@ -45,7 +45,7 @@ def _torchs_libraries() -> dict[str, Any]:
 
 def versions() -> dict[str, Any]:
     found = dict(_torchs_libraries())
-    for name, backend in backends.TABLE.items():
+    for name, backend in backends.shown().items():
         found[f"{name} back end" if name in found else name] = backend.version()
     return found
 
@@ -82,7 +82,7 @@ def device_report(device: Device) -> dict[str, Any]:
 
 def backends_report(device: Device) -> dict[str, Any]:
     report: dict[str, dict[str, Any]] = {}
-    for name, backend in backends.TABLE.items():
+    for name, backend in backends.shown().items():
         available, problem = backend.state(device.type)
         advice = {"reason": problem and problem.reason, "remedy": problem and problem.remedy}
         report[name] = {"available": available, "version": backend.version(), **advice}

@@ -45,6 +45,7 @@ class Candidate:
     bound: Bound | None = None  # declares it lossy; None holds it to the baseline's own error
     allocates: bool = True  # False lets a CUDA graph hold it under any allocator
     workspace: float = 1.0  # its peak allocation if it does, in units of `Traits.scratch`
+    rounding: str = ""  # lossy candidates that name the same miss their bound on the same inputs
     arguments: Any = None  # its op fills this in
 
     def __post_init__(self) -> None:
@@ -101,6 +102,8 @@ class Op:
     empty_result: Callable[[Call], Any] | None = None  # with its shape and strides, unless the op returns nothing
     # Takes a share, and gives a call on about that share of the rows, for `large_calls`.
     part: Callable[[float, Call], Call] | None = None
+    # Takes whether lossy candidates take part, and gives a short call to choose on, and its share of the whole one.
+    rehearsal: Callable[[bool, Call], tuple[Call, float]] | None = None
     # For the tests, which require both; see ops/examples.py.
     example: Callable[..., Call] | None = None
     variants: Callable[[Any, int], Mapping[str, Call]] | None = None

@@ -9,7 +9,7 @@ import torch
 from . import backends
 
 PRECISIONS = ("strict", "fast")
-BACKENDS = ("auto", *backends.TABLE)
+BACKENDS = ("auto", *(name for name, backend in backends.TABLE.items() if not backend.optional))
 
 L2_FACTOR, L2_FLOOR = 1.1, 1e-5
 WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4

@@ -1,25 +1,20 @@
 """comfy-kitchen's CUDA back end."""
 
-import functools
-import importlib.metadata
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from .record import Backend, Problem, load, pip_install
+from .record import Backend, Problem, installed_version, load, pip_install
 from .self_test import rms_rope_error
 
 if TYPE_CHECKING:
     import torch
 
 UPDATE_COMFYUI = "Update ComfyUI and its requirements, which pin comfy-kitchen's version"
+_UNREGISTERED = ("int8_attention",)  # which its registry does not list
 
 
-@functools.cache
 def _version() -> str | None:
-    try:
-        return importlib.metadata.version("comfy-kitchen")
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return installed_version("comfy-kitchen")
 
 
 def _problem(*functions: str) -> Problem | None:
@@ -41,7 +36,8 @@ def _problem(*functions: str) -> Problem | None:
     if not cuda.get("available"):
         cause = cuda.get("unavailable_reason") or "not loaded"
         return Problem(f"needs comfy-kitchen's CUDA back end ({cause})", _remedy())
-    if lacking := [function for function in functions if function not in cuda["capabilities"]]:
+    has = {*cuda["capabilities"], *(name for name in _UNREGISTERED if hasattr(module, name))}
+    if lacking := [function for function in functions if function not in has]:
         return Problem(f"needs a comfy-kitchen with {' and '.join(lacking)}, got {_version()}", UPDATE_COMFYUI)
     return None
 

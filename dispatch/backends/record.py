@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Backend:
     mismatch: Callable[[], Problem | None] = lambda: None  # with torch's version; its kernels are tried anyway
     functions: tuple[str, ...] = ()  # all that its candidates name in `Needs.function`
     needs_gpu: bool = True
+    optional: bool = False  # a package that few have: it is shown only where it is installed, and cannot be imposed
+    tolerance: float = 2e-3  # of `self_test`. An exact kernel in fp16 is about 4e-4 from the reference
     interpreted: Callable[[], bool] = lambda: False  # whether its kernels run on the CPU in this process, slowly
     # For the doctor: leaves it as ComfyUI would. Takes a function that imports ComfyUI and tells whether there is one.
     set_up: Callable[[Callable[[], bool]], None] = lambda _: None
@@ -56,6 +59,14 @@ def load(name: str) -> tuple[Any, str]:
         return importlib.import_module(name), ""
     except Exception as error:  # a broken install raises all sorts
         return None, f"{type(error).__name__}: {error}"
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def pip_install(arguments: str) -> str:

@@ -1,4 +1,4 @@
-"""A self-test for any back end that has a kernel for RMSNorm and RoPE."""
+"""Self-tests for any back end that has a kernel for RMSNorm and RoPE, or for attention."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -24,4 +24,17 @@ def rms_rope_error(kernel: Callable[[Any], None], device: "torch.device") -> flo
     rms_rope_(reference)
     kernel(call)
     got, wanted = (torch.cat([x.cpu().double() for x, _ in each.parts()]) for each in (call, reference))
+    return float((got - wanted).norm() / wanted.norm())
+
+
+def attention_error(kernel: Callable[[Any], "torch.Tensor"], device: "torch.device") -> float:
+    """Likewise. The values have a mean, as a trained model's do, or 8 bits would be further off than any bound."""
+    import torch
+
+    from ...fused.attention.arguments import Attention
+    from ...fused.attention.libraries import by_torch
+
+    q, k, v = torch.randn(3, 1, 256, 2, 64, generator=torch.Generator().manual_seed(0)).half()
+    got = kernel(Attention(q.to(device), k.to(device), (v + 0.25).to(device), None, 0.125)).cpu().double()
+    wanted = by_torch(Attention(q.double(), k.double(), (v + 0.25).double(), None, 0.125))
     return float((got - wanted).norm() / wanted.norm())

@@ -1,0 +1,200 @@
+"""Attention with int8 scores, and fp8 or fp16 weights and values.
+
+Each tile's weights are taken against that tile's own largest score, so that fp8's short range drops nothing from a long
+sequence. The running sums are float32, and are kept in the units of the latest tile.
+"""
+
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.bytes_triton import PTX
+from ..runtime.launch_triton import Launch, Tiles, await_inputs
+from .arguments import Attention, Plan, in_rounds, padded
+from .quantize_triton import quantize_keys, quantize_queries, to_fp8
+
+NEGLIGIBLE = tl.constexpr(40)  # a tile further below the best than this power of two counts as only so far
+
+
+@triton.jit
+def _as_operand(p: tl.tensor) -> tl.tensor:
+    """Reorders the keys so that each thread already holds the fp8 weights that it has to give to the tensor cores."""
+    M: tl.constexpr = p.shape[0]
+    N: tl.constexpr = p.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(p, (M, N // 16, 2, 4, 2)), (0, 1, 3, 2, 4)), (M, N))
+
+
+@triton.jit
+def _fp8_weights(scores: tl.tensor, best: tl.tensor, scale: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    """The byte of an fp8 number is nearly 8 times its logarithm, so it is a linear function of the score.
+
+    That takes no exponential, and no conversion either: up to 2 ** 24, a float32's bits count its smallest steps. The
+    error is 3.1% a weight, where rounding an exact one to fp8 has 2.6%.
+    """
+    slope = (tl.minimum(8 * scale, 2.0) * 8388608.0 + 0.5).to(tl.int32)
+    start = tl.full(slope.shape, TOP, tl.int32).to(tl.float32, bitcast=True) - slope.to(tl.float32, bitcast=True)
+    x = (scores + (8388608 - best)[:, None]).to(tl.float32, bitcast=True)
+    if PTX:
+        codes = tl.fma(x, (slope.to(tl.float32) / 8388608.0)[:, None], start[:, None]).to(tl.int32, bitcast=True)
+        codes = tl.inline_asm_elementwise(
+            "{ .reg .b32 t; cvt.pack.sat.u8.s32.b32 t, $4, $3, 0; cvt.pack.sat.u8.s32.b32 $0, $2, $1, t; }",
+            "=r,r,r,r,r",
+            [codes],
+            tl.int8,
+            True,
+            4,
+        )
+    else:
+        below = (best[:, None] - scores).to(tl.float32) * (slope.to(tl.float32) / 8388608.0)[:, None]
+        codes = tl.maximum(TOP + 0.5 - below, 0).to(tl.int8)
+    return codes.to(tl.float8e4nv, bitcast=True)
+
+
+@triton.jit
+def _ones(wanted: tl.tensor) -> tl.tensor:
+    """fp8 [keys, 16], with which the tensor cores sum the weights just as they were rounded."""
+    return tl.where(wanted[None, :], tl.full((16, 1), 0x38, tl.int8), 0).to(tl.float8e4nv, bitcast=True).T
+
+
+@triton.jit
+def _add_tile(
+    total: tl.tensor,
+    mass: tl.tensor,
+    unit: tl.tensor,
+    peak: tl.tensor,
+    q: tl.tensor,
+    scale: tl.tensor,
+    k_codes: tl.tensor,
+    v_codes: tl.tensor,
+    tile: tl.tensor,
+    real: tl.tensor,
+    ones: tl.tensor,
+    KEYS: tl.constexpr,
+    FP8: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
+    TMA: tl.constexpr,
+    BITS: tl.constexpr,
+    ONES: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    WIDE: tl.constexpr = q.shape[1]
+    n, d = tl.arange(0, KEYS), tl.arange(0, WIDE)
+    if TMA:
+        k = k_codes.load([tile * KEYS, 0])
+    else:
+        k = tl.load(k_codes + tl.cast(tile, tl.int64) * (KEYS * WIDE) + (n[:, None] * WIDE + d[None, :]))
+    scores = tl.dot(q, k.T, out_dtype=tl.int32)
+    best = tl.max(scores, 1)
+    top = best.to(tl.float32) * scale
+    peak = tl.maximum(peak, top)
+    before, unit = unit, tl.maximum(top, peak - NEGLIGIBLE)
+    change = tl.exp2(before - unit)
+    if FP8 and BITS:
+        p = _as_operand(_fp8_weights(scores, best, scale, 102 if HALF_SUMS else 126))
+    else:
+        lift = (5.807354 if HALF_SUMS else 8.807354) if FP8 else 0.0
+        p = tl.exp2(tl.fma(scores.to(tl.float32), scale[:, None], (lift - top)[:, None]))
+        if not ONES:
+            mass = mass * change + tl.sum(p if real is None else tl.where(n[None, :] < real, p, 0.0), 1)
+        p = _as_operand(to_fp8(p)) if FP8 else p.to(tl.float16)
+    if TMA:
+        v = v_codes.load([tile * WIDE, 0])
+    else:
+        v = tl.load(v_codes + tl.cast(tile, tl.int64) * (KEYS * WIDE) + (d[:, None] * KEYS + n[None, :]))
+    if ONES:
+        mass = tl.fma(mass, change[:, None], tl.dot(p, ones))
+    if HALF_SUMS:
+        total = tl.fma(total, change[:, None], tl.dot(p, v.T, out_dtype=tl.float16).to(tl.float32))
+    elif FP8:  # Hopper's fp8 sums keep too few bits to go on from tile to tile
+        total = tl.fma(total, change[:, None], tl.dot(p, v.T))
+    else:
+        total = tl.dot(p, v.T, total * change[:, None])
+    return total, mass, unit, peak
+
+
+@triton.jit(do_not_specialize=["queries", "keys", "heads", "group"])
+def attention_int8_kernel(
+    out: tl.tensor,
+    k_codes: tl.tensor,
+    k_scales: tl.tensor,
+    v_codes: tl.tensor,
+    v_ranges: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    out_batch: tl.tensor,
+    out_step: tl.tensor,
+    D: tl.constexpr,
+    WIDE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    FP8: tl.constexpr,
+    HALF_SUMS: tl.constexpr,
+    TMA: tl.constexpr,
+    BITS: tl.constexpr,
+    ONES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """`out` holds the quantised queries, and gets their results."""
+    pair, token, d = tl.program_id(1), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDE)
+    out += (pair // heads).to(tl.int64) * out_batch + pair % heads * D + token.to(tl.int64) * out_step
+    tiles, wanted = tl.cdiv(keys, KEYS), token < queries
+    await_inputs(CHAINED, EARLY=False)
+    q = tl.load(out.to(tl.pointer_type(tl.int8))[:, None] + d[None, :], mask=wanted[:, None], other=0)
+    q_scale = tl.load((out + WIDE // 2).to(tl.pointer_type(tl.float32)), mask=wanted, other=0)
+
+    total, unit = tl.zeros((QUERIES, WIDE), tl.float32), tl.full((QUERIES,), float("-inf"), tl.float32)
+    mass, peak, first = tl.zeros((QUERIES, 16) if ONES else (QUERIES,), tl.float32), unit, pair // group * tiles
+    real, n = keys - (tiles - 1) * KEYS, tl.arange(0, KEYS)
+    if FP8:
+        n += (n & 12) // 2 + (n & 2) * 4 - (n & 14)
+    ones, k_scale = _ones(n < keys) if ONES else None, tl.load(k_scales + first)
+    for tile in range(first, first + tiles - 1):
+        scale, k_scale = q_scale * k_scale, tl.load(k_scales + tile + 1)
+        total, mass, unit, peak = _add_tile(
+            total, mass, unit, peak, q, scale, k_codes, v_codes, tile, None, ones,
+            KEYS, FP8, HALF_SUMS, TMA, BITS, ONES,
+        )  # fmt: skip
+    total, mass, unit, peak = _add_tile(
+        total, mass, unit, peak, q, q_scale * k_scale, k_codes, v_codes, first + tiles - 1, real,
+        _ones(n < real) if ONES else None,
+        KEYS, FP8, HALF_SUMS, TMA, BITS, ONES,
+    )  # fmt: skip
+
+    if ONES:
+        mass = tl.max(mass, 1)
+    v_ranges += pair // group * 2 * WIDE + d[None, :]
+    result = total * (1 / mass)[:, None] * tl.load(v_ranges) + tl.load(v_ranges + WIDE)
+    tl.store(out[:, None] + d[None, :], result, mask=wanted[:, None] & (d < D)[None, :])
+
+
+@functools.cache
+def _launch(plan: Plan, d: int) -> Launch:
+    return Launch(
+        attention_int8_kernel, D=d, WIDE=padded(d), QUERIES=plan.queries, KEYS=plan.keys, FP8=plan.fp8,
+        HALF_SUMS=plan.half_sums, TMA=plan.tma, BITS=plan.bits, ONES=plan.ones, num_warps=plan.warps,
+        num_stages=plan.stages, maxnreg=plan.registers,
+    )  # fmt: skip
+
+
+def _tiles(codes: Tensor) -> Tiles:
+    rows, width = codes.shape[2:]
+    return Tiles(codes, [codes.numel() // width, width], [width, 1], [rows, width])
+
+
+def _attend(plan: Plan, out: Tensor, call: Attention) -> None:
+    (batch, queries, heads, d), (_, keys, k_heads, _) = out.shape, call.k.shape
+    quantize_queries(plan, out, call.q, call.scale)
+    operands = quantize_keys(plan, call.k, call.v)
+    given: list[Any] = list(operands)
+    if plan.tma:
+        given[0], given[2] = _tiles(operands.k_codes), _tiles(operands.v_codes)
+    grid = -(-queries // plan.queries), batch * heads
+    _launch(plan, d)(grid, out, *given, queries, keys, heads, heads // k_heads, *out.stride()[:2])
+
+
+def attention(plan: Plan, call: Attention) -> Tensor:
+    return in_rounds(functools.partial(_attend, plan), call, 2)

@@ -1,0 +1,70 @@
+"""Attention by other people's kernels, behind the op's arguments."""
+
+import importlib
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .arguments import Attention, in_rounds
+
+Kernel = Callable[[Attention], Tensor]
+
+
+def heads_first(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
+    return call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2)
+
+
+def by_torch(call: Attention) -> Tensor:
+    out = F.scaled_dot_product_attention(*heads_first(call), call.mask, scale=call.scale, enable_gqa=call.grouped)
+    return out.transpose(1, 2).contiguous()
+
+
+def by_torch_with(backends: list[SDPBackend], call: Attention) -> Tensor:
+    with sdpa_kernel(backends):
+        return by_torch(call)
+
+
+def torch_accepts(call: Attention) -> dict[SDPBackend, bool]:
+    cuda = torch.backends.cuda
+    checks = {
+        SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
+        SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
+        SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
+    }
+    params = cuda.SDPAParams(*heads_first(call), call.mask, 0.0, False, call.grouped)
+    return {backend: call.q.is_cuda and check(params) for backend, check in checks.items()}
+
+
+# The host adds its own functions, by their names.
+BASELINES: dict[str, Kernel] = {"torch": by_torch}
+
+
+def baseline(call: Attention) -> Tensor:
+    return BASELINES[call.baseline](call)
+
+
+def flash_attention(call: Attention) -> Tensor:
+    out: Tensor = importlib.import_module("flash_attn").flash_attn_func(*call[:3], softmax_scale=call.scale)
+    return out.contiguous()
+
+
+def kitchen_int8(call: Attention) -> Tensor:
+    attend = importlib.import_module("comfy_kitchen").int8_attention
+
+    def some(out: Tensor, part: Attention) -> None:
+        out.copy_(attend(*heads_first(part), scale=part.scale, attn_mask=part.mask).transpose(1, 2))
+
+    return in_rounds(some, call, 4)
+
+
+def sage_attention(call: Attention) -> Tensor:
+    attend = importlib.import_module("sageattention").sageattn
+
+    def some(out: Tensor, part: Attention) -> None:
+        # Version 1 centres k in place.
+        out.copy_(attend(part.q, part.k.clone(), part.v, tensor_layout="NHD", sm_scale=part.scale))
+
+    return in_rounds(some, call, 4)

@@ -1,0 +1,130 @@
+"""Gives a diffusion model's attention to the op, through ComfyUI's `optimized_attention_override`.
+
+The override is set only while the model is called, beneath whatever other nodes have set by then. So their order in the
+graph does not matter, and Sear serves just the calls that they hand on to ComfyUI's own function.
+"""
+
+import collections
+import functools
+import weakref
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch.nn import Module
+
+from ....dispatch import Settings
+from ....dispatch.each_layer import EXACT
+from ....ops import attention
+from ... import compat
+from ..notes import Notes
+from ..replacement import Refusal
+from . import calls
+from .run import Run
+
+KEY, OVERRIDE, PART = "sear_attention", "optimized_attention_override", "attention"
+
+
+class _Override:
+    """Of one model. torch.compile traces it, and would take a new object for a change."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._strict = Settings("strict", settings.backend)
+        self.functions: dict[calls.Function, str] = {}
+        self.run: Run | None = None
+        self.refusal: str | None = None
+        self._beneath: tuple[calls.Function, calls.Function] | None = None
+
+    def __call__(self, function: calls.Function, *args: Any, **kwargs: Any) -> Any:
+        baseline, given = self.functions.get(function), calls.named(args, kwargs)
+        call = calls.to_op(baseline, given) if baseline else "is another pack's function, or one that Sear does not know"
+        if isinstance(call, str):
+            if not torch.compiler.is_compiling():
+                self.refusal = self.refusal or call
+            return function(*args, **kwargs)
+        if torch.is_grad_enabled() or torch.is_autocast_enabled():
+            return function(*args, **kwargs)
+        if torch.compiler.is_compiling():  # where no layer can be checked
+            exact = call if calls.may_be_lossy(given) else call._replace(baseline=calls.EXACT)
+            return calls.from_op(attention.run(self._strict, *exact), given)
+        out = self.run and self.run.attend(call, given, calls.may_be_lossy(given))
+        return function(*args, **kwargs) if out is None else calls.from_op(out, given)
+
+    def beneath(self, theirs: calls.Function) -> calls.Function:
+        def both(function: calls.Function, *args: Any, **kwargs: Any) -> Any:
+            return theirs(functools.partial(self, function), *args, **kwargs)
+
+        if self._beneath is None or self._beneath[0] is not theirs:
+            self._beneath = theirs, compat.with_containers_of(theirs, both)
+        return self._beneath[1]
+
+
+class FusedAttention:
+    """Shared by a patcher and its clones."""
+
+    def __init__(self, settings: Settings, notes: Notes) -> None:
+        self._settings, self._notes = settings, notes
+        self._overrides: weakref.WeakKeyDictionary[Module, _Override] = weakref.WeakKeyDictionary()
+        self.layers: collections.Counter[str] = collections.Counter()  # by kernel, of the last run under `fast`
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FusedAttention":
+        return self
+
+    def start(self, patcher: Any) -> None:
+        override = self._overrides.setdefault(patcher.model, _Override(self._settings))
+        refusal = self._refusal(patcher.model)
+        override.functions, override.refusal = calls.known_functions(), None
+        override.run = None if refusal else Run(self._settings)
+        self._notes.add(PART, refusal)
+
+    def _refusal(self, model: Module) -> Refusal | None:
+        if calls.torch_is_patched():
+            return Refusal("another pack has patched it")
+        if compat.chooses_attention(model):  # which any override would outrank
+            return Refusal("is chosen by the model's file", "native")
+        if self._settings.precision == "strict" and compat.attention_frees_inputs():
+            return Refusal("is comfy-kitchen's, which needs less memory than an exact one", "native")
+        return None
+
+    def stop(self, patcher: Any) -> None:
+        override = self._overrides.get(patcher.model)
+        if override is not None and override.run is not None:
+            self.layers, override.run = override.run.layers.outcome(), None
+            lossy = self.layers.total() - self.layers[EXACT]
+            detail = f"runs in 8 bits in {lossy} of {self.layers.total()} large layers" if self.layers else ""
+            self._notes.add(PART, Refusal(override.refusal) if override.refusal else None, detail)
+        self._notes.show()
+
+    def around_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        options = args[5] if len(args) > 5 else kwargs.get("transformer_options")
+        override = self._overrides.get(executor.class_obj)
+        if override is None or override.run is None or not isinstance(options, dict):
+            return executor(*args, **kwargs)
+        theirs = options.get(OVERRIDE)
+        override.run.begin_forward()
+        options[OVERRIDE] = override if theirs is None else override.beneath(theirs)
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            options.pop(OVERRIDE, None)
+            if theirs is not None:
+                options[OVERRIDE] = theirs
+
+
+def install(patcher: Any, fused: FusedAttention | None) -> None:
+    """In place of any that `patcher` has inherited."""
+    for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
+        patcher.remove_callbacks_with_key(event, KEY)
+    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+    patcher.remove_attachments(KEY)
+    if fused is not None:
+        patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, fused.start)
+        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, fused.stop)
+        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, fused.around_model)
+        patcher.set_attachments(KEY, fused)
+
+
+def share_in_8_bits(patcher: Any) -> float | None:
+    """Of the layers that were large enough for it, in the last run. None if there were none."""
+    fused = patcher.get_attachment(KEY)
+    return 1 - fused.layers[EXACT] / fused.layers.total() if fused and fused.layers else None
