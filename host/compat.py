@@ -180,6 +180,11 @@ def awaited_shape(module: Any) -> tuple[int, ...] | None:
     return getattr(module, "_orig_shape", (module.out_features, module.in_features))
 
 
+def is_training() -> bool:
+    """Whether the run is Train LoRA's."""
+    return getattr(comfy.model_management, "in_training", False)
+
+
 def running_server() -> Any:
     """None in a script that only imports ComfyUI."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)

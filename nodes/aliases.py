@@ -9,6 +9,7 @@ import nodes
 
 from ..dispatch import Settings
 from ..host import compat, folders, stamps
+from ..host.fusion import dit
 from ..host.load import diffusion, text_encoder
 
 _MODELS, _ENCODERS = "diffusion_models", "text_encoders"
@@ -48,7 +49,7 @@ class UnetLoaderGGUF(_Alias):
         patch_dtype: str | None = None,
         patch_on_device: bool | None = None,
     ) -> tuple[Any]:
-        return (diffusion.load(stamps.loading(_MODELS, unet_name), Settings()),)
+        return (dit.fuse_loaded(diffusion.load(stamps.loading(_MODELS, unet_name), Settings())),)
 
 
 class UnetLoaderGGUFAdvanced(UnetLoaderGGUF):

@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..dispatch import Settings
 from ..host.fusion import dit
 from ..host.fusion.vae import Fusion, fuse
-from .inputs import CATEGORY, VAE_PRECISION, kernel_inputs
+from .inputs import CATEGORY, STRICT, VAE_PRECISION, kernel_inputs
 
 
 class SearFuseVAE(io.ComfyNode):
@@ -47,7 +47,8 @@ class SearFuseModel(io.ComfyNode):
             node_id="SearFuseModel",
             display_name="Sear Fuse Model",
             category=CATEGORY,
-            description="Speeds up a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model. Others pass through.",
+            description="Speeds up a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model from a stock loader, "
+            "or changes the settings of one from Sear's.",
             search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton"],
             inputs=[
                 io.Model.Input("model", tooltip="GGUF or not. Left as it is; the output shares its weights."),
@@ -58,7 +59,9 @@ class SearFuseModel(io.ComfyNode):
                     "elementwise", default=True, optional=True, tooltip="Speeds up norms and additions. Leave it on."
                 ),
                 *kernel_inputs(
-                    "Changes nothing here. To gain from fast, set it on Sear's loader.", inherit=dit.INHERIT
+                    f"For the whole model. inherit: as the input has it. {STRICT} "
+                    "fast: quicker on large pictures and video from a GGUF file, with up to 2% error a layer.",
+                    inherit=dit.INHERIT,
                 ),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler, or for further LoRAs and patches.")],

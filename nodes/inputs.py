@@ -12,7 +12,7 @@ VAE_PRECISION = f"{STRICT} fast: changes nothing unless the VAE runs in float16,
 
 
 def kernel_inputs(precision_tooltip: str, inherit: str | None = None, default: str = "strict") -> list[Any]:
-    """`inherit` names a further precision, the default, which keeps that of the model's loader."""
+    """`inherit` names a further precision, the default, which keeps that of the input model."""
     precisions = [inherit, *PRECISIONS] if inherit else list(PRECISIONS)
     return [
         io.Combo.Input(

@@ -4,7 +4,9 @@ from comfy_api.latest import io
 
 from ..dispatch import Settings
 from ..host import folders, stamps
-from ..host.fusion.vae import Fusion, fuse
+from ..host.fusion import dit
+from ..host.fusion.vae import Fusion
+from ..host.fusion.vae import fuse as fuse_vae
 from ..host.load import diffusion, text_encoder
 from ..host.load import vae as vae_loader
 from .inputs import CATEGORY, STRICT, VAE_PRECISION, kernel_inputs
@@ -19,7 +21,7 @@ class SearLoadDiffusionModel(io.ComfyNode):
             node_id="SearLoadDiffusionModel",
             display_name="Sear Load Diffusion Model",
             category=CATEGORY,
-            description="Loads a GGUF diffusion model. Its weights stay quantised, also with LoRAs.",
+            description="Loads a GGUF diffusion model, already fused. Its weights stay quantised, also with LoRAs.",
             search_aliases=["gguf", "unet loader", "load gguf model", "quantized model", "dit", "flux", "wan"],
             inputs=[
                 io.Combo.Input(
@@ -28,8 +30,14 @@ class SearLoadDiffusionModel(io.ComfyNode):
                     tooltip="A GGUF or safetensors file in models/diffusion_models or models/unet.",
                 ),
                 *kernel_inputs(f"{STRICT} fast: quicker on large pictures and video, with up to 2% error a layer."),
+                io.Boolean.Input(
+                    "fuse",
+                    default=True,
+                    optional=True,
+                    tooltip="Speeds the model up as Sear Fuse Model does, unless backend is torch. Leave it on.",
+                ),
             ],
-            outputs=[io.Model.Output(tooltip="For a sampler, a LoRA loader or Sear Fuse Model.")],
+            outputs=[io.Model.Output(tooltip="For a sampler or a LoRA loader. It needs no Sear Fuse Model.")],
         )
 
     @classmethod
@@ -41,10 +49,11 @@ class SearLoadDiffusionModel(io.ComfyNode):
         return stamps.of_input("diffusion_models", unet_name)
 
     @classmethod
-    def execute(cls, unet_name: str, precision: str = "strict", backend: str = "auto") -> io.NodeOutput:
-        return io.NodeOutput(
-            diffusion.load(stamps.loading("diffusion_models", unet_name), Settings(precision, backend))
-        )
+    def execute(
+        cls, unet_name: str, precision: str = "strict", backend: str = "auto", fuse: bool = True
+    ) -> io.NodeOutput:
+        model = diffusion.load(stamps.loading("diffusion_models", unet_name), Settings(precision, backend))
+        return io.NodeOutput(dit.fuse_loaded(model) if fuse else model)
 
 
 class SearLoadTextEncoder(io.ComfyNode):
@@ -166,4 +175,4 @@ class SearLoadVAE(io.ComfyNode):
         cls, vae_name: str, dtype: str = "default", precision: str = "strict", backend: str = "auto"
     ) -> io.NodeOutput:
         vae = vae_loader.load(stamps.loading("vae", vae_name), dtype)
-        return io.NodeOutput(fuse(vae, Fusion(Settings(precision, backend))))
+        return io.NodeOutput(fuse_vae(vae, Fusion(Settings(precision, backend))))

@@ -26,12 +26,15 @@ KNOWN_DIGESTS: dict[str, tuple[str, ...]] = {
 def digests() -> Iterator[tuple[str, str]]:
     from comfy_sear.bench import miniatures, vaes
     from comfy_sear.host.fusion import dit, refusals, source, vae
+    from comfy_sear.host.fusion.dit import blocks
 
     cpu, fusion = torch.device("cpu"), vae.Fusion(Settings())
-    patchers = [dit.fuse(model.build(cpu)) for model in miniatures.MODELS.values()]
-    patchers += [vae.fuse(vaes.build(family, True), fusion).patcher for family in vaes.FAMILIES.values()]
-    for patcher in patchers:
-        for replacement in (patch.replacement for patch in patcher.object_patches.values()):
+    models = (dit.fuse(model.build(cpu)) for model in miniatures.MODELS.values())
+    fused = [(patcher, patcher.object_patches[blocks.KEY].replacements) for patcher in models]
+    for patcher in (vae.fuse(vaes.build(family, True), fusion).patcher for family in vaes.FAMILIES.values()):
+        fused.append((patcher, [patch.replacement for patch in patcher.object_patches.values()]))
+    for patcher, replacements in fused:
+        for replacement in replacements:
             survey = refusals.survey(patcher.model.get_submodule(replacement.path), replacement)
             assert not isinstance(survey, str), survey
             # A full-size model may hold classes that its miniature does not.

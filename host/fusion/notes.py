@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 from ...dispatch import DISPATCHER
@@ -43,6 +44,14 @@ class Notes:
             block, reason = refused[0]
             count = f"{len(refused)} of {len(self._refusals)} parts run on ComfyUI's own code. {block}: {reason}"
             events.show_text(f"Sear: {self._family}{f': {count}' if block else f' {reason}'}.")
+
+    def drop(self, blocks: Iterable[str]) -> None:
+        """Those that another clone of the model has fused, and the one now running does not."""
+        if dropped := self._refusals.keys() & blocks:
+            kept = {block: refusal for block, refusal in self._refusals.items() if block not in dropped}
+            self.clear()
+            for block, refusal in kept.items():
+                self.add(block, refusal)
 
     def clear(self) -> None:
         self._refusals.clear()

@@ -1,7 +1,7 @@
-"""Replaces methods of a model's blocks, usually `forward`, through its patcher.
+"""Stands in for a method of a model's block, usually `forward`.
 
-Clones of a patcher share one module tree, on which the patches of the last one loaded stay in place. So a patch runs
-the host's method unless it has been reviewed for the run that is under way.
+Clones of a patcher share one module tree, and other packs keep what they find on it. So a patch runs the host's
+method unless it has been reviewed for the run that is under way.
 """
 
 import copy
@@ -21,14 +21,16 @@ from .signature import Signature, signature
 
 
 class Patch(refusals.Ours):
-    """For a diffusion model, whose patcher has it reviewed before each sampling run."""
-
     def __init__(self, block: torch.nn.Module, replacement: Replacement, notes: Notes) -> None:
         # Weak, because the patch is stored on the block: a cycle would hold its VRAM until the next collection.
         self._block, self.replacement, self.notes = weakref.ref(block), replacement, notes
         self._ready: tuple[Signature, Gate] | None = None
         self._refusal: Refusal | None = None
         self._sure = False  # of the host's code
+
+    @property
+    def block(self) -> torch.nn.Module | None:
+        return self._block()
 
     def moved_to(self, block: Any) -> "Patch":
         return type(self)(block, self.replacement, self.notes)
@@ -66,7 +68,7 @@ class Patch(refusals.Ours):
         bound, gate = self._ready
         arguments = bound.bind(args, kwargs)
         if getattr(type(block), self.replacement.method) is not bound.host:  # as within a pack's wrapper of one step
-            arguments = "another pack has patched it"
+            arguments = refusals.PATCHED
         refusal = Refusal(arguments) if isinstance(arguments, str) else gate(block, arguments)
         if refusal is not None:
             self._refuse(refusal)
@@ -112,33 +114,15 @@ def _follow_model(original: Any, clone: Any) -> None:
         clone.object_patches[patch.replacement.key] = patch.moved_to(block)
 
 
-def _review_all(patcher: Any) -> None:
-    for patch in (patches := _patches(patcher)):
-        patch.review()
-    if patches:
-        patches[0].notes.show()
-
-
-def _retire_all(patcher: Any) -> None:
-    for patch in (patches := _patches(patcher)):
-        patch.retire()
-    if patches:
-        patches[0].notes.show()
-
-
-def install(patcher: Any, kind: type[Patch], replacements: Iterable[Replacement], notes: Notes) -> None:
-    """Replace any patches of ours on `patcher` with these."""
+def install(patcher: Any, replacements: Iterable[Replacement], notes: Notes) -> None:
+    """Replace any patches of ours on a VAE's patcher with these."""
     patcher.object_patches = {key: obj for key, obj in patcher.object_patches.items() if not isinstance(obj, Patch)}
-    callbacks: dict[str, Any] = {CallbacksMP.ON_CLONE: _follow_model}
-    if kind is Patch:
-        callbacks |= {CallbacksMP.ON_PRE_RUN: _review_all, CallbacksMP.ON_CLEANUP: _retire_all}
-    for event, callback in callbacks.items():
-        patcher.remove_callbacks_with_key(event, __name__)
-        patcher.add_callback_with_key(event, __name__, callback)
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, __name__)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, __name__, _follow_model)
     for replacement in replacements:
         reason = refusals.to_installing(patcher, replacement)
         notes.add(replacement.key.removesuffix(".forward"), Refusal(reason) if reason else None)
         if reason is None:
-            patch = kind(patcher.model.get_submodule(replacement.path), replacement, notes)
+            patch = ScopedPatch(patcher.model.get_submodule(replacement.path), replacement, notes)
             patcher.add_object_patch(replacement.key, patch)
     notes.show()

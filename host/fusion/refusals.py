@@ -7,6 +7,8 @@ from torch.nn import Module
 from . import source
 from .replacement import Replacement, Survey, is_linear, join
 
+PATCHED = "another pack has patched it"
+
 
 class Ours:
     """Marks the methods that Sear put on a block."""
@@ -21,18 +23,26 @@ def is_patch(module: object, name: str, value: Any) -> bool:
     return source.is_foreign(value) if own is None else getattr(value, "__func__", None) is not own
 
 
-def to_installing(patcher: Any, replacement: Replacement) -> str | None:
-    """What is already settled when the node runs."""
-    block, method = patcher.model.get_submodule(replacement.path), replacement.method
+def _to_replacing(block: Module, replacement: Replacement, beneath: Any) -> str | None:
     if type(block) is not replacement.expected:
         return f"is a {type(block).__name__}, not ComfyUI's {replacement.expected.__name__}"
-    if not hasattr(block, method):
+    if not hasattr(block, replacement.method):
         return "does not exist in this ComfyUI"
+    return PATCHED if is_patch(block, replacement.method, beneath) else None
+
+
+def to_installing(patcher: Any, replacement: Replacement) -> str | None:
+    """What is already settled when the node runs."""
+    block = patcher.model.get_submodule(replacement.path)
     # The modules may still bear the patches of another clone, and the backup then holds what was under them.
-    beneath = patcher.object_patches_backup.get(replacement.key, vars(block).get(method))
-    if is_patch(block, method, beneath) or {replacement.path, replacement.key} & set(patcher.object_patches):
-        return "another pack has patched it"
-    return None
+    beneath = patcher.object_patches_backup.get(replacement.key, vars(block).get(replacement.method))
+    taken = replacement.path in patcher.object_patches or replacement.key in patcher.object_patches
+    return _to_replacing(block, replacement, beneath) or (PATCHED if taken else None)
+
+
+def to_taking_over(block: Module | None, replacement: Replacement) -> str | None:
+    """The same with all patches in place, of whatever is now at the block's path."""
+    return PATCHED if block is None else _to_replacing(block, replacement, vars(block).get(replacement.method))
 
 
 def _descendants(roots: list[Module], called: tuple[type, ...] = ()) -> tuple[list[Module], list[Module]]:
@@ -64,7 +74,7 @@ def _survey(block: Module, replacement: Replacement, inside: list[Module], calle
 
     cls, method, classes = type(block), replacement.method, frozenset(map(type, inside))
     if source.is_foreign(getattr(cls, method)):
-        return "another pack has patched it"
+        return PATCHED
     if replacement.known is not None and (unknown := classes.difference(replacement.known)):
         module = next(module for module in inside if type(module) in unknown)
         return f"{path(module)} is a {type(module).__name__}, which Sear does not know there"

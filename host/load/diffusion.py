@@ -35,6 +35,7 @@ def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
             patcher = _load_gguf(file, check, settings, disable_dynamic)
         else:
             patcher = _load_plain(file, check, disable_dynamic)
+    patcher.model.sear_settings = settings
     guard.watch(patcher, [file])
     guard.watch_sampling(patcher)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.

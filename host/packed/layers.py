@@ -19,7 +19,7 @@ from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
 from .state_dict_view import StateDictWeight
-from .tensor import LAYOUT, PackedWeight, as_dense, expand, is_packed, multiply, repack
+from .tensor import LAYOUT, Override, PackedWeight, as_dense, expand, is_packed, multiply, repack
 
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
@@ -54,7 +54,8 @@ class PackedLayer(torch.nn.Module):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackedLayer":
         """The copy stays packed, on the same bytes: nothing can write to them."""
         if is_packed(self.weight):
-            memo[id(self.weight)], memo[id(self._mapped)] = Parameter(self.weight, requires_grad=False), self._mapped
+            weight = repack(self.weight, self.weight._qdata, override=copy.deepcopy(self._stored_as.override, memo))
+            memo[id(self.weight)], memo[id(self._mapped)] = Parameter(weight, requires_grad=False), self._mapped
         twin = memo[id(self)] = type(self).__new__(type(self))
         twin.__setstate__(copy.deepcopy(vars(self) | {"_pinned": None}, memo))
         return twin
@@ -98,6 +99,11 @@ class PackedLayer(torch.nn.Module):
         self._mapped = value._qdata
         self._stored_as = dataclasses.replace(value._params, orig_dtype=self.declared_dtype, layer_id=id(self))
         return self.stored()
+
+    def follow(self, override: Override) -> None:
+        """Every copy that the host makes of the weight, as when it streams it, then refers to this one object."""
+        self._stored_as = dataclasses.replace(self._stored_as, override=override)
+        self.weight._params = dataclasses.replace(self.weight._params, override=override)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         weight = self.weight

@@ -17,8 +17,8 @@ import comfy.model_management
 from .. import compat
 from ..guard import GuardedPatcher
 from .lora import LayerPatches, effective
-from .shared_state import PackedModel, Patches
-from .tensor import as_dense
+from .shared_state import OVERRIDE, PackedModel, Patches
+from .tensor import Override, as_dense, repack
 
 NO_ROOM = 0.1  # the host's budget for loading nothing; 0 means no limit
 
@@ -136,10 +136,12 @@ class PackedPatcher(GuardedPatcher):
 
     def get_key_patches(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         found: dict[str, Any] = super().get_key_patches(*args, **kwargs)
+        own = Override(self.object_patches.get(OVERRIDE))  # whichever clone is loaded when the merge runs
         for key, patches in found.items():
             # The layer's own weight may be on the GPU, where a merge would keep it, uncounted, after an unload.
             if key in self._packed.layers:
-                patches[0] = self._packed.layers[key].stored(), self.checked(as_dense)
+                weight = self._packed.layers[key].stored()
+                patches[0] = repack(weight, weight._qdata, override=own), self.checked(as_dense)
         return found
 
     def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:

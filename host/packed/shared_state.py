@@ -6,9 +6,10 @@ from typing import Any
 
 from .layers import PackedLayer
 from .lora import LayerPatches
-from .tensor import is_packed
+from .tensor import Override, is_packed
 
 Patches = dict[str, LayerPatches]  # by the key of the weight
+OVERRIDE = "sear_packed.override.settings"  # the key of the object patch that gives one clone its settings
 
 
 class PackedModel:
@@ -16,6 +17,9 @@ class PackedModel:
 
     def __init__(self, layers: dict[str, PackedLayer]) -> None:
         self.layers = layers  # by the key of their packed weight
+        self.override = Override()
+        for layer in layers.values():
+            layer.follow(self.override)
         self.attached_uuid: Any = None
         self.logged: set[str] = set()  # what the host has said of the patches
         self.base: Patches = {}

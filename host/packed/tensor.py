@@ -42,13 +42,21 @@ class Scale:
         return self._copies[device]
 
 
+@dataclasses.dataclass(unsafe_hash=True)  # torch.compile compares a weight's params with a copy of them
+class Override:
+    """The settings of the clone that is loaded, if it has its own. All weights of a model share one."""
+
+    settings: Settings | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class PackedParams(BaseLayoutParams):
     scale: Scale | None
     orig_dtype: torch.dtype
     orig_shape: tuple[int, ...]  # if a converter flattened the weight, not that of the stored rows
     type_name: str
-    settings: Settings
+    settings: Settings  # its loader's
+    override: Override = dataclasses.field(default_factory=Override)
     basis: Basis | None = None
     # The host joins neighbouring weights whose other fields are equal, and would then skip their layers and LoRAs.
     layer_id: int = 0
@@ -157,7 +165,7 @@ def as_dense(weight: Any, **_: Any) -> Tensor:
 
 
 def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
-    settings, width = params.settings, params.orig_shape[1]
+    settings, width = params.override.settings or params.settings, params.orig_shape[1]
     if params.basis is None:
         dense: Tensor = decode.run(settings, raw, params.type_name, dtype)
         return dense
@@ -173,11 +181,12 @@ def multiply(
     x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
     params = weight._params
+    settings = params.override.settings or params.settings
     # No kernel reads blocks that span rows, and the product with bare codes can overflow in float16.
     if weight._qdata.shape[0] != params.orig_shape[0] or (params.scale is not None and x.dtype == torch.float16):
         return _with_lora(F.linear(x, expand(weight, x.dtype), bias), x, down, up)
     if params.scale is not None:
-        bare: Tensor = linear.run(params.settings, x, weight._qdata, params.type_name, None, None, None)
+        bare: Tensor = linear.run(settings, x, weight._qdata, params.type_name, None, None, None)
         factors = params.scale.on(x.device)
         return _with_lora(
             bare.mul_(factors) if bias is None else torch.addcmul(bias, bare, factors, out=bare), x, down, up
@@ -185,10 +194,10 @@ def multiply(
     basis = params.basis
     if basis is not None:
         # The map is orthogonal, so a LoRA made for plain weights gives the same product when both sides enter it.
-        x = basis.enter(params.settings, x)
-        down = None if down is None else basis.enter(params.settings, down)
+        x = basis.enter(settings, x)
+        down = None if down is None else basis.enter(settings, down)
         bias, up = basis.stored_rows(bias), basis.stored_rows(up)
-    y: Tensor = linear.run(params.settings, x, weight._qdata, params.type_name, bias, down, up)
+    y: Tensor = linear.run(settings, x, weight._qdata, params.type_name, bias, down, up)
     return y if basis is None else basis.plain_rows(y, -1)
 
 

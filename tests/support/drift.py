@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 from comfy_sear.host.fusion import refusals
+from comfy_sear.host.fusion.dit import blocks
 
 _versions = itertools.count()
 # Differs along the last two axes, so that no norm undoes it. A call of the tests' own would be another pack's code.
@@ -82,9 +83,9 @@ def prefixed(code="pass", parameter=None):
 
 def replacements(patcher):
     """One for each class and method, with its block."""
-    found = {}
-    for patch in patcher.object_patches.values():
-        replacement = patch.replacement
+    found, patches = {}, patcher.object_patches
+    listed = patches[blocks.KEY].replacements if blocks.KEY in patches else [p.replacement for p in patches.values()]
+    for replacement in listed:
         block = patcher.model.get_submodule(replacement.path)
         found.setdefault((replacement.expected, replacement.method), (block, replacement))
     return list(found.values())

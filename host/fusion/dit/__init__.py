@@ -4,21 +4,17 @@ from functools import partial
 from typing import Any
 
 from ....dispatch import Settings
-from .. import adapters, patch
-from ..notes import fresh_notes
+from ... import model_settings
+from .. import adapters
+from ..notes import Notes, fresh_notes
 from ..replacement import Refusal, Replacement
 from . import families
 from .adapter import BlockAdapter
+from .blocks import FusedBlocks
 from .steps import Steps
 from .trial import BlockTrial
 
 INHERIT = "inherit"
-
-
-def _loaded_precision(model: Any) -> str:
-    packed = getattr(model, "sear_packed", None)
-    layers = packed.layers.values() if packed else ()
-    return next((str(layer.weight.params.settings.precision) for layer in layers), Settings().precision)
 
 
 def _replacement(path: str, adapter: BlockAdapter, steps: Steps) -> Replacement:
@@ -26,14 +22,8 @@ def _replacement(path: str, adapter: BlockAdapter, steps: Steps) -> Replacement:
     return Replacement(path, adapter.block, forward, trial, adapter.bypassed, unsupported=adapter.unsupported)
 
 
-def fuse(
-    patcher: Any, rope: bool = True, elementwise: bool = True, precision: str = INHERIT, backend: str = "auto"
-) -> Any:
-    """A clone of `patcher` whose blocks run Sear's ops. `patcher` itself behaves as before."""
-    settings = Settings(_loaded_precision(patcher.model) if precision == INHERIT else precision, backend)
-    settings.check()
-    steps, (known, faults) = Steps(settings, rope, elementwise), adapters.load(families)
-    notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
+def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool) -> None:
+    known, faults = adapters.load(families)
     found = [
         (path, adapter)
         for path, module in patcher.model.named_modules()
@@ -42,10 +32,38 @@ def fuse(
     ]
     nothing = adapters.unmatched("has no block that Sear fuses", faults)
     if reason := adapters.unserved(patcher.load_device) if found else nothing:
-        notes.add("", Refusal(reason))
-        notes.show()
-        return patcher
+        if not quiet or (faults and not found):
+            notes.add("", Refusal(reason))
+        found = []
+    replacements = [_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps)]
+    FusedBlocks(replacements, [path for path, adapter in found if not adapter.wanted(steps)], notes).install(patcher)
+
+
+def fuse(
+    patcher: Any,
+    rope: bool = True,
+    elementwise: bool = True,
+    precision: str = INHERIT,
+    backend: str = "auto",
+    *,
+    quiet: bool = False,
+) -> Any:
+    """A clone of `patcher` with these settings and this fusion, in place of any. `patcher` itself behaves as before.
+
+    `quiet` leaves it unsaid that a model has nothing to fuse.
+    """
+    before = model_settings.of(patcher)
+    settings = Settings(before.precision if precision == INHERIT else precision, backend)
+    settings.check()
     fused = patcher.clone()
-    replacements = (_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps))
-    patch.install(fused, patch.Patch, replacements, notes)
+    # `auto` is what a user gets without choosing, so it does not undo a choice made for the packed layers.
+    model_settings.give(fused, settings._replace(backend=before.backend) if backend == "auto" else settings)
+    notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
+    _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet)
     return fused
+
+
+def fuse_loaded(patcher: Any) -> Any:
+    """What a loader returns. The back end `torch` is for ruling Sear out, so ComfyUI's own blocks then run."""
+    backend = model_settings.of(patcher).backend
+    return patcher if backend == "torch" else fuse(patcher, backend=backend, quiet=True)

@@ -94,5 +94,5 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
         host_class: type = type(vae)
         fused.__class__ = _fused_class(host_class)
     fused.patcher, fused.sear_notes = vae.patcher.clone(), notes
-    patch.install(fused.patcher, patch.ScopedPatch, match[1], notes)
+    patch.install(fused.patcher, match[1], notes)
     return fused

@@ -19,7 +19,7 @@ from comfy_sear.host.fusion import adapters, dit, refusals
 from comfy_sear.host.fusion.dit import families, trial
 from support import DEVICE, error, ops
 from support.blocks import build, step
-from support.drift import NUDGE, as_if_restarted, mirrored, nudges, prefixed, replaced, replacements, rewrite
+from support.drift import NUDGE, mirrored, nudges, prefixed, replaced, replacements, rewrite
 from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
@@ -42,7 +42,6 @@ class Case:
         """How far the host's result has moved. Sear's must have followed."""
         expected = step(self.stock, self.name, **call)
         result = step(self.ours, self.name, **call)
-        as_if_restarted(self.ours)
         assert error(result, expected) < 1e-5
         return error(expected, self.before)
 
@@ -145,7 +144,6 @@ def test_a_wrapper_that_a_pack_adds_during_a_run_or_takes_from_torch_runs_too(mo
         )
         step(case.ours, case.name)
         hook.remove()
-    as_if_restarted(case.ours)
     assert len(seen) == len(case.blocks)
     monkeypatch.setattr(case.cls, "forward", torch.no_grad()(forward))
     assert case.change() == 0 and case.reasons() == {"another pack has patched it"}

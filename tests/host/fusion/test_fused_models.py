@@ -118,7 +118,7 @@ def test_a_block_that_a_later_node_patches_passes_through():
 
 def test_an_unknown_model_passes_through():
     other = comfy.model_patcher.ModelPatcher(torch.nn.Linear(2, 2), DEVICE, DEVICE)
-    assert dit.fuse(other) is other and notes("passed through")[""] == "has no block that Sear fuses"
+    assert dit.fuse(other).is_clone(other) and notes("passed through")[""] == "has no block that Sear fuses"
 
 
 @pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "Wan", "LTX"])
