@@ -3,7 +3,20 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-SUITES = ("flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels", "lookup", "startup")
+SUITES = (
+    "flux",
+    "streamed",
+    "dit",
+    "vae",
+    "encoder",
+    "language",
+    "linear",
+    "prefill",
+    "kernels",
+    "attention",
+    "lookup",
+    "startup",
+)
 VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")
 
 

@@ -6,6 +6,8 @@ the rest of the run. Nothing is kept from one run to the next, so a seed gives t
 """
 
 import collections
+import functools
+import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from .dispatcher import DISPATCHER
 from .op import Call, Op
 from .policy import Bound
 from .records import Choice
-from .tuning.selection import MARGIN
+from .tuning.selection import MARGIN, summary
 
 # What a lossy kernel must save in a call, since its further launches and its checks cost the CPU about as much.
 LEAST_GAIN_US = 60
@@ -45,6 +47,11 @@ def worth_trying(op: Op, choice: Choice, device: torch.device, lossy_baseline: b
     for name in (*imposed, *faster):
         kinds.setdefault(op.named(name).rounding or name, name)
     return [Kernel(name, DISPATCHER.kernel(op, name, device)) for name in kinds.values()]
+
+
+@functools.cache
+def _warn_once(name: str, error: str) -> None:
+    logging.getLogger("sear").warning("Sear: %s failed and is left out: %s", name, error)
 
 
 @dataclass
@@ -80,7 +87,8 @@ class Layers:
         except Exception as error:
             if DISPATCHER.hooks.is_out_of_memory(error):  # or the result would depend on what memory is free
                 raise
-            return None  # as when Triton has lost its compiler since the choice was saved
+            _warn_once(kernel.name, summary(error))  # as when Triton has lost its compiler since the choice was saved
+            return None
         return result if overall <= (self._bound.overall or overall) and worst_row <= self._bound.row else None
 
     def outcome(self) -> collections.Counter[str]:

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -47,6 +47,31 @@ def handed_over(host: ModuleType, *tensors: Tensor) -> list[Any]:
     """q, k and v as the blocks of `host` pass them. From 0.33, some let the attention free each once it is done."""
     container = getattr(host, "AttentionTensorContainer", None)
     return [tensor if container is None else container(tensor) for tensor in tensors]
+
+
+def attention_functions(names: Iterable[str]) -> dict[str, Callable[..., Any]]:
+    """Those of them that exist."""
+    host = sys.modules["comfy.ldm.modules.attention"]
+    return {name: getattr(host, name) for name in names if hasattr(host, name)}
+
+
+def chooses_attention(model: torch.nn.Module) -> bool:
+    """Whether the checkpoint has chosen one for any block (after 0.33)."""
+    choices = (module._modules.get("comfy_attention") for module in model.modules())
+    return any(getattr(choice, "function", None) is not None for choice in choices)
+
+
+def attention_frees_inputs() -> bool:
+    """Whether the host's attention drops q, k and v once it has quantised them (from 0.33). An override cannot."""
+    function = sys.modules["comfy.ldm.modules.attention"].optimized_attention
+    return getattr(function, "container_function", None) is not None
+
+
+def with_containers_of(theirs: Callable[..., Any], override: Any) -> Any:
+    """An override that takes over q, k and v has a second function for that (from 0.33), which must stay in use."""
+    if hasattr(theirs, "container_function"):
+        override.container_function = theirs.container_function
+    return override
 
 
 def runs_in_chunks(host: ModuleType, x: Tensor, options: dict[str, Any], ranges: Any) -> bool:

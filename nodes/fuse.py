@@ -63,6 +63,7 @@ class SearFuseModel(io.ComfyNode):
                     "fast: quicker on large pictures and video from a GGUF file, with up to 2% error a layer.",
                     inherit=dit.INHERIT,
                 ),
+                io.Boolean.Input("attention", default=True, optional=True, tooltip="Speeds up attention. Leave it on."),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler, or for further LoRAs and patches.")],
         )
@@ -75,5 +76,6 @@ class SearFuseModel(io.ComfyNode):
         elementwise: bool = True,
         precision: str = dit.INHERIT,
         backend: str = "auto",
+        attention: bool = True,
     ) -> io.NodeOutput:
-        return io.NodeOutput(dit.fuse(model, rope, elementwise, precision, backend))
+        return io.NodeOutput(dit.fuse(model, rope, elementwise, precision, backend, attention))

@@ -180,9 +180,7 @@ def _empty_result(call: Attention) -> Tensor:
 
 
 # Smaller calls are over before the CPU has made the next.
-_EXACT = Needs(
-    at_most={"q's size": INT32_MAX}, worthwhile={"millions of operations": (2000, math.inf)}, epilogues=("mask",)
-)
+_EXACT = Needs(at_most={"q's size": INT32_MAX}, worthwhile={"millions of operations": (2000, math.inf)})
 # Below these, quantising takes what the product saves.
 _LOSSY = Needs(
     capability=TENSOR_CORES,
@@ -193,8 +191,8 @@ _LOSSY = Needs(
 )
 
 
-def _by_torch(name: str, backend: SDPBackend) -> Candidate:
-    needs = replace(_EXACT, layout=(ACCEPTED[backend],))
+def _by_torch(name: str, backend: SDPBackend, *epilogues: str) -> Candidate:
+    needs = replace(_EXACT, layout=(ACCEPTED[backend],), epilogues=epilogues)
     return Candidate(name, functools.partial(libraries.by_torch_with, [backend]), needs)
 
 
@@ -209,7 +207,9 @@ def _ours(name: str, plan: Plan) -> Candidate:
         at_least={"head size": 40},  # so that a query's result has room for its codes
         at_most={"head size": 128 if plan.fp8 or plan.tma else 256, "heads in all": 65535},
     )
-    return Candidate(name, functools.partial(launch, plan), needs, BOUND, workspace=1.25, rounding="fp8" if plan.fp8 else "fp16")
+    return Candidate(
+        name, functools.partial(launch, plan), needs, BOUND, workspace=1.25, rounding="fp8" if plan.fp8 else "fp16"
+    )
 
 
 OP = Op(
@@ -238,9 +238,10 @@ OP = Op(
             BOUND,
             workspace=2,
         ),
-        _by_torch("torch.flash", SDPBackend.FLASH_ATTENTION),
+        _by_torch("sdpa.flash", SDPBackend.FLASH_ATTENTION),
+        # No mask: a query that has all of its keys masked would be NaN, and a made-up call might not show that.
         _by_torch("cudnn", SDPBackend.CUDNN_ATTENTION),
-        _by_torch("torch.efficient", SDPBackend.EFFICIENT_ATTENTION),
+        _by_torch("sdpa.efficient", SDPBackend.EFFICIENT_ATTENTION, "mask"),
         Candidate(
             "flash",
             libraries.flash_attention,
@@ -250,7 +251,6 @@ OP = Op(
                 dtypes=HALVES,
                 at_most={**_EXACT.at_most, "head size": 256},
                 layout=(UNIT_STEP,),
-                epilogues=(),
             ),
         ),
     ),

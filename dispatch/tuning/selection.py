@@ -32,7 +32,7 @@ def _finite(x: torch.Tensor) -> bool:
     return bool(x.amax().isfinite() & x.amin().isfinite())
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0] if len(lines) == 1 else lines[0] + ' ... ' + lines[-1]}"[:400]
 
@@ -225,7 +225,7 @@ class Selection:
         if self._hooks.is_out_of_memory(error):
             self._verdicts[candidate.name] = Verdict(candidate.name, "skipped", "ran out of memory while being tried")
             return
-        self._verdicts[candidate.name] = Verdict(candidate.name, "raised", _summary(error))
+        self._verdicts[candidate.name] = Verdict(candidate.name, "raised", summary(error))
         no_compiler = candidate.library.compiler_problem() is not None
         compiler_failed = hasattr(error, "returncode")  # subprocess's error; nothing that the nodes load imports that
         self._mendable |= no_compiler or compiler_failed or isinstance(error, OSError)
@@ -234,7 +234,7 @@ class Selection:
             _warned.add(kind)
             remedy = "" if candidate.library is backends.TORCH else f". {candidate.library.remedy()}"
             log.warning(
-                "Sear: %s (%s) failed and is left out: %s%s", candidate.name, self._op.name, _summary(error), remedy
+                "Sear: %s (%s) failed and is left out: %s%s", candidate.name, self._op.name, summary(error), remedy
             )
 
     def _status(self, candidate: Candidate) -> Status:

@@ -22,14 +22,16 @@ class Notes:
     def __init__(self, model: Any, family: str, file: str) -> None:
         self._model, self._family, self._file, self._instance = weakref.ref(model), family, file, next(_numbers)
         self._refusals: dict[str, Refusal | None] = {}
+        self._details: dict[str, str] = {}
         self._logged = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Notes":
         return self
 
-    def add(self, block: str, refusal: Refusal | None) -> None:
-        self._refusals[block] = refusal
-        reason, status = refusal or ("", "fused")
+    def add(self, block: str, refusal: Refusal | None, detail: str = "") -> None:
+        """`detail` is for a part that is fused."""
+        self._refusals[block], self._details[block] = refusal, detail
+        reason, status = refusal or (detail, "fused")
         DISPATCHER.note(BlockNote(self._family, block, status, reason, self._file, self._instance))
         if refusal and not self._logged:
             self._logged = True
@@ -40,10 +42,13 @@ class Notes:
 
     def show(self) -> None:
         """On the node that is running. That leaves out the file's name, in which the front end would read markup."""
+        lines = [f"Sear: {block} {self._details[block]}." for block in self._refusals if self._details[block]]
         if refused := [(block, each.reason) for block, each in self._refusals.items() if each]:
             block, reason = refused[0]
             count = f"{len(refused)} of {len(self._refusals)} parts run on ComfyUI's own code. {block}: {reason}"
-            events.show_text(f"Sear: {self._family}{f': {count}' if block else f' {reason}'}.")
+            lines.insert(0, f"Sear: {self._family}{f': {count}' if block else f' {reason}'}.")
+        if lines:
+            events.show_text("\n".join(lines))
 
     def drop(self, blocks: Iterable[str]) -> None:
         """Those that another clone of the model has fused, and the one now running does not."""
@@ -51,7 +56,7 @@ class Notes:
             kept = {block: refusal for block, refusal in self._refusals.items() if block not in dropped}
             self.clear()
             for block, refusal in kept.items():
-                self.add(block, refusal)
+                self.add(block, refusal, self._details[block])
 
     def clear(self) -> None:
         self._refusals.clear()

@@ -13,7 +13,7 @@ sys.path.insert(0, sys.argv[1])
 import torch
 from comfy_sear.dispatch import DISPATCHER, Settings, gates
 from comfy_sear.fused.runtime.launch_triton import Launch
-from comfy_sear.ops import conv3d, linear, project
+from comfy_sear.ops import attention, conv3d, linear, project
 from support import fast_interpreter, ops
 from support.examples import MAKE, MODULES, example
 from support.layers import arguments
@@ -34,8 +34,10 @@ def check(op, call, name=None):
     assert not [each for each in choice["candidates"] if each["status"] in ("wrong", "raised")], choice
 
 Launch.__call__ = noting
-for name in MODULES.keys() - {"linear", "conv3d", "prism"}:
+for name in MODULES.keys() - {"linear", "conv3d", "prism", "attention"}:
     check(MODULES[name].OP, example(name)[1])
+for name in ("triton.fp8", "triton.fp16"):
+    check(attention.OP, attention.example(MAKE).cut(slice(1)), name)
 check(project.OP, project.sized(MAKE, "PTQ1_0", 4, 128))
 x, weight = (MAKE.noise(*shape, dtype=torch.float16) for shape in ((1, 32, 1, 4, 5), (16, 32, 1, 3, 3)))
 check(conv3d.OP, conv3d.Conv(x, weight), "triton.gather_k32")

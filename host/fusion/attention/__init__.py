@@ -18,6 +18,7 @@ from ....dispatch.each_layer import EXACT
 from ....ops import attention
 from ... import compat
 from ..notes import Notes
+from ..refusals import PATCHED
 from ..replacement import Refusal
 from . import calls
 from .run import Run
@@ -33,11 +34,13 @@ class _Override:
         self.functions: dict[calls.Function, str] = {}
         self.run: Run | None = None
         self.refusal: str | None = None
+        self.unused = False  # the model has run, and has not called this
         self._beneath: tuple[calls.Function, calls.Function] | None = None
 
     def __call__(self, function: calls.Function, *args: Any, **kwargs: Any) -> Any:
+        self.unused = False
         baseline, given = self.functions.get(function), calls.named(args, kwargs)
-        call = calls.to_op(baseline, given) if baseline else "is another pack's function, or one that Sear does not know"
+        call = calls.to_op(baseline, given) if baseline else "is done by a function that Sear does not know"
         if isinstance(call, str):
             if not torch.compiler.is_compiling():
                 self.refusal = self.refusal or call
@@ -47,7 +50,9 @@ class _Override:
         if torch.compiler.is_compiling():  # where no layer can be checked
             exact = call if calls.may_be_lossy(given) else call._replace(baseline=calls.EXACT)
             return calls.from_op(attention.run(self._strict, *exact), given)
-        out = self.run and self.run.attend(call, given, calls.may_be_lossy(given))
+        if self.run is None:  # another pack has kept this override from an earlier run
+            return function(*args, **kwargs)
+        out = self.run.attend(call, given.get("transformer_options") or {}, calls.may_be_lossy(given))
         return function(*args, **kwargs) if out is None else calls.from_op(out, given)
 
     def beneath(self, theirs: calls.Function) -> calls.Function:
@@ -73,13 +78,13 @@ class FusedAttention:
     def start(self, patcher: Any) -> None:
         override = self._overrides.setdefault(patcher.model, _Override(self._settings))
         refusal = self._refusal(patcher.model)
-        override.functions, override.refusal = calls.known_functions(), None
+        override.functions, override.refusal, override.unused = calls.known_functions(), None, False
         override.run = None if refusal else Run(self._settings)
         self._notes.add(PART, refusal)
 
     def _refusal(self, model: Module) -> Refusal | None:
         if calls.torch_is_patched():
-            return Refusal("another pack has patched it")
+            return Refusal(PATCHED)
         if compat.chooses_attention(model):  # which any override would outrank
             return Refusal("is chosen by the model's file", "native")
         if self._settings.precision == "strict" and compat.attention_frees_inputs():
@@ -92,7 +97,8 @@ class FusedAttention:
             self.layers, override.run = override.run.layers.outcome(), None
             lossy = self.layers.total() - self.layers[EXACT]
             detail = f"runs in 8 bits in {lossy} of {self.layers.total()} large layers" if self.layers else ""
-            self._notes.add(PART, Refusal(override.refusal) if override.refusal else None, detail)
+            refusal = "does not go through ComfyUI's attention functions" if override.unused else override.refusal
+            self._notes.add(PART, Refusal(refusal) if refusal else None, detail)
         self._notes.show()
 
     def around_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,6 +107,7 @@ class FusedAttention:
         if override is None or override.run is None or not isinstance(options, dict):
             return executor(*args, **kwargs)
         theirs = options.get(OVERRIDE)
+        override.unused |= not override.run.forwards and theirs is None
         override.run.begin_forward()
         options[OVERRIDE] = override if theirs is None else override.beneath(theirs)
         try:
@@ -111,13 +118,14 @@ class FusedAttention:
                 options[OVERRIDE] = theirs
 
 
-def install(patcher: Any, fused: FusedAttention | None) -> None:
-    """In place of any that `patcher` has inherited."""
+def install(patcher: Any, settings: Settings | None, notes: Notes) -> None:
+    """In place of any that `patcher` has inherited. With no settings, attention is left to ComfyUI."""
     for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
         patcher.remove_callbacks_with_key(event, KEY)
     patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     patcher.remove_attachments(KEY)
-    if fused is not None:
+    if settings is not None:
+        fused = FusedAttention(settings, notes)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, fused.start)
         patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, fused.stop)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, fused.around_model)

@@ -62,6 +62,8 @@ def to_op(baseline: str, given: dict[str, Any]) -> Attention | str:
     if not (type(q) is type(k) is type(v) is Tensor and q.dtype == k.dtype == v.dtype and isinstance(heads, int)):
         return "is given q, k and v of kinds that Sear does not take"
     split = given.get("skip_reshape")
+    if not split and v.dim() == 4:  # SD3's
+        v = v.flatten(2)
     if not (q.dim() == k.dim() == (4 if split else 3) and k.shape == v.shape and q.numel() and k.numel()):
         return "is given q, k and v of shapes that Sear does not take"
     if split:

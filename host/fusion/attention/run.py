@@ -39,23 +39,24 @@ class Run:
         self._exact: Signatures[_Exact] = Signatures()
         self._lossy: Signatures[_Lossy] = Signatures()
         self._seen: collections.Counter[Hashable] = collections.Counter()
-        self.layers = Layers(attention.BOUND, attention.sampled_errors)
+        self.layers, self.forwards = Layers(attention.BOUND, attention.sampled_errors), 0
 
     def begin_forward(self) -> None:
         self._seen.clear()
+        self.forwards += 1
 
-    def attend(self, call: Attention, given: Mapping[str, Any], may_be_lossy: bool) -> Tensor | None:
+    def attend(self, call: Attention, options: Mapping[str, Any], may_be_lossy: bool) -> Tensor | None:
         """None where the host's own function is the one to run."""
         baseline = call.baseline
         if self._settings.precision == "fast" and may_be_lossy:
-            options = given.get("transformer_options") or {}
             lossy = self._lossy.find((), call) or self._choose_lossy(call, options)
             if lossy.kernels:
                 out: Tensor | None = self.layers.run(self._layer(call, options), lossy.kernels, lossy.interval, call)
                 if out is not None:
                     lossy.choice.calls += 1
                     return out
-        if calls.LOSSY[baseline] and (not may_be_lossy or (self._settings.precision == "fast" and lossy.kernels)):
+                may_be_lossy = False
+        if calls.LOSSY[baseline] and not may_be_lossy:
             call = call._replace(baseline=calls.EXACT)
         exact = self._exact.find((), call) or self._choose_exact(call)
         exact.choice.calls += 1

@@ -6,6 +6,7 @@ from typing import Any
 from ....dispatch import Settings
 from ... import model_settings
 from .. import adapters
+from ..attention import install as install_attention
 from ..notes import Notes, fresh_notes
 from ..replacement import Refusal, Replacement
 from . import families
@@ -45,6 +46,7 @@ def fuse(
     elementwise: bool = True,
     precision: str = INHERIT,
     backend: str = "auto",
+    attention: bool = True,
     *,
     quiet: bool = False,
 ) -> Any:
@@ -60,6 +62,8 @@ def fuse(
     model_settings.give(fused, settings._replace(backend=before.backend) if backend == "auto" else settings)
     notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
     _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet)
+    wanted = attention and backend != "torch" and adapters.unserved(patcher.load_device) is None
+    install_attention(fused, settings if wanted else None, notes)
     return fused
 
 

@@ -1,0 +1,51 @@
+"""The 8-bit attention on what trained image transformers attend to in a photograph."""
+
+import pytest
+import skimage.data
+import torch
+import torch.nn.functional as F
+import transformers
+
+from comfy_sear.fused.attention.arguments import Attention
+from comfy_sear.ops.attention import BOUND, OP, PLANS
+from support import DEVICE, GPU, error, slow
+from support.attention import HALF, emulated, errors, exact, refusal
+
+MODELS = ["facebook/dinov2-small", slow("google/vit-base-patch16-224"), slow("HuggingFaceTB/SmolVLM-256M-Instruct")]
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def layers(request):
+    try:
+        model = transformers.AutoModel.from_pretrained(request.param, attn_implementation="sdpa").float()
+    except OSError as failure:
+        pytest.skip(f"{request.param} could not be downloaded: {failure}")
+    tower, found, attend = getattr(model, "vision_model", model), [], F.scaled_dot_product_attention
+    side = min(tower.config.image_size, 512) // tower.config.patch_size * tower.config.patch_size
+    pixels = F.interpolate(torch.tensor(skimage.data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1, side, mode="area")
+
+    def noting(q, k, v, **options):
+        found.append(Attention(*(x.transpose(1, 2).to(DEVICE, HALF) for x in (q, k, v)), None, q.shape[3] ** -0.5))
+        return attend(q, k, v, **options)
+
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(F, "scaled_dot_product_attention", noting)
+        tower(pixel_values=pixels)
+    assert len(found) == 12
+    return found
+
+
+@pytest.mark.parametrize("name", ["triton.fp8", "triton.fp8_half_sums", "triton.fp16"])
+def test_every_layer_is_within_the_bound(name, layers):
+    for call in (call.cut(queries=slice(None, None, 8)) for call in layers):
+        overall, worst = errors(emulated(call, PLANS[name]), exact(call))
+        assert overall <= BOUND.overall and worst <= BOUND.row, (overall, worst)
+
+
+@pytest.mark.parametrize("name", PLANS if GPU else ["triton.fp8", "triton.fp16"])
+def test_the_kernels_round_those_layers_as_emulated(name, layers):
+    for call in layers if GPU else [layers[5].cut(queries=slice(64), heads=slice(2))]:
+        if reason := refusal(name, call):
+            pytest.skip(reason)
+        expected = emulated(call, PLANS[name])
+        assert error(OP.named(name).kernel(call), expected) < 2e-3 + error(expected.to(HALF), expected)
