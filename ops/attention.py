@@ -49,6 +49,7 @@ ACCEPTED = {
 REHEARSED_OPERATIONS, REHEARSED_BYTES = 1 << 40, 64 << 20
 SAMPLED_QUERIES = 64
 
+WIDE = "triton.fp16_wide"  # for heads of more than 128, where the others would run out of registers
 PLANS = {
     "triton.fp8_tma": Plan(True, tma=True, registers=168),
     "triton.fp8_tma_deep": Plan(True, tma=True, stages=3),
@@ -56,6 +57,7 @@ PLANS = {
     "triton.fp8_half_sums": Plan(True, queries=128, warps=8, half_sums=True),
     "triton.fp16_tma": Plan(False, tma=True, ones=False),
     "triton.fp16": Plan(False, queries=128, keys=64, warps=8, half_sums=True, ones=False),
+    WIDE: Plan(False, keys=32, stages=3, ones=False),
 }
 
 
@@ -204,8 +206,8 @@ def _ours(name: str, plan: Plan) -> Candidate:
         only_that_generation=plan.tma,
         shared_memory=(112 if plan.tma else 99) << 10,
         multiples={"head size": 8},
-        at_least={"head size": 40},  # so that a query's result has room for its codes
-        at_most={"head size": 128 if plan.fp8 or plan.tma else 256, "heads in all": 65535},
+        at_least={"head size": 136 if name == WIDE else 40},  # so that a query's result has room for its codes
+        at_most={"head size": 256 if name == WIDE else 128, "heads in all": 65535},
     )
     return Candidate(
         name, functools.partial(launch, plan), needs, BOUND, workspace=1.25, rounding="fp8" if plan.fp8 else "fp16"

@@ -68,6 +68,9 @@ KITCHEN = Backend(
     _problem,
     _remedy,
     _self_test,
-    functions=("adaln", "apply_rope1", "fp16_conv3d", "group_norm_silu_pad3d", "rms_adaln", "rms_rope_split_half_"),
+    functions=(
+        *("adaln", "apply_rope1", "fp16_conv3d", "group_norm_silu_pad3d", "rms_adaln", "rms_rope_split_half_"),
+        *_UNREGISTERED,
+    ),
     set_up=_set_up,
 )

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime.bytes_triton import PTX
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
 from .arguments import Attention, Plan, in_rounds, padded
-from .quantize_triton import quantize_keys, quantize_queries, to_fp8
+from .quantize_triton import head_of, operand_order, quantize_keys, quantize_queries, strides, to_fp8
 
 NEGLIGIBLE = tl.constexpr(40)  # a tile further below the best than this power of two counts as only so far
 
@@ -114,7 +114,7 @@ def _add_tile(
     return total, mass, unit, peak
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "heads", "group"])
+@triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "out_batch", "out_step"])
 def attention_int8_kernel(
     out: tl.tensor,
     k_codes: tl.tensor,
@@ -140,7 +140,7 @@ def attention_int8_kernel(
 ) -> None:
     """`out` holds the quantised queries, and gets their results."""
     pair, token, d = tl.program_id(1), tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, WIDE)
-    out += (pair // heads).to(tl.int64) * out_batch + pair % heads * D + token.to(tl.int64) * out_step
+    out = head_of(out, pair, heads, out_batch, D // 8) + token.to(tl.int64) * out_step * 8
     tiles, wanted = tl.cdiv(keys, KEYS), token < queries
     await_inputs(CHAINED, EARLY=False)
     q = tl.load(out.to(tl.pointer_type(tl.int8))[:, None] + d[None, :], mask=wanted[:, None], other=0)
@@ -150,7 +150,7 @@ def attention_int8_kernel(
     mass, peak, first = tl.zeros((QUERIES, 16) if ONES else (QUERIES,), tl.float32), unit, pair // group * tiles
     real, n = keys - (tiles - 1) * KEYS, tl.arange(0, KEYS)
     if FP8:
-        n += (n & 12) // 2 + (n & 2) * 4 - (n & 14)
+        n = operand_order(n)
     ones, k_scale = _ones(n < keys) if ONES else None, tl.load(k_scales + first)
     for tile in range(first, first + tiles - 1):
         scale, k_scale = q_scale * k_scale, tl.load(k_scales + tile + 1)
@@ -193,7 +193,7 @@ def _attend(plan: Plan, out: Tensor, call: Attention) -> None:
     if plan.tma:
         given[0], given[2] = _tiles(operands.k_codes), _tiles(operands.v_codes)
     grid = -(-queries // plan.queries), batch * heads
-    _launch(plan, d)(grid, out, *given, queries, keys, heads, heads // k_heads, *out.stride()[:2])
+    _launch(plan, d)(grid, out, *given, queries, keys, heads, heads // k_heads, *strides(out)[:2])
 
 
 def attention(plan: Plan, call: Attention) -> Tensor:

@@ -21,13 +21,24 @@ PARTS = 16  # of the tokens, each of which one program sums up
 TINY = tl.constexpr(1e-30)
 
 
+def strides(x: Tensor) -> tuple[int, int, int]:
+    """In eights, so that Triton knows every row to be aligned, and compiles nothing anew for other strides."""
+    batch, token, head, _ = x.stride()
+    return batch // 8, token // 8, head // 8
+
+
+@triton.jit
+def head_of(x: tl.tensor, pair: tl.tensor, heads: tl.tensor, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x + ((pair // heads).to(tl.int64) * batch + (pair % heads).to(tl.int64) * head) * 8
+
+
 @triton.jit
 def _rows(x: tl.tensor, token: tl.tensor, step: tl.tensor, D: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     d = tl.arange(0, WIDE)[None, :]
-    return tl.load(x + token.to(tl.int64)[:, None] * step + d, mask=d < D, other=0)
+    return tl.load(x + token.to(tl.int64)[:, None] * step * 8 + d, mask=d < D, other=0)
 
 
-@triton.jit(do_not_specialize=["keys", "heads"])
+@triton.jit(do_not_specialize=["keys", "heads", "k_batch", "k_step", "k_head", "v_batch", "v_step", "v_head"])
 def attention_statistics_kernel(
     statistics: tl.tensor,
     k: tl.tensor,
@@ -47,8 +58,7 @@ def attention_statistics_kernel(
 ) -> None:
     """Writes [B * heads, parts, 4, WIDE]: each part's share of k's mean and of v's, and v's least and most."""
     part, pair = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    k += pair // heads * k_batch + pair % heads * k_head
-    v += pair // heads * v_batch + pair % heads * v_head
+    k, v = head_of(k, pair, heads, k_batch, k_head), head_of(v, pair, heads, v_batch, v_head)
     await_inputs(CHAINED)
     k_sum, v_sum = tl.zeros((ROWS, WIDE), tl.float32), tl.zeros((ROWS, WIDE), tl.float32)
     least, most = k_sum + float("inf"), k_sum - float("inf")
@@ -86,6 +96,12 @@ def _int8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def operand_order(place: tl.tensor) -> tl.tensor:
+    """The key that stands at each place of an fp8 tile of v: the order in which a thread holds its weights."""
+    return place + (place & 12) // 2 + (place & 2) * 4 - (place & 14)
+
+
+@triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     if PTX:
         rounded = x.to(tl.float8e4nv)
@@ -96,7 +112,7 @@ def to_fp8(x: tl.tensor) -> tl.tensor:
     return rounded
 
 
-@triton.jit(do_not_specialize=["queries", "heads"])
+@triton.jit(do_not_specialize=["queries", "heads", "out_batch", "out_step", "q_batch", "q_step", "q_head"])
 def attention_queries_kernel(
     out: tl.tensor,
     q: tl.tensor,
@@ -115,8 +131,8 @@ def attention_queries_kernel(
 ) -> None:
     """A query's codes, and then its scale, go where its result will. That has room for them, at 2 * D bytes."""
     pair, token = tl.program_id(1).to(tl.int64), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    q += pair // heads * q_batch + pair % heads * q_head
-    out += pair // heads * out_batch + pair % heads * D + token.to(tl.int64) * out_step
+    q = head_of(q, pair, heads, q_batch, q_head)
+    out = head_of(out, pair, heads, out_batch, D // 8) + token.to(tl.int64) * out_step * 8
     await_inputs(CHAINED)
     x = _rotated(_rows(q, tl.minimum(token, queries - 1), q_step, D, WIDE)) * factor
     scale = tl.maximum(tl.max(tl.abs(x), 1), TINY) / 127
@@ -125,7 +141,7 @@ def attention_queries_kernel(
     tl.store((out + WIDE // 2).to(tl.pointer_type(tl.float32)), scale, mask=token < queries)
 
 
-@triton.jit(do_not_specialize=["keys", "heads"])
+@triton.jit(do_not_specialize=["keys", "heads", "k_batch", "k_step", "k_head", "v_batch", "v_step", "v_head"])
 def attention_keys_kernel(
     k_codes: tl.tensor,
     k_scales: tl.tensor,
@@ -149,33 +165,32 @@ def attention_keys_kernel(
     LARGEST: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One tile. Past the end, k repeats the last key, so that a tile's maximum is a real one, and v is zero."""
-    pair, row, d = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS), tl.arange(0, WIDE)
-    tile, token = pair * tl.num_programs(0) + tl.program_id(0), tl.program_id(0) * ROWS + row
-    k += pair // heads * k_batch + pair % heads * k_head
-    v += pair // heads * v_batch + pair % heads * v_head
+    """A tile of k, or of v. Past the end, k repeats the last key, so that a tile's maximum is real, and v is zero."""
+    pair, place, row, d = tl.program_id(1).to(tl.int64), tl.program_id(0) // 2, tl.arange(0, ROWS), tl.arange(0, WIDE)
+    tile, token = pair * (tl.num_programs(0) // 2) + place, place * ROWS + row
+    k, v = head_of(k, pair, heads, k_batch, k_head), head_of(v, pair, heads, v_batch, v_head)
     parts = statistics + (pair * PARTS + tl.arange(0, PARTS)[:, None]) * 4 * WIDE + d[None, :]
-    await_inputs(CHAINED)
-
-    x = _rows(k, tl.minimum(token, keys - 1), k_step, D, WIDE).to(tl.float32) - tl.sum(tl.load(parts), 0)[None, :]
-    x = _rotated((x / 2).to(k.dtype.element_ty))  # a whole difference could overflow fp16
-    scale = tl.maximum(tl.max(tl.abs(x)), TINY) / 127
-    tl.store(k_codes + (tile * ROWS + row[:, None]) * WIDE + d[None, :], _int8(x * (1 / scale)))
-    tl.store(k_scales + tile, 2 * scale)
-
     FP8: tl.constexpr = v_codes.dtype.element_ty.is_fp8()
-    if FP8:  # in the order in which a thread holds its weights: see `_as_operand`
-        token += (row & 12) // 2 + (row & 2) * 4 - (row & 14)
-    mean = tl.sum(tl.load(parts + WIDE), 0)
-    reach = tl.maximum(mean - tl.min(tl.load(parts + 2 * WIDE), 0), tl.max(tl.load(parts + 3 * WIDE), 0) - mean)
-    scales = tl.maximum(reach, TINY) / LARGEST
-    x = (_rows(v, tl.minimum(token, keys - 1), v_step, D, WIDE).to(tl.float32) - mean[None, :]) * (1 / scales)[None, :]
-    x = tl.where((token < keys)[:, None], x, 0.0)
-    x = to_fp8(x) if FP8 else x.to(tl.float16)
-    tl.store(v_codes + (tile * WIDE + d[None, :]) * ROWS + row[:, None], x)
-    if tl.program_id(0) == 0:
-        tl.store(v_ranges + pair * 2 * WIDE + d, scales)
-        tl.store(v_ranges + (pair * 2 + 1) * WIDE + d, mean)
+    await_inputs(CHAINED)
+    if tl.program_id(0) % 2:
+        x = _rows(k, tl.minimum(token, keys - 1), k_step, D, WIDE).to(tl.float32) - tl.sum(tl.load(parts), 0)[None, :]
+        x = _rotated((x / 2).to(k.dtype.element_ty))  # a whole difference could overflow fp16
+        scale = tl.maximum(tl.max(tl.abs(x)), TINY) / 127
+        tl.store(k_codes + (tile * ROWS + row[:, None]) * WIDE + d[None, :], _int8(x * (1 / scale)))
+        tl.store(k_scales + tile, 2 * scale)
+    else:
+        if FP8:
+            token = operand_order(token)
+        values = _rows(v, tl.minimum(token, keys - 1), v_step, D, WIDE)
+        mean = tl.sum(tl.load(parts + WIDE), 0)
+        least, most = tl.min(tl.load(parts + 2 * WIDE), 0), tl.max(tl.load(parts + 3 * WIDE), 0)
+        scales = tl.maximum(tl.maximum(mean - least, most - mean), TINY) / LARGEST
+        y = tl.where((token < keys)[:, None], (values.to(tl.float32) - mean[None, :]) * (1 / scales)[None, :], 0.0)
+        at = v_codes + (tile * WIDE + d[None, :]) * ROWS + row[:, None]
+        tl.store(at, to_fp8(y) if FP8 else y.to(tl.float16))
+        if place == 0:
+            tl.store(v_ranges + pair * 2 * WIDE + d, scales)
+            tl.store(v_ranges + (pair * 2 + 1) * WIDE + d, mean)
 
 
 class Operands(NamedTuple):
@@ -198,7 +213,7 @@ def _launches(plan: Plan, d: int) -> tuple[Launch, Launch, Launch]:
         Launch(attention_queries_kernel, **sizes, ROWS=_query_rows(d), num_warps=8),
         Launch(
             attention_keys_kernel, **sizes, ROWS=plan.keys, PARTS=PARTS, LARGEST=plan.largest_value,
-            num_warps=8,
+            num_warps=8, maxnreg=128,
         ),
     )  # fmt: skip
 
@@ -207,7 +222,7 @@ def quantize_queries(plan: Plan, out: Tensor, q: Tensor, scale: float) -> None:
     """The scales are such that a score is in units of log 2."""
     (batch, queries, heads, d), span = q.shape, min(padded(q.shape[3]), 128)
     grid = -(-queries // _query_rows(d)), batch * heads
-    _launches(plan, d)[1](grid, out, q, scale / math.log(2) / span, queries, heads, *out.stride()[:2], *q.stride()[:3])
+    _launches(plan, d)[1](grid, out, q, scale / math.log(2) / span, queries, heads, *strides(out)[:2], *strides(q))
 
 
 def quantize_keys(plan: Plan, k: Tensor, v: Tensor) -> Operands:
@@ -220,7 +235,7 @@ def quantize_keys(plan: Plan, k: Tensor, v: Tensor) -> Operands:
         k.new_empty((pairs, tiles, wide, plan.keys), dtype=torch.float8_e4m3fn if plan.fp8 else torch.float16),
         statistics.new_empty((pairs, 2, wide)),
     )
-    sizes = (keys, heads, *k.stride()[:3], *v.stride()[:3])
+    sizes = (keys, heads, *strides(k), *strides(v))
     launches[0]((PARTS, pairs), statistics, k, v, *sizes)
-    launches[2]((tiles, pairs), *operands, statistics, k, v, *sizes)
+    launches[2]((2 * tiles, pairs), *operands, statistics, k, v, *sizes)
     return operands

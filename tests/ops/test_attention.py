@@ -58,7 +58,7 @@ def test_the_sampled_check_takes_large_values_for_what_they_are():
     [
         (lambda call: masked(call, "padding"), "cannot fuse the mask"),
         (lambda call: like_trained(8, 8, d=32), "needs head size to be at least 40, got 32"),
-        (lambda call: like_trained(8, 8, d=512), "needs head size to be at most 256, got 512"),
+        (lambda call: like_trained(8, 8, d=512), "needs head size to be at most 128, got 512"),
         (lambda call: like_trained(8, 8, d=44), "needs head size to be a multiple of 8, got 44"),
         (lambda call: like_trained(8, 8, dtype=torch.float32), "needs float16 or bfloat16, got float32"),
         (lambda call: call._replace(v=call.v.mT.contiguous().mT), "needs contiguous rows"),

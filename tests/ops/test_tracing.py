@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from comfy_sear.dispatch import Settings
 from comfy_sear.dispatch.entry import NAMESPACE
 from support import GPU, assert_triton_ran, ops
-from support.examples import DIFFUSION_OPS, MODULES, example
+from support.examples import DIFFUSION_OPS, MODULES, example, on_triton
 
 TRITON = Settings(backend="triton")
 
@@ -21,7 +21,9 @@ def test_the_custom_op_passes_opcheck(name, monkeypatch):
     # opcheck copies each argument on its own, and takes a NaN left in scratch memory for a difference.
     args = [arg.clone().nan_to_num_() if isinstance(arg, torch.Tensor) else arg for arg in args]
     op = getattr(getattr(torch.ops, NAMESPACE), name).default
-    results = torch.library.opcheck(op, (*args, *TRITON), test_utils=("test_schema", "test_faketensor"))
+    results = torch.library.opcheck(
+        op, (*args, *on_triton(name, monkeypatch)), test_utils=("test_schema", "test_faketensor")
+    )
     if kernels:
         assert_triton_ran(ops())
     # The others do not depend on the kernel. Symbolic sizes take ten seconds an op, so CI checks fixed ones.

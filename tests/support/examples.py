@@ -7,7 +7,9 @@ import torch
 
 from comfy_sear import ops
 from comfy_sear.bench.weights import random_packed
+from comfy_sear.dispatch import Settings
 from support import DEVICE, noise
+from support.attention import offer
 
 _FOUND = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
 MODULES = {module.OP.name: module for module in _FOUND if hasattr(module, "OP")}
@@ -33,6 +35,13 @@ class Inputs:
 
 
 MAKE = Inputs(DEVICE)
+
+
+def on_triton(name, monkeypatch):
+    """The settings under which an op's example takes our kernels. Attention's are all lossy, and for long calls."""
+    if name == "attention":
+        offer(monkeypatch, "triton.fp16")
+    return Settings("fast" if name == "attention" else "strict", "triton")
 
 
 def example(name, *options):

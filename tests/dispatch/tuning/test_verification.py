@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.op import Candidate, Needs
 from support import assert_triton_ran, ops, verdicts
-from support.examples import DIFFUSION_OPS, MODULES, example
+from support.examples import DIFFUSION_OPS, MODULES, example, on_triton
 
 ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
@@ -92,7 +92,7 @@ def test_a_fault_is_caught(name, fault, monkeypatch):
 def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
-    module.run(Settings(backend="triton"), *args)
+    module.run(on_triton(name, monkeypatch), *args)
     assert_triton_ran(ops())
     watched = [weakref.ref(arg) for arg in args if isinstance(arg, torch.Tensor)]
     del args

@@ -5,11 +5,11 @@ import torch
 
 from comfy_sear.fused.attention import arguments
 from comfy_sear.fused.attention.arguments import Attention
-from comfy_sear.ops.attention import BOUND, OP, PLANS, sampled_errors
+from comfy_sear.ops.attention import BOUND, OP, PLANS, WIDE, sampled_errors
 from support import DEVICE, GPU, HALVES, error, noise, slow
 from support.attention import HALF, emulated, errors, exact, like_trained, refusal
 
-EACH_ROUNDING = [name if GPU or name in ("triton.fp8", "triton.fp16") else slow(name) for name in PLANS]
+EACH_ROUNDING = [name if GPU or name in ("triton.fp8", "triton.fp16", WIDE) else slow(name) for name in PLANS]
 
 
 def run(name, call):
