@@ -38,7 +38,7 @@ def _problem(*functions: str) -> Problem | None:
         return Problem(f"needs comfy-kitchen's CUDA back end ({cause})", _remedy())
     has = {*cuda["capabilities"], *(name for name in _UNREGISTERED if hasattr(module, name))}
     if lacking := [function for function in functions if function not in has]:
-        return Problem(f"needs a comfy-kitchen with {' and '.join(lacking)}, got {_version()}", UPDATE_COMFYUI)
+        return Problem(f"needs a comfy-kitchen with {', '.join(lacking)}, got {_version()}", UPDATE_COMFYUI)
     return None
 
 
