@@ -1,5 +1,6 @@
 """The nodes in a running ComfyUI, through POST /prompt."""
 
+import collections
 import functools
 import json
 import os
@@ -51,7 +52,7 @@ def load(name, **inputs):
 def test_inputs_are_in_the_published_order(server):
     kernels = ["precision", "backend"]
     published = {
-        "SearLoadDiffusionModel": (["unet_name"], kernels, ["MODEL"]),
+        "SearLoadDiffusionModel": (["unet_name"], [*kernels, "fuse"], ["MODEL"]),
         "SearLoadTextEncoder": (
             ["clip_name1", "type"],
             ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
@@ -117,7 +118,7 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
     diffs = {f"diffusion_model.{name[:-7]}.diff": weights.random_dense("diff", shape) for name, shape in norms.items()}
     lora = server.place("loras", f"{path.stem}.safetensors")
     safetensors.torch.save_file({**weights.random_lora(shapes()), **diffs}, lora)
-    model = load(path.with_suffix(f".{kind}").name)
+    model = load(path.with_suffix(f".{kind}").name, fuse=False)
 
     expected, before = server.compute(sampler(with_lora(model, lora.name), width, latent))
     fuse = functools.partial(node, "SearFuseModel", backend="triton")
@@ -129,6 +130,27 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
     assert fusion_states(report, last=1) == {"fused"}
     if GPU:
         assert_triton_ran(used)
+
+
+def test_one_prompt_samples_a_model_at_two_precisions(server):
+    shapes, width, latent = FAMILIES["flux"]
+    path = weights.write_gguf(server.place("diffusion_models", "two-precisions.gguf"), shapes(), "Q5_1")
+    model = load(path.name)  # without `fuse`, as in a workflow from before there was one
+    fast = node("SearFuseModel", model=model, precision="fast")
+
+    def calls(*models):
+        """Of the packed layers and of the blocks, by precision, when each model goes on from the one before."""
+        work, before, counts = latent, server.compute(IMAGE)[1], collections.Counter()
+        for each in models:
+            work = sampler(each, width, work)
+        for sign, report in ((1, server.compute(work)[1]), (-1, before)):
+            for op in report["ops"]:
+                counts[op["op"], op["precision"]] += sign * op["calls"]
+        return +counts
+
+    first, rest = calls(model), calls(model, fast, model, fast, model)  # whose first sampler ComfyUI has cached
+    assert {("linear", "strict"), ("rms_rope", "strict")} <= set(first)
+    assert rest == {(op, precision): 2 * count for (op, _), count in first.items() for precision in ("strict", "fast")}
 
 
 def test_the_report_is_never_cached_and_covers_the_process(server):
@@ -280,8 +302,8 @@ def test_a_loaded_file_that_is_downloaded_again_is_not_read_stale(server):
 def test_a_compiled_fused_model_with_a_lora_matches_eager(server):
     shapes, width, latent = FAMILIES["flux"]
     path = weights.write_gguf(server.place("diffusion_models", "compiled.gguf"), shapes(), "Q4_0")
-    model = with_lora(load(path.name), weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name)
-    source = node("SearFuseModel", model=model)
+    lora = weights.write_lora(server.place("loras", "compiled.safetensors"), shapes()).name
+    model, source = (with_lora(load(path.name, fuse=fuse), lora) for fuse in (False, True))
     compiled = node("TorchCompileModel", model=source, backend="inductor" if GPU else "cudagraphs")  # quick on a CPU
     expected, before = server.compute(sampler(model, width, latent))
     result, report = server.compute(sampler(compiled, width, latent))
@@ -308,7 +330,9 @@ def test_full_size_flux_with_a_lora_under_dynamic_vram_and_after_a_restart(tmp_p
             assert results or error(result, server.compute(plain)[0]) > 0.05
         assert "Flux prepared for dynamic VRAM loading" in server.log.read_text(encoding="utf-8")
         # The one layer in F32 has nothing to decode, so torch's path ties with ours.
-        assert_triton_ran([op for op in report["ops"] if not op["key"].startswith("F32")])
-        assert all(op["source"] == source and op["key"].endswith("lora") for op in report["ops"])
+        layers = [op for op in report["ops"] if op["op"] == "linear"]
+        assert_triton_ran([op for op in layers if not op["key"].startswith("F32")])
+        assert all(op["source"] == source and op["key"].endswith("lora") for op in layers)
+        assert fusion_states(report) == {"fused"}
         results.append(result)
     assert torch.equal(*results)

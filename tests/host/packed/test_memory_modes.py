@@ -43,7 +43,7 @@ def test_resident_and_streamed_weights_give_the_same_bytes(flags, tmp_path, monk
     packed = {name: shape for name, shape in SHAPES.items() if name != "final_layer.linear.weight"}
     lora = weights.write_lora(tmp_path / "models/loras/lora.safetensors", packed)
     chain = [
-        node("SearLoadDiffusionModel", unet_name=path.name),
+        node("SearLoadDiffusionModel", unet_name=path.name, fuse=False),
         node("LoraLoaderModelOnly", lora_name=lora.name, strength_model=0.9),
     ]
     sizes = {"side": 32, "text_width": 512, "timed_steps": 2}
@@ -62,6 +62,22 @@ def test_resident_and_streamed_weights_give_the_same_bytes(flags, tmp_path, monk
     if "--gpu-only" not in flags:
         assert tight.resident_bytes < tight.model_bytes / 4
         assert (tight.pinned_bytes > tight.model_bytes / 2) == ("--disable-pinned-memory" not in flags)
+
+
+@pytest.mark.parametrize("flags", MODES, ids=" ".join)
+def test_two_precisions_take_turns_on_one_fused_model(flags, tmp_path, path):
+    server = ProbedServer(tmp_path, *flags)
+    shutil.copy(path, server.place("diffusion_models", "flux.gguf"))
+    safetensors.torch.save_file(LORA, server.place("loras", "lora.safetensors"))
+    model = with_lora(node("SearLoadDiffusionModel", unet_name="flux.gguf"), "lora.safetensors")
+    models, results = {"strict": model, "fast": node("SearFuseModel", model=model, precision="fast")}, {}
+    with server:
+        report = server.compute(IMAGE)[1]
+        for precision in [*models] * 2:
+            before, (result, report) = report, server.compute(sampler(models[precision], 512, IMAGE))
+            ran = {(op["op"], op["precision"]) for op in report["ops"] if op not in before["ops"]}
+            assert ran >= {("linear", precision), ("rms_rope", precision)} and {each for _, each in ran} == {precision}
+            assert torch.equal(results.setdefault(precision, result), result)
 
 
 @pytest.fixture
@@ -123,7 +139,7 @@ def test_a_compiled_first_run_under_dynamic_vram_is_tuned(dynamic):
     server, ours, _, lora = dynamic
     model, empty = with_lora(ours, lora("plain", LORA)), server.compute(IMAGE)[1]
     result, report = server.compute(sampler(node("TorchCompileModel", model=model, backend="inductor"), 512, IMAGE))
-    assert {op["source"] for op in report["ops"]} == {"timed"} and not empty["ops"]
+    assert {op["source"] for op in report["ops"] if op["op"] == "linear"} == {"timed"} and not empty["ops"]
     assert_triton_ran([op for op in new_work(empty, report) if op["key"].startswith("Q4_K")])
     assert error(result, server.compute(sampler(model, 512, IMAGE))[0]) < 1e-5
     assert "recompile_limit" not in server.log.read_text(encoding="utf-8")
