@@ -55,10 +55,10 @@ def jobs(text_width):
     """By name: each takes a number of steps or tokens."""
 
     def picture(family, ranks, size, precision, fused):
-        model = node("SearLoadDiffusionModel", unet_name=f"{family}.gguf", precision=precision)
+        model = node("SearLoadDiffusionModel", unet_name=f"{family}.gguf", precision=precision, fuse=fused)
         for rank in ranks:
             model = with_lora(model, f"{family}{rank}.safetensors")
-        model = node("SearFuseModel", model=model) if fused else model
+        model = node("SearFuseModel", model=model) if fused and ranks else model
         width, height, *frames = (side if GPU else min(side, 64) for side in size)
         if family == "flux":
             vae, blank = "sd", node("EmptySD3LatentImage", width=width, height=height, batch_size=1)

@@ -312,6 +312,15 @@ def test_text_streams_on_its_node_through_subgraphs_and_tab_switches(ui):
     expect(page.locator(".sear-op")).to_have_count(len(json.loads(result(entry, "ops"))["ops"]))
 
 
+def test_a_loader_that_was_saved_without_fuse_opens_with_it_on(ui):
+    ui.lay_out(flatten(node("SearLoadDiffusionModel", unet_name=MODEL, fuse=False))[0], SearLoadDiffusionModel=[0, 0])
+    saved = ui.saved_form()
+    saved["nodes"][0] |= {"widgets_values": [MODEL, "fast", "triton"], "inputs": []}
+    ui.page.evaluate("saved => app.loadGraphData(saved)", saved)
+    (loader,) = ui.prompt().values()
+    assert loader["inputs"] == {"unet_name": MODEL, "precision": "fast", "backend": "triton", "fuse": True}
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_template_opens_as_its_api_form(ui, name):
     page = ui.page
