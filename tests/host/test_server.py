@@ -125,7 +125,7 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
     for fused in (with_lora(fuse(model=model), lora.name), fuse(model=with_lora(model, lora.name))):
         result, report = server.compute(sampler(fused, width, latent))
         assert error(result, expected) < 1e-5
-    used = [op for op in new_work(before, report) if op["backend"] == "triton"]
+    used = [op for op in new_work(before, report) if op["backend"] == "triton" and op["op"] != "linear"]
     assert {op["op"] for op in used} >= {"rms_rope", "add_norm"} and diffs
     assert fusion_states(report, last=1) == {"fused"}
     if GPU:
@@ -148,9 +148,10 @@ def test_one_prompt_samples_a_model_at_two_precisions(server):
                 counts[op["op"], op["precision"]] += sign * op["calls"]
         return +counts
 
-    first, rest = calls(model), calls(model, fast, model, fast, model)  # whose first sampler ComfyUI has cached
+    first, rest = calls(model), calls(model, fast, model, fast, model)
     assert {("linear", "strict"), ("rms_rope", "strict")} <= set(first)
-    assert rest == {(op, precision): 2 * count for (op, _), count in first.items() for precision in ("strict", "fast")}
+    runs = {"strict": 3, "fast": 2}
+    assert rest == {(op, precision): runs[precision] * count for (op, _), count in first.items() for precision in runs}
 
 
 def test_the_report_is_never_cached_and_covers_the_process(server):

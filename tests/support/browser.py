@@ -22,6 +22,7 @@ MARKUP = "<img src=x onerror=alert(1)>"
 OURS = re.compile(r"sear(?!ch)|/extensions/(?!core/)|/scripts/|/api/jobs/|/x$|Deprecated\]|Vue warn|TypeError", re.I)
 TRANSLATED_HELP = "/en.md"  # asked for ahead of any pack's plain page
 MODEL = "flux.gguf" if os.name == "nt" else f"{MARKUP}.gguf"  # Windows allows no such name
+DENSE_MODEL = "flux.safetensors"
 TIMEOUT_MS = 120_000
 SETTINGS = {
     "Comfy.TutorialCompleted": True,

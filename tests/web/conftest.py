@@ -1,6 +1,8 @@
 import pytest
+import safetensors.torch
 
 from comfy_sear.bench import models, weights
+from support import oracle_weights
 from support.language import Sizes, miniature, tokenizer
 
 try:
@@ -24,6 +26,7 @@ def visitor(tmp_path_factory):
     flux = server.folder("diffusion_models") / browser.MODEL
     weights.write_gguf(flux, models.flux(miniature=True), "Q4_K", browser.MARKUP)
     flux.with_name("cut.gguf").write_bytes(flux.read_bytes()[:100_000])
+    safetensors.torch.save_file(oracle_weights(flux), flux.with_name(browser.DENSE_MODEL))
     write_markup_writer(server.folder("LLM"))
     with server, browser.browse(server) as ui:
         yield ui

@@ -12,8 +12,8 @@ pytest.importorskip("comfyui_frontend_package", reason="needs ComfyUI's front en
 from playwright.sync_api import expect
 
 from comfy_sear.bench import models, weights
-from support import ROOT
-from support.browser import BROWSER, MARKUP, MODEL
+from support import GPU, ROOT
+from support.browser import BROWSER, DENSE_MODEL, MARKUP, MODEL
 from support.generation import text_node
 from support.workflows import flatten, node, sampler
 
@@ -24,7 +24,8 @@ TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.js
 
 
 def tuned_picture():
-    model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=MODEL), backend="triton")
+    """Without a GPU the model is dense: Triton's interpreter would take minutes over packed layers."""
+    model = node("SearLoadDiffusionModel", unet_name=MODEL if GPU else DENSE_MODEL, backend="triton")
     latent = node("EmptySD3LatentImage", width=16, height=16, batch_size=1)
     return flatten(node(REPORT, after=sampler(model, models.MINIATURE_TEXT_WIDTH, latent, tokens=1, steps=1)))[0]
 

@@ -55,7 +55,9 @@ def test_each_family_is_fused_or_left_as_it_was_without_a_word(name, tmp_path, m
 
 
 def test_a_family_whose_adapter_does_not_fit_this_comfyui_is_named(packed_file, monkeypatch, said):
-    monkeypatch.setattr(adapters, "load", lambda package: ([], {"flux": "no such class"} if package is families else {}))
+    monkeypatch.setattr(
+        adapters, "load", lambda package: ([], {"flux": "no such class"} if package is families else {})
+    )
     load(packed_file)
     assert len(said()) == 2 and all("unless it is of the flux family" in text for text in said())
 

@@ -147,7 +147,7 @@ def test_a_named_backend_governs_the_packed_layers_and_auto_keeps_theirs(loaded,
     for backend in given:
         model = fuse(model, backend=backend)
     ran = watched(sample, model)[1]
-    assert ran == {"linear": {("strict", layers)}} | dict.fromkeys(BLOCK_OPS, {("strict", given[-1])})
+    assert ran == {"linear": {("strict", layers)}} | {op: {("strict", given[-1])} for op in BLOCK_OPS}
     assert settings(source) == {("strict", loaded)}
 
 

@@ -10,7 +10,8 @@ from comfy_sear.bench import models, weights
 from comfy_sear.host.load import stacks
 from comfy_sear.host.packed.layers import Operations
 from support import encoders
-from support.diffusion import FAMILIES, load, write_sparse
+from support.diffusion import FAMILIES, write_sparse
+from support.loaders import load
 
 FLUX = FAMILIES["Flux 1"]
 KINDS = {
