@@ -148,9 +148,9 @@ def test_one_prompt_samples_a_model_at_two_precisions(server):
                 counts[op["op"], op["precision"]] += sign * op["calls"]
         return +counts
 
-    first, rest = calls(model), calls(model, fast, model, fast, model)
+    first, rest = calls(model), calls(fast, model, fast, model, fast)
     assert {("linear", "strict"), ("rms_rope", "strict")} <= set(first)
-    runs = {"strict": 3, "fast": 2}
+    runs = {"strict": 2, "fast": 3}
     assert rest == {(op, precision): runs[precision] * count for (op, _), count in first.items() for precision in runs}
 
 

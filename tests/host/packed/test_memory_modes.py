@@ -66,7 +66,7 @@ def test_resident_and_streamed_weights_give_the_same_bytes(flags, tmp_path, monk
 
 @pytest.mark.parametrize("flags", MODES, ids=" ".join)
 def test_two_precisions_take_turns_on_one_fused_model(flags, tmp_path, path):
-    server = ProbedServer(tmp_path, *flags)
+    server = ProbedServer(tmp_path, "--cache-classic", *flags)  # which keeps the loader's result, and no older sample
     shutil.copy(path, server.place("diffusion_models", "flux.gguf"))
     safetensors.torch.save_file(LORA, server.place("loras", "lora.safetensors"))
     model = with_lora(node("SearLoadDiffusionModel", unet_name="flux.gguf"), "lora.safetensors")
