@@ -225,6 +225,7 @@ def test_train_lora_learns_what_it_learns_from_the_stock_loader(dense_file, said
         inputs = {each.id: getattr(each, "default", None) for each in schema.inputs}
         inputs |= {"model": model, "latents": {"samples": noise(1, 16, 8, 8).cpu()}, "steps": 2, "rank": 2}
         inputs |= {"gradient_checkpointing": True, "training_dtype": "fp32", "lora_dtype": "fp32"}
+        inputs["checkpoint_depth"] = 2  # which wraps the forward of each block
         inputs["positive"] = [[noise(1, 8, 512).cpu(), {"pooled_output": noise(1, 768).cpu()}]]
         torch.manual_seed(0)
         return nodes_train.TrainLoraNode.execute(**{name: [value] for name, value in inputs.items()}).args[:2]
