@@ -12,8 +12,8 @@ pytest.importorskip("comfyui_frontend_package", reason="needs ComfyUI's front en
 from playwright.sync_api import expect
 
 from comfy_sear.bench import models, weights
-from support import ROOT
-from support.browser import BROWSER, MARKUP, MODEL
+from support import GPU, ROOT
+from support.browser import BROWSER, DENSE_MODEL, MARKUP, MODEL
 from support.generation import text_node
 from support.workflows import flatten, node, sampler
 
@@ -24,7 +24,8 @@ TEMPLATES = sorted(path.stem for path in (ROOT / "example_workflows").glob("*.js
 
 
 def tuned_picture():
-    model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=MODEL), backend="triton")
+    """Without a GPU the model is dense: Triton's interpreter would take minutes over packed layers."""
+    model = node("SearLoadDiffusionModel", unet_name=MODEL if GPU else DENSE_MODEL, backend="triton")
     latent = node("EmptySD3LatentImage", width=16, height=16, batch_size=1)
     return flatten(node(REPORT, after=sampler(model, models.MINIATURE_TEXT_WIDTH, latent, tokens=1, steps=1)))[0]
 
@@ -310,6 +311,15 @@ def test_text_streams_on_its_node_through_subgraphs_and_tab_switches(ui):
     assert page.evaluate("app.rootGraph.nodes.every((node) => !node.widgets[0].element.querySelector('table'))")
     ui.command("Workspace.PreviousOpenedWorkflow")
     expect(page.locator(".sear-op")).to_have_count(len(json.loads(result(entry, "ops"))["ops"]))
+
+
+def test_a_loader_that_was_saved_without_fuse_opens_with_it_on(ui):
+    ui.lay_out(flatten(node("SearLoadDiffusionModel", unet_name=MODEL, fuse=False))[0], SearLoadDiffusionModel=[0, 0])
+    saved = ui.saved_form()
+    saved["nodes"][0] |= {"widgets_values": [MODEL, "fast", "triton"], "inputs": []}
+    ui.page.evaluate("saved => app.loadGraphData(saved)", saved)
+    (loader,) = ui.prompt().values()
+    assert loader["inputs"] == {"unet_name": MODEL, "precision": "fast", "backend": "triton", "fuse": True}
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
