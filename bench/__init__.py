@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-SUITES = ("flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels", "lookup", "startup")
+SUITES = (
+    "steps", "flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels", "lookup",
+    "startup",
+)  # fmt: skip
+STEP_MODELS = ("flux", "flux-int8", "flux-compiled", "qwen", "z-image", "krea2", "sdxl", "wan", "h3", "ltx2")
 VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the prefill suite covers, and then the vae suite."""
+    """What the prefill suite covers, then the vae suite, and then the steps suite."""
 
     types: tuple[str, ...] = ("Q4_K", "Q5_K", "Q6_K", "Q8_0")
     shapes: tuple[tuple[int, int], ...] = ((9216, 2560), (2560, 9216), (8192, 2560), (4096, 2560), (2560, 4096))
@@ -18,3 +22,4 @@ class Sweep:
     families: tuple[str, ...] = VAE_FAMILIES
     file: Path | None = None  # a VAE to measure in place of those
     size: tuple[int, int, int] | None = None  # frames, height and width, in place of each family's own
+    models: tuple[str, ...] = STEP_MODELS

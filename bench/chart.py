@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 from xml.sax.saxutils import escape
 
-SUITES = ("flux", "streamed", "dit", "vae", "encoder")
+SUITES = ("steps", "flux", "streamed", "dit", "vae", "encoder")
 LABELS, BARS, NOTES, ROW, TOP = 340, 360, 170, 20, 76  # pixels
 INK, MET, MISSED = "#222", "#2a7ab9", "#d9822b"
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,17 @@ class Job:
     miniature: bool
     sweep: Sweep
     incumbent: Incumbent | None = None
+    failures: list[str] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def attempt(self, work: str) -> Iterator[None]:
+        """For work whose failure need not cost the rows that follow. The command fails once they are done."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            wrong = isinstance(error, WrongResult)
+            self.failures.append(f"wrong result in {error}" if wrong else f"{work} raised {error!r:.300}")
 
 
 @dataclass
@@ -74,6 +86,10 @@ class Row:
         return None if self.max_ratio is None else self.ratio <= self.max_ratio and fits
 
 
+def _limit(stock_error: float, precision: str) -> float:
+    return max(policy.L2_FACTOR * stock_error, policy.L2_FLOOR) if precision == "strict" else MAX_LOSSY_MODEL_ERROR
+
+
 def checked_errors(
     work: str, ours: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor, precision: str = "strict"
 ) -> tuple[float, float]:
@@ -85,10 +101,17 @@ def checked_errors(
     )
     if not stock_error < MAX_STOCK_ERROR:
         raise WrongResult(f"{work}: stock's own error against float32 is {stock_error:.3e}, too large to check by")
-    limit = max(policy.L2_FACTOR * stock_error, policy.L2_FLOOR) if precision == "strict" else MAX_LOSSY_MODEL_ERROR
-    if not error <= limit:
+    if not error <= _limit(stock_error, precision):
         raise WrongResult(f"{work}: the error against float32 is {error:.3e}, and stock's is {stock_error:.3e}")
     return error, stock_error
+
+
+def check_against_stock(work: str, ours: torch.Tensor, stock: torch.Tensor, stock_error: float, precision: str) -> None:
+    """For a size with no reference, whose kernels are chosen anew: each may be as far off as on the size with one."""
+    distance = float((ours.double() - stock).norm() / stock.double().norm())
+    if not distance <= stock_error + _limit(stock_error, precision):
+        cause = f"the full size is {distance:.3e} from stock's result, whose error on a short clip is {stock_error:.3e}"
+        raise WrongResult(f"{work}: {cause}")
 
 
 def check_incumbent(work: str, result: torch.Tensor, reference: torch.Tensor) -> None:
@@ -138,15 +161,26 @@ def graph_clock(device: torch.device) -> Iterator[Callable[[Callable[[Any], Any]
         yield per_call
 
 
-def with_peak(run: Callable[[], T]) -> tuple[T, float | None]:
-    """The result, and the most GiB that torch held on the GPU meanwhile above what it held before."""
+def peak_meter() -> Callable[[], float | None]:
+    """Each reading is the most GiB that torch has held on the GPU since the last one, above what it holds now."""
     if not torch.cuda.is_available():
-        return run(), None
+        return lambda: None
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    result = run()
-    return result, (torch.cuda.max_memory_allocated() - before) / GIB
+
+    def read() -> float:
+        peak = torch.cuda.max_memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        return (peak - before) / GIB
+
+    return read
+
+
+def with_peak(run: Callable[[], T]) -> tuple[T, float | None]:
+    """The result, and the most GiB that torch held on the GPU meanwhile above what it held before."""
+    peak = peak_meter()
+    return run(), peak()
 
 
 @contextlib.contextmanager
@@ -178,7 +212,10 @@ def ops_used(device: torch.device) -> list[dict[str, Any]]:
 
 def require_fused(work: str, device: torch.device) -> None:
     """A block that ran unchanged passes any check, and its time says nothing about Sear."""
-    for block in DISPATCHER.report(device)["blocks"]:
+    blocks = DISPATCHER.report(device)["blocks"]
+    if not blocks:
+        raise WrongResult(f"{work}: nothing was fused")
+    for block in blocks:
         if block["status"] != "fused":
             raise WrongResult(f"{work}: {block['block'] or block['model']} was not fused: {block['reason']}")
 

@@ -45,7 +45,7 @@ class Miniature:
         batch = (self.latent[0] if isinstance(self.latent, list) else self.latent)[0]
         inputs = {key: made(value) for key, value in self.inputs.items()}
         timestep = inputs.pop("timestep", torch.tensor([0.5, 0.25], device=device)[:batch])
-        options = {"optimized_attention_override": _torch_attention, **(options or {})}
+        options = {"optimized_attention_override": torch_attention, **(options or {})}
         comfy.model_management.load_models_gpu([patcher])
         patcher.pre_run()
         try:
@@ -56,7 +56,7 @@ class Miniature:
         return torch.cat([part.flatten() for part in (result if isinstance(result, list) else [result])])
 
 
-def _torch_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
+def torch_attention(_: Any, *args: Any, **kwargs: Any) -> Any:
     """The host's choice may need a GPU, and its choice for a CPU cannot be compiled."""
     return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 

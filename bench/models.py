@@ -3,7 +3,12 @@
 from typing import Any
 
 import comfy.ldm.flux.model
+import comfy.ldm.krea2.model
+import comfy.ldm.lightricks.av_model
+import comfy.ldm.lumina.model
 import comfy.ldm.minimax.model
+import comfy.ldm.modules.diffusionmodules.openaimodel
+import comfy.ldm.qwen_image.model
 import comfy.ldm.wan.model
 import comfy.ops
 import comfy.text_encoders.llama
@@ -40,6 +45,60 @@ def wan(miniature: bool) -> Shapes:
     return declared_shapes(
         comfy.ldm.wan.model.WanModel, dim=width, ffn_dim=hidden, num_heads=width // 128, num_layers=layers
     )
+
+
+def qwen_image(layers: int) -> Shapes:
+    """ComfyUI fixes its width."""
+    return declared_shapes(comfy.ldm.qwen_image.model.QwenImageTransformer2DModel, num_layers=layers)
+
+
+def z_image(miniature: bool) -> Shapes:
+    """ComfyUI fixes its width, and its four refiner layers."""
+    return declared_shapes(
+        comfy.ldm.lumina.model.NextDiT,
+        in_channels=16, dim=3840, cap_feat_dim=2560, n_layers=1 if miniature else 30, n_heads=30, n_kv_heads=30,
+        qk_norm=True, axes_dims=[32, 48, 48], axes_lens=[1536, 512, 512], ffn_dim_multiplier=8 / 3,
+        z_image_modulation=True, pad_tokens_multiple=32,
+    )  # fmt: skip
+
+
+def krea_2(miniature: bool) -> Shapes:
+    sizes = {"features": 256, "heads": 2, "kvheads": 1, "layers": 2, "txtdim": 160, "txtlayers": 2} if miniature else {}
+    return declared_shapes(comfy.ldm.krea2.model.SingleStreamDiT, **sizes)
+
+
+def sdxl(miniature: bool) -> Shapes:
+    """ComfyUI knows it by its first width, and by the depths of the transformers on its way down."""
+    widths, middle, up = ([1, 1, 1], -1, [0] * 9) if miniature else ([1, 2, 4], 10, [0, 0, 0, 2, 2, 2, 10, 10, 10])
+    return declared_shapes(
+        comfy.ldm.modules.diffusionmodules.openaimodel.UNetModel,
+        image_size=32, in_channels=4, out_channels=4, model_channels=320, channel_mult=widths, num_res_blocks=[2, 2, 2],
+        transformer_depth=[0, 0, 2, 2, 10, 10], transformer_depth_middle=middle, transformer_depth_output=up,
+        use_spatial_transformer=True, use_linear_in_transformer=True, legacy=False, num_head_channels=64,
+        context_dim=2048, num_classes="sequential", adm_in_channels=2816,
+    )  # fmt: skip
+
+
+def ltx_2_config(miniature: bool, layers: int) -> dict[str, Any]:
+    """The 19B model's settings, as its file gives them under `config`."""
+    config = {
+        "num_layers": layers, "caption_channels": 3840, "rope_type": "split", "frequencies_precision": "float64",
+        "causal_temporal_positioning": True, "use_middle_indices_grid": True, "av_ca_timestep_scale_multiplier": 1000.0,
+    }  # fmt: skip
+    narrow = {
+        "num_layers": 1, "caption_channels": 128, "num_attention_heads": 2, "attention_head_dim": 128,
+        "cross_attention_dim": 256, "audio_num_attention_heads": 2, "audio_attention_head_dim": 32,
+        "audio_cross_attention_dim": 64, "connector_num_attention_heads": 2, "connector_attention_head_dim": 64,
+    }  # fmt: skip
+    return config | narrow if miniature else config
+
+
+def ltx_2(config: dict[str, Any]) -> Shapes:
+    return declared_shapes(comfy.ldm.lightricks.av_model.LTXAVModel, **config)
+
+
+def minimax_h3(layers: int) -> Shapes:
+    return declared_shapes(comfy.ldm.minimax.model.MiniMaxH3Model, num_layers=layers)
 
 
 def miniature_h3() -> Shapes:

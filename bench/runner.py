@@ -22,7 +22,7 @@ from . import Sweep, chart, incumbent
 from .measure import Job, Row, release_models
 
 SCHEMA = 1
-_COLUMNS = "{:<50}{:>11}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
+_COLUMNS = "{:<60}{:>11}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
 _HEADINGS = "work", "ours ms", "base ms", "ceiling", "ratio", "error", "peak GiB", "H100 target", "calls"
 
 
@@ -77,7 +77,8 @@ def run(
     miniature: bool,
     sweep: Sweep,
     incumbent_path: Path | None,
-) -> None:
+) -> list[str]:
+    """Returns the failures that the suites went on after."""
     with tempfile.TemporaryDirectory(prefix="sear-bench-", ignore_cleanup_errors=True) as folder:
         os.environ["SEAR_CACHE_DIR"] = folder
         import_comfyui(Path(folder))
@@ -98,6 +99,7 @@ def run(
 
         rows: list[dict[str, Any]] = []
         finished: list[str] = []
+        job = Job(Path(folder), device, miniature, sweep, theirs)
         results = {
             "schema": SCHEMA,
             "device": report["device"],
@@ -107,11 +109,12 @@ def run(
             "portable": card.portable(),
             "changed": [name for name, value in vars(sweep).items() if value != getattr(Sweep, name)],
             "finished": finished,
+            "failures": job.failures,
             "rows": rows,
         }
-        job = Job(Path(folder), device, miniature, sweep, theirs)
         for suite, module in modules.items():
             release_models()
+            failed = len(job.failures)
             with torch.inference_mode():  # as ComfyUI runs nodes
                 for row in module.run(job):
                     if miniature or card.portable():  # the targets are for neither
@@ -123,5 +126,7 @@ def run(
                     _save(results, json_path)
                     if chart_path is not None:
                         chart_path.write_text(chart.draw(results), encoding="utf-8")
-            finished.append(suite)
+            if len(job.failures) == failed:
+                finished.append(suite)
             _save(results, json_path)
+        return job.failures

@@ -1,40 +1,98 @@
 """Sampling with a diffusion model, and stock models to compare with."""
 
+import functools
 import itertools
 import statistics
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
 
-import comfy.sample
+import comfy.nested_tensor
 import comfy.sd
+import comfy.utils
+import latent_preview
+import nodes
 import torch
 from torch import Tensor
 
 from ..dispatch import Settings
 from ..gguf import GGUFFile
-from ..host.load import diffusion
+from ..host.load import common, diffusion
 from . import measure, weights
 
 
+class Run(NamedTuple):
+    """Its first step is not timed: that also prepares the prompt, and may choose and check kernels."""
+
+    prediction: Tensor  # as `Sampler.predict` gives it
+    step_ms: float
+    first_peak_gib: float | None  # of the first step, above what was held before the run
+    peak_gib: float | None  # of the others
+
+
+def _flat(latent: Any) -> Tensor:
+    return torch.cat([part.flatten() for part in (latent.unbind() if latent.is_nested else [latent])]).cpu()
+
+
+@dataclass(frozen=True)
 class Sampler:
-    """Euler steps without CFG through the function behind KSampler: 512 text tokens, one latent."""
+    """Euler steps through the stock KSampler node, on one latent and a random prompt."""
 
-    def __init__(self, latent: tuple[int, ...], text_width: int, timed_steps: int = 4) -> None:
-        self._noise, self._timed_steps = weights.random_dense("noise", latent) * 5, timed_steps
-        text, pooled = weights.random_dense("text", (1, 512, text_width)), weights.random_dense("pooled", (1, 768))
-        # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, and hide any fault.
-        self._prompt = [[text, {"pooled_output": pooled, "guidance": 4.0}]]
+    latent: tuple[int, ...]
+    text_width: int
+    timed_steps: int = 4
+    text_tokens: int = 512
+    sound: tuple[int, ...] | None = None  # the latent beside a video's
+    pooled_width: int = 768
+    cfg: float = 1.0
 
-    def sample(self, model: Any, steps: int = 1, callback: Any = None) -> Tensor:
-        latent: Tensor = comfy.sample.sample(
-            model, self._noise, steps, 1.0, "euler", "simple", self._prompt, self._prompt,
-            torch.zeros_like(self._noise), callback=callback, disable_pbar=True, seed=0,
-        )  # fmt: skip
-        return latent
+    @functools.cached_property
+    def _prompts(self) -> list[Any]:
+        def prompt(name: str) -> Any:
+            text = weights.random_dense(f"{name}text", (1, self.text_tokens, self.text_width))
+            pooled = weights.random_dense(f"{name}pooled", (1, self.pooled_width))
+            # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, and hide faults.
+            return [[text, {"pooled_output": pooled, "guidance": 4.0}]]
+
+        return [prompt(""), prompt("negative ")]
+
+    def sample(self, model: Any, steps: int = 1, after_step: Callable[[Any], None] = lambda _: None) -> Any:
+        """The node's latent. `after_step` gets each step's prediction of it, in place of the node's preview."""
+        empty = torch.zeros(self.latent)
+        if self.sound is not None:
+            empty = comfy.nested_tensor.NestedTensor((empty, torch.zeros(self.sound)))
+        with (
+            mock.patch.object(latent_preview, "prepare_callback", lambda *_: lambda _, x0, *__: after_step(x0)),
+            mock.patch.object(comfy.utils, "PROGRESS_BAR_ENABLED", False),
+        ):
+            result = nodes.KSampler().sample(
+                model, 0, steps, self.cfg, "euler", "simple", *self._prompts, {"samples": empty}
+            )
+        return result[0]["samples"]
+
+    def predict(self, model: Any) -> Tensor:
+        """The first step's prediction, flat. It does not depend on how many steps follow."""
+        predictions: list[Tensor] = []
+        self.sample(model, 1, lambda x0: predictions.append(_flat(x0)))
+        return predictions[0]
+
+    def run(self, model: Any) -> Run:
+        first: list[tuple[Tensor, float | None]] = []
+        ends: list[float] = []
+        peak = measure.peak_meter()
+
+        def after_step(x0: Any) -> None:
+            if not first:
+                first.append((_flat(x0), peak()))
+            ends.append(measure.now())
+
+        self.sample(model, self.timed_steps + 1, after_step)
+        step_ms = statistics.median(end - start for start, end in itertools.pairwise(ends))
+        return Run(first[0][0], step_ms, first[0][1], peak())
 
     def step_ms(self, model: Any) -> float:
-        ends: list[float] = []
-        self.sample(model, self._timed_steps + 1, lambda *_: ends.append(measure.now()))
-        return statistics.median(end - start for start, end in itertools.pairwise(ends))
+        return self.run(model).step_ms
 
 
 def dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
@@ -42,7 +100,8 @@ def dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
     blanks = weights.blanks(weights.shapes_of(file), dtype, device)
     home = measure.roomy(device, 2 * dtype.itemsize * sum(blank.numel() for blank in blanks.values()))
     with home:
-        patcher = comfy.sd.load_diffusion_model_state_dict(blanks, {"dtype": dtype, "offload_device": home})
+        options = {"dtype": dtype, "offload_device": home}
+        patcher = comfy.sd.load_diffusion_model_state_dict(blanks, options, common.scalar_metadata(file))
     weights.fill(patcher.model.diffusion_model, file, device)
     return patcher
 

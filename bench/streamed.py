@@ -50,11 +50,11 @@ def timed(model: Any, side: int, text_width: int, timed_steps: int) -> Steps:
     sampler = Sampler((1, 16, side, side), text_width, timed_steps)
     # Besides loading the model: on an H100, torch runs a process's first attention with another kernel than the rest.
     sampler.sample(model)
-    step_ms, added_gib = measure.with_peak(lambda: sampler.step_ms(model))
+    run = sampler.run(model)
     return Steps(
-        sampler.sample(model).cpu(), step_ms, model.is_dynamic(), model.model_size(), model.loaded_size(),
+        sampler.sample(model).cpu(), run.step_ms, model.is_dynamic(), model.model_size(), model.loaded_size(),
         comfy.model_management.TOTAL_PINNED_MEMORY,
-        None if added_gib is None else added_gib + model.loaded_size() / measure.GIB,
+        None if run.peak_gib is None else run.peak_gib + model.loaded_size() / measure.GIB,
         measure.ops_used(model.load_device),
     )  # fmt: skip
 

@@ -1,9 +1,10 @@
 """Seeded random weights at any size, and the files that hold them. Also used by the demo and the tests."""
 
+import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,12 @@ def write_gguf(
     device: torch.device = CPU,
     metadata: Mapping[str, Any] | None = None,
     other_types: Mapping[str, str] | None = None,
+    zero_centred: Collection[str] = (),
 ) -> Path:
-    """Matrices whose rows fit the type's blocks get `type_name`; as in real files, the rest are F32."""
+    """Matrices whose rows fit the type's blocks get `type_name`; as in real files, the rest are F32.
+
+    `zero_centred` names the F32 scales of norms that add 1 to them.
+    """
     block = max(BLOCK_TYPES[type_name].block_size, 32)
     types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
     types |= other_types or {}
@@ -98,9 +103,20 @@ def write_gguf(
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for name, shape in shapes.items():
-        writer.write_tensor_data(random_packed(name, shape, types[name], device).cpu().numpy())
+        raw = random_packed(name, shape, types[name], device)
+        writer.write_tensor_data((raw.view(torch.float32) - 1 if name in zero_centred else raw).cpu().numpy())
     writer.close()
     return path
+
+
+@contextlib.contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """For a model's file, which must make room for the next."""
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):  # Windows keeps a file for as long as it is mapped
+            path.unlink()
 
 
 def shapes_of(file: GGUFFile) -> Shapes:

@@ -5,7 +5,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from ..bench import SUITES, VAE_FAMILIES, Sweep
+from ..bench import STEP_MODELS, SUITES, VAE_FAMILIES, Sweep
 from .common import Commands, fail
 
 MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
@@ -19,6 +19,8 @@ def add_parser(commands: Commands) -> None:
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
     bench.add_argument("--incumbent", type=Path, metavar="PATH", help="also time the ComfyUI-GGUF checkout there")
     bench.add_argument("--portable", action="store_true", help="only the kernels that a GeForce card can run")
+    steps = bench.add_argument_group("the steps suite")
+    steps.add_argument("--models", nargs="+", choices=STEP_MODELS, metavar="NAME", help="%(choices)s")
     sweep = bench.add_argument_group("the prefill suite")
     sweep.add_argument("--types", nargs="+", metavar="TYPE", help="GGUF types")
     sweep.add_argument("--shapes", nargs="+", type=_shape, metavar="NxK", help="weight shapes")
@@ -62,12 +64,12 @@ def _bench(options: argparse.Namespace) -> int:
         return fail(f"unknown type {min(unknown)}: --types takes {', '.join(BLOCK_TYPES)}")
     try:
         suites = SUITES if "all" in options.suites or not options.suites else options.suites
-        runner.run(suites, options.json, options.chart, options.miniature, sweep, options.incumbent)
+        failures = runner.run(suites, options.json, options.chart, options.miniature, sweep, options.incumbent)
     except (incumbent.Unusable, ModelFileError) as error:
         return fail(str(error))
     except measure.WrongResult as error:
         return fail(f"wrong result in {error}")
-    return 0
+    return fail("\n  ".join(["some rows are missing:", *failures])) if failures else 0
 
 
 def _suite(text: str) -> str:

@@ -1,0 +1,109 @@
+"""Checks and times diffusion models against stock ComfyUI on the same weights, dense."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import comfy.model_management
+from torch import Tensor
+
+from ..dispatch import DISPATCHER
+from ..dispatch.gates import dtype_name
+from ..dispatch.tuning.timing import compare
+from ..gguf import GGUFFile
+from . import ceiling, measure
+from .sampling import Run, Sampler, dense_twin, exact_twin
+
+
+class Work(NamedTuple):
+    """A model's step at one size."""
+
+    name: str
+    sampler: Sampler
+    short: Sampler | None = None  # a clip to check on, where the whole one would take too long in float32
+    rounds: int = 3  # of timing, in turn with stock. With none, the times are those of the runs that were checked
+    max_ratios: Mapping[str, float] = {}  # by `Contender.name`
+
+    @property
+    def checked(self) -> Sampler:
+        return self.short or self.sampler
+
+
+class Contender(NamedTuple):
+    name: str
+    model: Any
+    precision: str = "strict"  # which sets its ceiling, and what error it may have
+    fused: bool = False  # whether it must be
+    peer: bool = False  # not Sear's work, so it has no policy to meet
+
+
+class Baseline(NamedTuple):
+    reference: Tensor  # in float32, and like `prediction` at the size that is checked
+    prediction: Tensor
+    run: Run
+    products: ceiling.Products
+
+
+def first_run(sampler: Sampler, model: Any) -> Run:
+    comfy.model_management.load_models_gpu([model])  # peaks are counted above the weights
+    return sampler.run(model)
+
+
+class Comparison:
+    """Keeps the stock model on the card, so that one contender after another can be timed in turn with it."""
+
+    def __init__(self, job: measure.Job, file: GGUFFile, works: Sequence[Work]) -> None:
+        self._job, exact = job, exact_twin(file)
+        self.dtype = exact.model.get_dtype_inference()  # ComfyUI's choice, until the model is loaded for float32
+        with measure.exact_float32():
+            references = [work.checked.predict(exact) for work in works]
+        del exact
+        measure.release_models()
+        self.stock = dense_twin(file, job.device, self.dtype)
+        self.baselines = {work.name: self._baseline(work, each) for work, each in zip(works, references, strict=True)}
+        DISPATCHER.forget()
+
+    def _baseline(self, work: Work, reference: Tensor) -> Baseline:
+        # Counted on stock, since torch does not see the products of Sear's kernels. Counting changes how ops round.
+        products = ceiling.counted(lambda: work.sampler.predict(self.stock))[1]
+        run = first_run(work.sampler, self.stock)
+        return Baseline(reference, work.short.predict(self.stock) if work.short else run.prediction, run, products)
+
+    def row(self, work: Work, contender: Contender, reference: Tensor | None = None) -> measure.Row:
+        """`reference` is for a model whose weights are not exactly the file's."""
+        try:
+            measure.release_models()  # the last contender's
+            return self._row(work, contender, self.baselines[work.name].reference if reference is None else reference)
+        finally:
+            DISPATCHER.forget()
+
+    def _row(self, work: Work, contender: Contender, reference: Tensor) -> measure.Row:
+        name, model, device = f"{work.name}, {contender.name}", contender.model, self._job.device
+        stock, precision = self.baselines[work.name], "fast" if contender.peer else contender.precision
+
+        def checked(prediction: Tensor) -> tuple[float, float]:
+            return measure.checked_errors(name, prediction, stock.prediction, reference, precision)
+
+        def ops_used() -> list[dict[str, Any]]:
+            if contender.fused:
+                measure.require_fused(name, device)
+            return measure.ops_used(device)
+
+        if work.short is None:
+            run = first_run(work.sampler, model)
+            errors = checked(run.prediction)
+        else:
+            errors = checked(work.short.predict(model))
+            ops_used()
+            DISPATCHER.forget()  # the row lists the kernels of the size that is timed
+            run = first_run(work.sampler, model)
+            measure.check_against_stock(name, run.prediction, stock.run.prediction, errors[1], precision)
+        ops, times = ops_used(), {"ours": run.step_ms, "stock": stock.run.step_ms}
+        if rounds := min(work.rounds, 1) if self._job.miniature else work.rounds:
+            field = {"ours": model, "stock": self.stock}
+            times = compare({key: functools.partial(work.sampler.step_ms, each) for key, each in field.items()}, rounds)
+        return measure.Row(
+            name, f"dense {dtype_name(self.dtype)}", times["ours"], times["stock"], *errors, run.peak_gib,
+            stock.run.peak_gib, run.first_peak_gib, work.max_ratios.get(contender.name), ops=ops,
+            ceiling_ms=stock.products.least_ms(device, self.dtype, contender.precision),
+        )  # fmt: skip

@@ -1,0 +1,71 @@
+"""What users run: a KSampler step of each family from the loader node alone, against stock ComfyUI's, dense."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import folder_paths
+import nodes
+
+from ..dispatch import PRECISIONS
+from ..gguf import GGUFFile
+from ..nodes import SearFuseModel, SearLoadDiffusionModel
+from . import measure, peers, weights
+from .comparison import Comparison, Contender
+from .workloads import WORKLOADS, Workload
+
+Rows = Iterator[measure.Row]
+
+
+class _Suite:
+    """One family's file, and its dense twin."""
+
+    def __init__(self, job: measure.Job, workload: Workload, path: Path) -> None:
+        self._job, self._workload, self._path = job, workload, path
+        self._comparison = Comparison(job, GGUFFile(workload.write(path, job.device)), workload.works)
+
+    def _rows(self, contender: Contender, sizes: int | None = None) -> Rows:
+        for work in self._workload.works[:sizes]:
+            with self._job.attempt(f"{work.name}, {contender.name}"):
+                yield self._comparison.row(work, contender)
+
+    def packed(self) -> Rows:
+        for precision in PRECISIONS:
+            model = SearLoadDiffusionModel.execute(self._path.name, precision)[0]
+            fused = self._workload.fused and bool(model.object_patches)
+            yield from self._rows(Contender(f"Q4_K, {precision}", model, precision, fused))
+
+    def int8(self) -> Rows:
+        with weights.temporary(self._path.with_suffix(".safetensors")) as path:
+            peers.write_int8(GGUFFile(self._path), path, self._job.device)
+            model = nodes.UNETLoader().load_unet(path.name, "default")[0]
+            yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), 1)
+            fused = SearFuseModel.execute(model)[0]
+            yield from self._rows(Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), 1)
+
+    def compiled(self) -> Rows:
+        with peers.compiled_blocks(self._comparison.stock) as model:
+            rows = list(self._rows(Contender("dense, blocks compiled", model, peer=True), 1))
+        yield from rows
+
+
+PEERS = {"flux-int8": _Suite.int8, "flux-compiled": _Suite.compiled}  # at the first size of the family that they name
+
+
+def _family(job: measure.Job, family: str, names: Sequence[str], folder: Path) -> Rows:
+    measure.release_models()
+    with weights.temporary(folder / f"{family}.gguf") as path:
+        suite = _Suite(job, WORKLOADS[family](job.miniature), path)
+        for name in names:
+            with job.attempt(name):
+                yield from PEERS.get(name, _Suite.packed)(suite)
+
+
+def run(job: measure.Job) -> Rows:
+    (folder := job.scratch / "steps").mkdir(exist_ok=True)
+    folder_paths.add_model_folder_path("diffusion_models", str(folder), is_default=True)
+    families: dict[str, list[str]] = {}
+    for name in dict.fromkeys(job.sweep.models):
+        families.setdefault(name.partition("-")[0] if name in PEERS else name, []).append(name)
+    for family, names in families.items():
+        with job.attempt(" and ".join(names)):
+            yield from _family(job, family, names, folder)

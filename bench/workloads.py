@@ -1,0 +1,107 @@
+"""What the steps suite samples: each family's model, and its latent and prompt at the size of ComfyUI's template."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from . import models, weights
+from .comparison import Work
+from .sampling import Sampler
+
+IMAGE_STEPS = 3  # timed, in each run
+
+
+class Workload(NamedTuple):
+    shapes: weights.Shapes
+    works: tuple[Work, ...]
+    fused: bool = False  # whether Sear has adapters for its blocks
+    metadata: Mapping[str, str] = {}
+    zero_centred: tuple[str, ...] = ()
+
+    def write(self, path: Path, device: torch.device) -> Path:
+        return weights.write_gguf(path, self.shapes, "Q4_K", None, device, self.metadata, None, self.zero_centred)
+
+
+def _side(miniature: bool, pixels: int = 1024) -> tuple[int, int]:
+    side = pixels // (128 if miniature else 8)
+    return side, side
+
+
+def _shortened(sampler: Sampler, sound: tuple[int, ...] | None = None) -> Sampler:
+    """Two latent frames, the fewest that have a position in time."""
+    return dataclasses.replace(sampler, latent=(*sampler.latent[:2], 2, *sampler.latent[3:]), sound=sound)
+
+
+def _targets(strict: float, fast: float) -> dict[str, float]:
+    return {"Q4_K, strict": strict, "Q4_K, fast": fast}
+
+
+def flux(miniature: bool) -> Workload:
+    shapes = models.flux(miniature)
+    large, small = (
+        Sampler((1, 16, *_side(miniature, pixels)), shapes["txt_in.weight"][1], IMAGE_STEPS) for pixels in (1024, 512)
+    )
+    works = Work("Flux.1, 1024x1024", large, max_ratios=_targets(0.79, 0.63)), Work("Flux.1, 512x512", small)
+    return Workload(shapes, works, fused=True)
+
+
+def qwen_image(miniature: bool) -> Workload:
+    layers = 30  # all of them take 38 GiB dense
+    sampler = Sampler((1, 16, 1, *_side(miniature)), 3584, IMAGE_STEPS, 8 if miniature else 128)
+    work = Work(f"Qwen-Image, {layers} of 60 layers, 1024x1024", sampler)
+    return Workload(models.qwen_image(1 if miniature else layers), (work,), fused=True)
+
+
+def z_image(miniature: bool) -> Workload:
+    sampler = Sampler((1, 16, *_side(miniature)), 2560, IMAGE_STEPS, 8 if miniature else 128)
+    return Workload(models.z_image(miniature), (Work("Z-Image, 1024x1024", sampler),))
+
+
+def krea_2(miniature: bool) -> Workload:
+    shapes = models.krea_2(miniature)
+    text_width = shapes["txtfusion.projector.weight"][1] * shapes["txtmlp.1.weight"][1]  # several layers' states
+    sampler = Sampler((1, 16, 1, *_side(miniature)), text_width, IMAGE_STEPS, 8 if miniature else 128)
+    scales = tuple(name for name in shapes if name.endswith(".scale"))
+    return Workload(shapes, (Work("Krea 2, 1024x1024", sampler),), zero_centred=scales)
+
+
+def sdxl(miniature: bool) -> Workload:
+    sampler = Sampler((1, 4, *_side(miniature)), 2048, IMAGE_STEPS, 77, pooled_width=1280, cfg=8.0)
+    return Workload(models.sdxl(miniature), (Work("SDXL with CFG, 1024x1024", sampler),))
+
+
+def wan(miniature: bool) -> Workload:
+    sampler = Sampler((1, 16, 3, 8, 8) if miniature else (1, 16, 21, 60, 104), 4096, timed_steps=1)
+    work = Work("Wan 14B, 81x480x832", sampler, _shortened(sampler), 0, _targets(0.74, 0.58))
+    return Workload(models.wan(miniature), (work,), fused=True)
+
+
+def minimax_h3(miniature: bool) -> Workload:
+    layers = 8  # all of them take 61 GiB dense
+    shapes = models.miniature_h3() if miniature else models.minimax_h3(layers)
+    video, sound = ((7, 4, 4), 37) if miniature else ((37, 48, 84), 207)
+    # From its second step on, the sound has a timestep of its own, and so kernels may be chosen then too.
+    sampler = Sampler((1, 24, *video), shapes["condition_proj.weight"][1], 3, 128, (1, 32, 2, sound))
+    name, short = f"MiniMax H3, {layers} of 50 layers, 124x768x1344", _shortened(sampler, (1, 32, 2, 8))
+    return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.77, 0.59)),))
+
+
+def ltx_2(miniature: bool) -> Workload:
+    """The template's second stage, which has the final size and no CFG."""
+    layers = 24  # all of them take 35 GiB dense
+    config = models.ltx_2_config(miniature, layers)
+    video, sound, tokens = ((3, 2, 3), 18, 8) if miniature else ((16, 22, 40), 127, 1024)
+    # The prompt is as it leaves the text connectors: one half for the video, and one for the sound.
+    sampler = Sampler((1, 128, *video), 2 * config["caption_channels"], 3, tokens, (1, 8, sound, 16))
+    work = Work(f"LTX 2, {layers} of 48 layers, 121x704x1280", sampler, _shortened(sampler, (1, 8, 10, 16)), 0)
+    return Workload(models.ltx_2(config), (work,), True, {"config": json.dumps({"transformer": config})})
+
+
+WORKLOADS: dict[str, Callable[[bool], Workload]] = {
+    "flux": flux, "qwen": qwen_image, "z-image": z_image, "krea2": krea_2, "sdxl": sdxl, "wan": wan, "h3": minimax_h3,
+    "ltx2": ltx_2,
+}  # fmt: skip
