@@ -5,7 +5,7 @@ from typing import Any
 from xml.sax.saxutils import escape
 
 SUITES = ("steps", "flux", "streamed", "dit", "vae", "encoder")
-LABELS, BARS, NOTES, ROW, TOP = 340, 360, 170, 20, 76  # pixels
+LABELS, BARS, NOTES, ROW, TOP = 370, 360, 170, 20, 76  # pixels
 INK, MET, MISSED = "#222", "#2a7ab9", "#d9822b"
 
 

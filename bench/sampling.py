@@ -52,7 +52,7 @@ class Sampler:
         def prompt(name: str) -> Any:
             text = weights.random_dense(f"{name}text", (1, self.text_tokens, self.text_width))
             pooled = weights.random_dense(f"{name}pooled", (1, self.pooled_width))
-            # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, and hide faults.
+            # Exact in bf16, also times 1000. Rounding 3.5 would change a random model's output by half, hiding faults.
             return [[text, {"pooled_output": pooled, "guidance": 4.0}]]
 
         return [prompt(""), prompt("negative ")]

@@ -31,6 +31,10 @@ def _side(miniature: bool, pixels: int = 1024) -> tuple[int, int]:
     return side, side
 
 
+def _tokens(miniature: bool, count: int) -> int:
+    return 8 if miniature else count
+
+
 def _shortened(sampler: Sampler, sound: tuple[int, ...] | None = None) -> Sampler:
     """Two latent frames, the fewest that have a position in time."""
     return dataclasses.replace(sampler, latent=(*sampler.latent[:2], 2, *sampler.latent[3:]), sound=sound)
@@ -42,40 +46,39 @@ def _targets(strict: float, fast: float) -> dict[str, float]:
 
 def flux(miniature: bool) -> Workload:
     shapes = models.flux(miniature)
-    large, small = (
-        Sampler((1, 16, *_side(miniature, pixels)), shapes["txt_in.weight"][1], IMAGE_STEPS) for pixels in (1024, 512)
-    )
+    text_width, tokens = shapes["txt_in.weight"][1], _tokens(miniature, 512)
+    large, small = (Sampler((1, 16, *_side(miniature, n)), text_width, IMAGE_STEPS, tokens) for n in (1024, 512))
     works = Work("Flux.1, 1024x1024", large, max_ratios=_targets(0.79, 0.63)), Work("Flux.1, 512x512", small)
     return Workload(shapes, works, fused=True)
 
 
 def qwen_image(miniature: bool) -> Workload:
     layers = 30  # all of them take 38 GiB dense
-    sampler = Sampler((1, 16, 1, *_side(miniature)), 3584, IMAGE_STEPS, 8 if miniature else 128)
+    sampler = Sampler((1, 16, 1, *_side(miniature)), 3584, IMAGE_STEPS, _tokens(miniature, 128))
     work = Work(f"Qwen-Image, {layers} of 60 layers, 1024x1024", sampler)
     return Workload(models.qwen_image(1 if miniature else layers), (work,), fused=True)
 
 
 def z_image(miniature: bool) -> Workload:
-    sampler = Sampler((1, 16, *_side(miniature)), 2560, IMAGE_STEPS, 8 if miniature else 128)
+    sampler = Sampler((1, 16, *_side(miniature)), 2560, IMAGE_STEPS, _tokens(miniature, 128))
     return Workload(models.z_image(miniature), (Work("Z-Image, 1024x1024", sampler),))
 
 
 def krea_2(miniature: bool) -> Workload:
     shapes = models.krea_2(miniature)
     text_width = shapes["txtfusion.projector.weight"][1] * shapes["txtmlp.1.weight"][1]  # several layers' states
-    sampler = Sampler((1, 16, 1, *_side(miniature)), text_width, IMAGE_STEPS, 8 if miniature else 128)
+    sampler = Sampler((1, 16, 1, *_side(miniature)), text_width, IMAGE_STEPS, _tokens(miniature, 128))
     scales = tuple(name for name in shapes if name.endswith(".scale"))
     return Workload(shapes, (Work("Krea 2, 1024x1024", sampler),), zero_centred=scales)
 
 
 def sdxl(miniature: bool) -> Workload:
-    sampler = Sampler((1, 4, *_side(miniature)), 2048, IMAGE_STEPS, 77, pooled_width=1280, cfg=8.0)
+    sampler = Sampler((1, 4, *_side(miniature)), 2048, IMAGE_STEPS, _tokens(miniature, 77), pooled_width=1280, cfg=8.0)
     return Workload(models.sdxl(miniature), (Work("SDXL with CFG, 1024x1024", sampler),))
 
 
 def wan(miniature: bool) -> Workload:
-    sampler = Sampler((1, 16, 3, 8, 8) if miniature else (1, 16, 21, 60, 104), 4096, timed_steps=1)
+    sampler = Sampler((1, 16, 3, 8, 8) if miniature else (1, 16, 21, 60, 104), 4096, 1, _tokens(miniature, 512))
     work = Work("Wan 14B, 81x480x832", sampler, _shortened(sampler), 0, _targets(0.74, 0.58))
     return Workload(models.wan(miniature), (work,), fused=True)
 
@@ -85,7 +88,9 @@ def minimax_h3(miniature: bool) -> Workload:
     shapes = models.miniature_h3() if miniature else models.minimax_h3(layers)
     video, sound = ((7, 4, 4), 37) if miniature else ((37, 48, 84), 207)
     # From its second step on, the sound has a timestep of its own, and so kernels may be chosen then too.
-    sampler = Sampler((1, 24, *video), shapes["condition_proj.weight"][1], 3, 128, (1, 32, 2, sound))
+    sampler = Sampler(
+        (1, 24, *video), shapes["condition_proj.weight"][1], 3, _tokens(miniature, 128), (1, 32, 2, sound)
+    )
     name, short = f"MiniMax H3, {layers} of 50 layers, 124x768x1344", _shortened(sampler, (1, 32, 2, 8))
     return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.77, 0.59)),))
 

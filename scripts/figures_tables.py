@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from figures_file import Row, machines_of, of_kind
+from figures_file import SUITES, Row, machines_of, of_kind
 
 Cells = Mapping[str, str]  # by heading
 FLAGS = {"default": "", "portable": " --portable", "incumbent": " --incumbent PATH"}
+MARKS = {"steps": "ksampler"}  # where a suite's own name is that of a summary
 LIBRARIES = {
     "torch": "torch", "cuda": "CUDA", "cudnn": "cuDNN", "triton": "Triton", "kitchen": "comfy-kitchen",
     "comfyui": "ComfyUI",
@@ -34,6 +35,10 @@ def source(rows: list[Row]) -> str:
             where = ", and on ".join(dict.fromkeys(map(hardware, machines_of(own))))
             sentences.append(f"From `comfy-sear bench {suites}{flag}`, on {where}.")
     return "\n".join(sentences)
+
+
+def _unpublished(arguments: str) -> str:
+    return f"`comfy-sear bench {arguments}` has no published figures."
 
 
 def captioned(rows: list[Row], cells: Callable[[Row], Cells]) -> str:
@@ -127,7 +132,7 @@ def _portable(rows: list[Row]) -> str:
         return {**timed, "Ratio with all kernels": ratios.get((row["suite"], row["work"]), "")}
 
     own = of_kind(rows, "portable")
-    return captioned(own, cells) if own else "`comfy-sear bench --portable` has no published figures."
+    return captioned(own, cells) if own else _unpublished("--portable")
 
 
 def _machines(rows: list[Row]) -> str:
@@ -141,11 +146,15 @@ def _machines(rows: list[Row]) -> str:
     return table(map(cells, machines_of(rows)))
 
 
-def tables(rows: list[Row]) -> dict[str, str]:
+def _suite(rows: list[Row], suite: str) -> str:
     layouts = {"language": _language, "lookup": _lookup, "startup": _startup}
-    suites = dict.fromkeys(row["suite"] for row in of_kind(rows, "default"))
+    own = of_kind(rows, "default", suite)
+    return captioned(own, layouts.get(suite, _timed)) if own else _unpublished(suite)
+
+
+def tables(rows: list[Row]) -> dict[str, str]:
     return {
-        **{suite: captioned(of_kind(rows, "default", suite), layouts.get(suite, _timed)) for suite in suites},
+        **{MARKS.get(suite, suite): _suite(rows, suite) for suite in SUITES},
         "machines": _machines(rows),
         "portable": _portable(rows),
         "incumbent": captioned(of_kind(rows, "incumbent"), _incumbent),

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfy_sear.bench import SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
+from comfy_sear.bench import STEP_MODELS, SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.gguf import GGUFFile
@@ -18,17 +18,23 @@ from support import DEVICE, GPU, ROOT, error, oracle_weights, run_python
 from support.figures import Docs
 from support.layers import CANDIDATES
 
+# ComfyUI fixes the widths of the others. test_benchmark_steps.py has them.
+ON_A_CPU = ["--families", "sd", "h3", "--models", *(name for name in STEP_MODELS if name not in ("qwen", "z-image"))]
+
 
 @pytest.mark.parametrize("suite", SUITES if GPU else ["all"])  # on a GPU, each compiles for up to minutes
 def test_the_benchmark(suite, tmp_path):
-    flags = ["--miniature", "--json", "out.json", "--chart", "a.svg", *([] if GPU else ["--families", "sd", "h3"])]
+    flags = ["--miniature", "--json", "out.json", "--chart", "a.svg", *([] if GPU else ON_A_CPU)]
     done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", suite, *flags)
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads((tmp_path / "out.json").read_text())
     assert {row["suite"] for row in results["rows"]} == ({suite} if GPU else set(SUITES) - {"startup"})
     assert results["device"]["name"] in done.stdout and f"torch {torch.__version__}" in done.stdout
     for row in results["rows"]:
-        assert row["work"] in done.stdout and row["ops"]
+        assert row["work"] in done.stdout
+        assert bool(row["ops"]) != row["work"].endswith(
+            ("int8 file", "blocks compiled")
+        )  # nothing of Sear's runs there
         assert row["ratio"] == pytest.approx(row["ours_ms"] / row["baseline_ms"])
         assert row["suite"] in ("lookup", "startup") or row["ceiling_ms"] > 0
     drawn = [row for row in results["rows"] if row["suite"] in chart.SUITES]
@@ -39,7 +45,7 @@ def test_the_benchmark(suite, tmp_path):
     assert {row["work"] for row in drawn} < {label.text for label in svg.findall("{*}text")}
 
     assert results["finished"] == ([suite] if GPU else list(SUITES)) and results["cpu"]["name"]
-    assert results["changed"] == ["shapes", "tokens", "samples", *([] if GPU else ["families"])]
+    assert results["changed"] == ["shapes", "tokens", "samples", *([] if GPU else ["families", "models"])]
     docs = Docs(tmp_path / "published")
     assert "--miniature" in docs.publish(results).stderr
     done = docs.publish(results | {"miniature": False, "changed": [], "device": {"name": docs.gpu}})

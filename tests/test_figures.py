@@ -73,6 +73,26 @@ def test_only_a_whole_suite_drops_rows_that_it_no_longer_has(docs):
     assert [row["ours_ms"] for row in docs.rows("default", "vae")] == [1.0, *(row["ours_ms"] for row in vaes[1:])]
 
 
+def test_some_models_of_the_steps_suite_leave_the_others_rows(docs):
+    flux, wan = (measured("steps", name, 60.0, 80.0) for name in ("an image", "a clip"))
+    publish(docs, results(docs, flux, finished=["steps"]), results(docs, wan, finished=["steps"], changed=["models"]))
+    assert [row["work"] for row in docs.rows("default", "steps")] == ["an image", "a clip"]
+    assert "| a clip | dense | 60.0 / 80.0 | 0.750 |" in docs.tables and "a clip" not in docs.read("docs/speed.md")
+    assert ">a clip<" in docs.read("docs/internals/benchmarks.svg")
+    publish(docs, results(docs, finished=["steps"], changed=["families"]))
+    assert len(docs.rows("default", "steps")) == 2  # a run with no row has nothing to replace them with
+    publish(docs, results(docs, wan, finished=["steps"], changed=["families"]))
+    assert [row["work"] for row in docs.rows("default", "steps")] == ["a clip"]
+
+
+def test_a_suite_that_has_not_been_run_says_so(docs):
+    lines = docs.read("docs/benchmarks.json").splitlines(keepends=True)
+    kept = "".join(line for line in lines if '"suite": "lookup"' not in line)
+    (docs.folder / "docs/benchmarks.json").write_text(kept, encoding="utf-8")
+    publish(docs)
+    assert "`comfy-sear bench lookup` has no published figures." in docs.tables
+
+
 def test_language_and_startup_rows_have_columns_of_their_own(docs):
     text = measured("language", "Qwen3-8B, Q4_K, decode", 4.0, 2.0, tokens_per_s=250.0, gb_per_s=1234.0)
     first = measured("startup", "Flux.1 image and VAE, first run", 9000.0, 2000.0, cases=[{"kernels": 21}])
