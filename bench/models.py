@@ -98,7 +98,9 @@ def ltx_2(config: dict[str, Any]) -> Shapes:
 
 
 def minimax_h3(layers: int) -> Shapes:
-    return declared_shapes(comfy.ldm.minimax.model.MiniMaxH3Model, num_layers=layers)
+    """In the pruned form that the templates load, whose modulation comes from a small table."""
+    sizes = {"num_layers": layers, "adaln_curve_grid": 1025, "time_embed_dim": 8}
+    return declared_shapes(comfy.ldm.minimax.model.MiniMaxH3Model, **sizes)
 
 
 def miniature_h3() -> Shapes:

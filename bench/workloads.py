@@ -20,10 +20,13 @@ class Workload(NamedTuple):
     works: tuple[Work, ...]
     fused: bool = False  # whether Sear has adapters for its blocks
     metadata: Mapping[str, str] = {}
+    other_types: Mapping[str, str] = {}
     zero_centred: tuple[str, ...] = ()
 
     def write(self, path: Path, device: torch.device) -> Path:
-        return weights.write_gguf(path, self.shapes, "Q4_K", None, device, self.metadata, None, self.zero_centred)
+        return weights.write_gguf(
+            path, self.shapes, "Q4_K", None, device, self.metadata, self.other_types, self.zero_centred
+        )
 
 
 def _side(miniature: bool, pixels: int = 1024) -> tuple[int, int]:
@@ -74,7 +77,10 @@ def krea_2(miniature: bool) -> Workload:
 
 def sdxl(miniature: bool) -> Workload:
     sampler = Sampler((1, 4, *_side(miniature)), 2048, IMAGE_STEPS, _tokens(miniature, 77), pooled_width=1280, cfg=8.0)
-    return Workload(models.sdxl(miniature), (Work("SDXL with CFG, 1024x1024", sampler),))
+    shapes = models.sdxl(miniature)
+    # Many of its matrices are 640 wide, which no block of Q4_K fits. ComfyUI-GGUF's converter leaves such rows in F16.
+    halves = {name: "F16" for name, shape in shapes.items() if len(shape) > 1 and (len(shape) > 2 or shape[1] % 256)}
+    return Workload(shapes, (Work("SDXL with CFG, 1024x1024", sampler),), other_types=halves)
 
 
 def wan(miniature: bool) -> Workload:
@@ -84,7 +90,7 @@ def wan(miniature: bool) -> Workload:
 
 
 def minimax_h3(miniature: bool) -> Workload:
-    layers = 8  # all of them take 61 GiB dense
+    layers = 8  # all of them take 37 GiB dense
     shapes = models.miniature_h3() if miniature else models.minimax_h3(layers)
     video, sound = ((7, 4, 4), 37) if miniature else ((37, 48, 84), 207)
     # From its second step on, the sound has a timestep of its own, and so kernels may be chosen then too.
