@@ -1,19 +1,21 @@
 """What users run: a KSampler step of each family from the loader node alone, against stock ComfyUI's, dense."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import folder_paths
 import nodes
 
+from .. import comfy_entrypoint
 from ..dispatch import PRECISIONS
 from ..gguf import GGUFFile
-from ..nodes import SearFuseModel, SearLoadDiffusionModel
 from . import measure, peers, weights
 from .comparison import Comparison, Contender
 from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
+NODES = {node.__name__: node for node in asyncio.run(comfy_entrypoint().get_node_list())}  # as ComfyUI gets them
 
 
 class _Suite:
@@ -30,7 +32,7 @@ class _Suite:
 
     def packed(self) -> Rows:
         for precision in PRECISIONS:
-            model = SearLoadDiffusionModel.execute(self._path.name, precision)[0]
+            model = NODES["SearLoadDiffusionModel"].execute(self._path.name, precision)[0]
             fused = self._workload.fused and bool(model.object_patches)
             yield from self._rows(Contender(f"Q4_K, {precision}", model, precision, fused))
 
@@ -39,7 +41,7 @@ class _Suite:
             peers.write_int8(GGUFFile(self._path), path, self._job.device)
             model = nodes.UNETLoader().load_unet(path.name, "default")[0]
             yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), 1)
-            fused = SearFuseModel.execute(model)[0]
+            fused = NODES["SearFuseModel"].execute(model)[0]
             yield from self._rows(Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), 1)
 
     def compiled(self) -> Rows:

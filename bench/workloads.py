@@ -30,7 +30,7 @@ class Workload(NamedTuple):
 
 
 def _side(miniature: bool, pixels: int = 1024) -> tuple[int, int]:
-    side = pixels // (128 if miniature else 8)
+    side = pixels // (64 if miniature else 8)  # with fewer values, an error would vary by more than its limit allows
     return side, side
 
 
@@ -103,7 +103,7 @@ def minimax_h3(miniature: bool) -> Workload:
 
 def ltx_2(miniature: bool) -> Workload:
     """The template's second stage, which has the final size and no CFG."""
-    layers = 24  # all of them take 35 GiB dense
+    layers = 24  # all of them take 36 GiB dense
     config = models.ltx_2_config(miniature, layers)
     video, sound, tokens = ((3, 2, 3), 18, 8) if miniature else ((16, 22, 40), 127, 1024)
     # The prompt is as it leaves the text connectors: one half for the video, and one for the sound.

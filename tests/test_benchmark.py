@@ -163,7 +163,7 @@ def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
     assert "a folder that exists" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["bench", "flux", "vea"])
-    assert "'vea' is not all, or one of flux" in capsys.readouterr().err
+    assert "'vea' is not all, or one of steps, flux" in capsys.readouterr().err
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", "flux", "vae"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))

@@ -20,6 +20,7 @@ from comfy_sear.bench.workloads import WORKLOADS
 from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import GGUFFile
 from comfy_sear.host.load import diffusion, ltx2
+from comfy_sear.nodes import SearFuseModel
 from support import DEVICE, run_python
 
 CPU, META = weights.CPU, torch.device("meta")
@@ -171,7 +172,7 @@ def test_a_failure_costs_only_its_own_rows_and_frees_its_models(suite, monkeypat
 
 
 def test_a_model_that_should_be_fused_and_is_not_gets_no_row(suite, monkeypatch):
-    monkeypatch.setattr(steps.SearFuseModel, "execute", lambda model: [model])
+    monkeypatch.setattr(SearFuseModel, "execute", lambda model: [model])
     rows, (failure,) = suite("flux-int8")
     assert rows == ["Flux.1, 1024x1024, ComfyUI's int8 file"] and failure.endswith("file, fused: nothing was fused")
 
