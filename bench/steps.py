@@ -40,13 +40,15 @@ class _Suite:
         with weights.temporary(self._path.with_suffix(".safetensors")) as path:
             peers.write_int8(GGUFFile(self._path), path, self._job.device)
             model = nodes.UNETLoader().load_unet(path.name, "default")[0]
-            yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), 1)
+            yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), sizes=1)
             fused = NODES["SearFuseModel"].execute(model)[0]
-            yield from self._rows(Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), 1)
+            yield from self._rows(
+                Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), sizes=1
+            )
 
     def compiled(self) -> Rows:
         with peers.compiled_blocks(self._comparison.stock) as model:
-            rows = list(self._rows(Contender("dense, blocks compiled", model, peer=True), 1))
+            rows = list(self._rows(Contender("dense, blocks compiled", model, peer=True), sizes=1))
         yield from rows
 
 
