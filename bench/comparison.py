@@ -11,6 +11,7 @@ from ..dispatch import DISPATCHER
 from ..dispatch.gates import dtype_name
 from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
+from ..host.fusion.attention import share_in_8_bits
 from . import ceiling, measure
 from .sampling import Run, Sampler, dense_twin, exact_twin
 
@@ -106,4 +107,5 @@ class Comparison:
             name, f"dense {dtype_name(self.dtype)}", times["ours"], times["stock"], *errors, run.peak_gib,
             stock.run.peak_gib, run.first_peak_gib, work.max_ratios.get(contender.name), ops=ops,
             ceiling_ms=stock.products.least_ms(device, self.dtype, contender.precision),
+            share_in_8_bits=share_in_8_bits(model),
         )  # fmt: skip

@@ -70,6 +70,7 @@ class Row:
     min_tokens_per_s: float | None = None  # a target in place of max_ratio
     max_added_s: float | None = None  # another: the most that ours may take beyond the baseline
     ceiling_ms: float | None = None  # the least that this GPU could take
+    share_in_8_bits: float | None = None  # of the attention layers that are large enough for it
 
     @property
     def ratio(self) -> float:
@@ -213,8 +214,8 @@ def ops_used(device: torch.device) -> list[dict[str, Any]]:
 def require_fused(work: str, device: torch.device) -> None:
     """A block that ran unchanged passes any check, and its time says nothing about Sear."""
     blocks = DISPATCHER.report(device)["blocks"]
-    if not blocks:
-        raise WrongResult(f"{work}: nothing was fused")
+    if all(block["block"] == "attention" for block in blocks):
+        raise WrongResult(f"{work}: no block was fused")
     for block in blocks:
         if block["status"] != "fused":
             raise WrongResult(f"{work}: {block['block'] or block['model']} was not fused: {block['reason']}")

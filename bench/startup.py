@@ -50,8 +50,7 @@ def _flux(job: measure.Job, folder: Path) -> Case:
         sampling = {"seed": 0, "steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
         text = {"positive": ["text", 0], "negative": ["text", 0]}
         return {
-            "packed": _node("SearLoadDiffusionModel", unet_name="flux.gguf", backend=backend),
-            "model": _node("SearFuseModel", model=["packed", 0], backend=backend),
+            "model": _node("SearLoadDiffusionModel", unet_name="flux.gguf", backend=backend),
             "vae": _node("SearLoadVAE", vae_name="flux.safetensors", backend=backend),
             "text": _node("SearBenchConditioning", width=shapes["txt_in.weight"][1], tokens=512),
             "blank": _node("EmptySD3LatentImage", width=side, height=height, batch_size=1),

@@ -33,8 +33,7 @@ class _Suite:
     def packed(self) -> Rows:
         for precision in PRECISIONS:
             model = NODES["SearLoadDiffusionModel"].execute(self._path.name, precision)[0]
-            fused = self._workload.fused and bool(model.object_patches)
-            yield from self._rows(Contender(f"Q4_K, {precision}", model, precision, fused))
+            yield from self._rows(Contender(f"Q4_K, {precision}", model, precision, self._workload.fused))
 
     def int8(self) -> Rows:
         with weights.temporary(self._path.with_suffix(".safetensors")) as path:

@@ -18,6 +18,7 @@ import torch
 from ..dispatch import DISPATCHER, Settings
 from ..gguf import GGUFFile
 from ..headless.scratch_install import Server
+from ..host.fusion import dit
 from ..host.load import diffusion
 from . import measure, models, weights
 from .sampling import Sampler
@@ -124,7 +125,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
 
     # The servers find this run's choices in the cache, so streaming has to give the same bytes.
     DISPATCHER.forget()
-    resident = timed(diffusion.load(str(path), Settings()), **sizes)
+    resident = timed(dit.fuse_loaded(diffusion.load(str(path), Settings())), **sizes)
     measure.release_models()
     if job.device.type == "cuda":
         for manager in MANAGERS:

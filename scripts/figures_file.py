@@ -16,7 +16,7 @@ SUITES: tuple[str, ...] = runpy.run_path(str(Path(__file__).parent.parent / "ben
 KINDS = ("default", "portable", "incumbent")
 FIELDS = (
     "suite", "work", "baseline", "ours_ms", "baseline_ms", "ratio", "ceiling_ms", "error", "baseline_error",
-    "peak_gib", "first_run_peak_gib", "baseline_peak_gib", "tokens_per_s", "gb_per_s",
+    "peak_gib", "first_run_peak_gib", "baseline_peak_gib", "tokens_per_s", "gb_per_s", "share_in_8_bits",
 )  # fmt: skip
 SELECTIONS = {"families": "vae", "models": "steps"}  # the options that run part of a suite, at the default sizes
 INCUMBENT_FIELDS = ("suite", "work", "baseline", "incumbent_ms", "baseline_ms")
@@ -81,7 +81,7 @@ def _rows(results: dict[str, Any]) -> Iterator[Row]:
     machine = {"gpu": gpu, "cpu": results.get("cpu"), "versions": versions}
 
     def row(kind: str, measured: Row, fields: tuple[str, ...]) -> Row:
-        values = {name: _rounded(measured[name]) for name in fields if measured[name] is not None}
+        values = {name: _rounded(measured[name]) for name in fields if measured.get(name) is not None}
         return {"kind": kind, **values, "machine": machine}
 
     for measured in results["rows"]:

@@ -81,6 +81,7 @@ def _timed(row: Row) -> Cells:
         "ms": _pair(ms(row, "ours_ms"), ms(row, "baseline_ms")),
         "Ratio": number(row, "ratio", ".3f"),
         "Ceiling, ms": ms(row, "ceiling_ms"),
+        "8-bit attention": number(row, "share_in_8_bits", ".0%"),
         "Error": _errors(row),
         "Peak, GiB": _peaks(row),
     }

@@ -174,7 +174,7 @@ def test_a_failure_costs_only_its_own_rows_and_frees_its_models(suite, monkeypat
 def test_a_model_that_should_be_fused_and_is_not_gets_no_row(suite, monkeypatch):
     monkeypatch.setattr(SearFuseModel, "execute", lambda model: [model])
     rows, (failure,) = suite("flux-int8")
-    assert rows == ["Flux.1, 1024x1024, ComfyUI's int8 file"] and failure.endswith("file, fused: nothing was fused")
+    assert rows == ["Flux.1, 1024x1024, ComfyUI's int8 file"] and failure.endswith("file, fused: no block was fused")
 
 
 def test_the_command_saves_the_other_rows_and_then_fails(tmp_path):

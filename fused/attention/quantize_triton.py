@@ -1,6 +1,7 @@
 """Turns q, k and v into the operands of the 8-bit attention.
 
-k and v are centred on their means over the tokens: the softmax does not see k's, and v's is added to the result.
+k and v are centred on their means over the tokens: the softmax does not see k's, and v's is added to the result. Any
+centre would be right, so k's is the mean of a sample, which saves a pass over it.
 q and k then get one Hadamard rotation, which keeps their products and spreads a few large channels over all.
 """
 
@@ -60,16 +61,17 @@ def attention_statistics_kernel(
     part, pair = tl.program_id(0), tl.program_id(1).to(tl.int64)
     k, v = head_of(k, pair, heads, k_batch, k_head), head_of(v, pair, heads, v_batch, v_head)
     await_inputs(CHAINED)
-    k_sum, v_sum = tl.zeros((ROWS, WIDE), tl.float32), tl.zeros((ROWS, WIDE), tl.float32)
-    least, most = k_sum + float("inf"), k_sum - float("inf")
-    for first in tl.range(part * ROWS, keys, tl.num_programs(0) * ROWS, num_stages=4):
+    samples, v_sum = tl.num_programs(0) * ROWS, tl.zeros((ROWS, WIDE), tl.float32)
+    sampled = _rows(k, (part * ROWS + tl.arange(0, ROWS)).to(tl.int64) * keys // samples, k_step, D, WIDE)
+    k_mean = tl.sum(sampled.to(tl.float32) * (1 / samples), 0)
+    least, most = v_sum + float("inf"), v_sum - float("inf")
+    for first in tl.range(part * ROWS, keys, samples, num_stages=4):
         token = first + tl.arange(0, ROWS)
         share = tl.where(token < keys, 1 / keys, 0.0)[:, None]
-        k_sum += share * _rows(k, tl.minimum(token, keys - 1), k_step, D, WIDE).to(tl.float32)
         values = _rows(v, tl.minimum(token, keys - 1), v_step, D, WIDE).to(tl.float32)
         v_sum, least, most = v_sum + share * values, tl.minimum(least, values), tl.maximum(most, values)
     at = statistics + (pair * tl.num_programs(0) + part) * 4 * WIDE + tl.arange(0, WIDE)
-    tl.store(at, tl.sum(k_sum, 0))
+    tl.store(at, k_mean)
     tl.store(at + WIDE, tl.sum(v_sum, 0))
     tl.store(at + 2 * WIDE, tl.min(least, 0))
     tl.store(at + 3 * WIDE, tl.max(most, 0))

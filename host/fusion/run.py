@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ class Run:
     output: Tensor | None = None  # the host's buffer for the pixels, until a decoder takes it
     reviewed: set[object] = field(default_factory=set)  # patches
     tables: dict[Hashable, Tensor] = field(default_factory=dict)  # rotations, which the tiles of one shape share
+    options: dict[str, Any] | None = None  # for ComfyUI's attention function
 
 
 CURRENT: ContextVar[Run | None] = ContextVar("sear_run", default=None)

@@ -55,7 +55,9 @@ def _int8(x, dims):
 def emulated(call, plan, rotate=_rotated):
     d = call.q.shape[3]
     q, k, v = (F.pad(x, (0, padded(d) - d)) for x in _heads_first(call))
-    q, k = _int8(rotate(q), 3), rotate(((k - k.mean(2, keepdim=True)) / 2).to(call.k.dtype).double() * 2)
+    samples = 65536 // padded(d)
+    centre = k[:, :, torch.arange(samples) * k.shape[2] // samples].mean(2, keepdim=True)
+    q, k = _int8(rotate(q), 3), rotate(((k - centre) / 2).to(call.k.dtype).double() * 2)
     mean = v.mean(2, keepdim=True)
     scales = (v - mean).abs().amax(2, keepdim=True).clamp(min=1e-30) / plan.largest_value
     v = ((v - mean) / scales).to(torch.float8_e4m3fn if plan.fp8 else torch.float16).double() * scales

@@ -64,6 +64,26 @@ class _Override:
         return self._beneath[1]
 
 
+def _refusal(model: Module, settings: Settings) -> Refusal | None:
+    if calls.torch_is_patched():
+        return Refusal(PATCHED)
+    if compat.chooses_attention(model):  # which any override would outrank
+        return Refusal("is chosen by the model's file", "native")
+    if settings.precision == "strict" and compat.attention_frees_inputs():
+        return Refusal("is comfy-kitchen's, which needs less memory than an exact one", "native")
+    return None
+
+
+def exact_options(model: Module, backend: str) -> dict[str, Any]:
+    """`transformer_options` for a model that is given none, such as a VAE. They let no lossy kernel of Sear's in."""
+    settings = Settings("strict", backend)
+    if backend == "torch" or _refusal(model, settings):
+        return {}
+    override = _Override(settings)
+    override.functions, override.run = calls.known_functions(), Run(settings)
+    return {OVERRIDE: override}
+
+
 class FusedAttention:
     """Shared by a patcher and its clones."""
 
@@ -77,19 +97,10 @@ class FusedAttention:
 
     def start(self, patcher: Any) -> None:
         override = self._overrides.setdefault(patcher.model, _Override(self._settings))
-        refusal = self._refusal(patcher.model)
+        refusal = _refusal(patcher.model, self._settings)
         override.functions, override.refusal, override.unused = calls.known_functions(), None, False
         override.run = None if refusal else Run(self._settings)
         self._notes.add(PART, refusal)
-
-    def _refusal(self, model: Module) -> Refusal | None:
-        if calls.torch_is_patched():
-            return Refusal(PATCHED)
-        if compat.chooses_attention(model):  # which any override would outrank
-            return Refusal("is chosen by the model's file", "native")
-        if self._settings.precision == "strict" and compat.attention_frees_inputs():
-            return Refusal("is comfy-kitchen's, which needs less memory than an exact one", "native")
-        return None
 
     def stop(self, patcher: Any) -> None:
         override = self._overrides.get(patcher.model)

@@ -16,6 +16,7 @@ from .....fused.transformer.add_norm import AddNorm
 from .....fused.transformer.rms_rope import RmsRope
 from .....ops import activate, add_norm, rms_rope
 from .... import compat
+from ...attention import exact_options
 from ...replacement import Replacement, StandIn
 from ...run import current_run
 from .. import transfer
@@ -102,6 +103,8 @@ class _Decoder:
                 tables[grid] = decoder.pos_embed(ids[:1])
             return tables[grid]
 
+        if (run := current_run()).options is None:
+            run.options = {} if run.trial else exact_options(decoder, self._fusion.settings_if(self._fusion.rope).backend)
         blocks = [partial(_Blocks(self._fusion).run, decoder.transformer_blocks)]
         return stock.ViT3DDecoder.forward(StandIn(decoder, pos_embed=table, transformer_blocks=blocks), x)
 
@@ -137,8 +140,9 @@ class _Blocks:
     def _attention(self, attn: Any, table: Tensor, x: Tensor) -> Any:
         q, k, v = attn.to_qkv(x).view(*x.shape[:2], attn.heads, 3, attn.dim_head).unbind(3)
         self._rope(*RmsRope(q, k, table, eps=attn.norm_q.eps))
-        heads_first = (part.transpose(1, 2) for part in (q, k, v))
-        return attn.to_out(stock.optimized_attention(*heads_first, attn.heads, skip_reshape=True).nan_to_num_(0.0))
+        heads_first, options = (part.transpose(1, 2) for part in (q, k, v)), current_run().options
+        out = stock.optimized_attention(*heads_first, attn.heads, skip_reshape=True, transformer_options=options)
+        return attn.to_out(out.nan_to_num_(0.0))
 
 
 def _decode(model: Any, z: Tensor) -> Any:
