@@ -20,8 +20,8 @@ from .policy import Bound
 from .records import Choice
 from .tuning.selection import MARGIN, summary
 
-# What a lossy kernel must save in a call, since its further launches and its checks cost the CPU about as much.
-LEAST_GAIN_US = 60
+# What a lossy kernel must save in a call, since its checks cost about as much.
+LEAST_GAIN_US = 40
 EXACT = "exact"
 # Takes a call, its result and a count that varies the sample. Gives the relative error, and that of the worst row.
 Errors = Callable[[Call, Any, int], tuple[float, float]]

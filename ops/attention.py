@@ -49,15 +49,11 @@ ACCEPTED = {
 REHEARSED_OPERATIONS, REHEARSED_BYTES = 1 << 40, 64 << 20
 SAMPLED_QUERIES = 64
 
-WIDE = "triton.fp16_wide"  # for heads of more than 128, where the others would run out of registers
 PLANS = {
-    "triton.fp8_tma": Plan(True, tma=True, registers=168),
-    "triton.fp8_tma_deep": Plan(True, tma=True, stages=3),
-    "triton.fp8": Plan(True, queries=128, warps=8),
-    "triton.fp8_half_sums": Plan(True, queries=128, warps=8, half_sums=True),
-    "triton.fp16_tma": Plan(False, tma=True, ones=False),
-    "triton.fp16": Plan(False, queries=128, keys=64, warps=8, half_sums=True, ones=False),
-    WIDE: Plan(False, keys=32, stages=3, ones=False),
+    "triton.fp8_tma": Plan(True, tma=True),
+    "triton.fp8": Plan(True),
+    "triton.fp8_half_sums": Plan(True, queries=128, half_sums=True),
+    "triton.fp16": Plan(False, queries=128, keys=64, half_sums=True),
 }
 
 
@@ -174,7 +170,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Attention]:
         q, k, v = make.noise(1, 2048 + size, 3, heads, d, dtype=torch.bfloat16).unbind(2)
         return Attention(q, k, v, None, d**-0.5)
 
-    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40), "wide heads": sized(8, 256)}
+    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40)}
 
 
 def _empty_result(call: Attention) -> Tensor:
@@ -206,8 +202,8 @@ def _ours(name: str, plan: Plan) -> Candidate:
         only_that_generation=plan.tma,
         shared_memory=(112 if plan.tma else 99) << 10,
         multiples={"head size": 8},
-        at_least={"head size": 136 if name == WIDE else 40},  # so that a query's result has room for its codes
-        at_most={"head size": 256 if name == WIDE else 128, "heads in all": 65535},
+        at_least={"head size": 40},  # so that a query's result has room for its codes
+        at_most={"head size": 128, "heads in all": 65535, "keys": INT32_MAX // 256},
     )
     return Candidate(
         name, functools.partial(launch, plan), needs, BOUND, workspace=1.25, rounding="fp8" if plan.fp8 else "fp16"

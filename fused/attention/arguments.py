@@ -54,13 +54,8 @@ class Plan(NamedTuple):
     fp8: bool  # the weights and v; or else fp16
     queries: int = 64  # in a program
     keys: int = 128  # in a tile
-    warps: int = 4
-    stages: int = 2
     half_sums: bool = False  # a tile's products are summed in fp16, which a GeForce card does twice as fast
-    tma: bool = False
-    registers: int | None = None
-    bits: bool = True
-    ones: bool = True
+    tma: bool = False  # with fp8
 
     @property
     def largest_weight(self) -> int:

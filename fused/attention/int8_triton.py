@@ -14,17 +14,9 @@ from torch import Tensor
 from ..runtime.bytes_triton import PTX
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
 from .arguments import Attention, Plan, in_rounds, padded
-from .quantize_triton import head_of, operand_order, quantize_keys, quantize_queries, strides, to_fp8
+from .quantize_triton import as_operand, head_of, operand_order, quantize, strides
 
 NEGLIGIBLE = tl.constexpr(40)  # a tile further below the best than this power of two counts as only so far
-
-
-@triton.jit
-def _as_operand(p: tl.tensor) -> tl.tensor:
-    """Reorders the keys so that each thread already holds the fp8 weights that it has to give to the tensor cores."""
-    M: tl.constexpr = p.shape[0]
-    N: tl.constexpr = p.shape[1]
-    return tl.reshape(tl.permute(tl.reshape(p, (M, N // 16, 2, 4, 2)), (0, 1, 3, 2, 4)), (M, N))
 
 
 @triton.jit
@@ -60,6 +52,16 @@ def _ones(wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _tile(codes: tl.tensor, tile: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, TMA: tl.constexpr) -> tl.tensor:
+    if TMA:
+        values = codes.load([tile * ROWS, 0])
+    else:
+        within = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(codes + tl.cast(tile, tl.int64) * (ROWS * COLUMNS) + within)
+    return values
+
+
+@triton.jit
 def _add_tile(
     total: tl.tensor,
     mass: tl.tensor,
@@ -67,59 +69,43 @@ def _add_tile(
     peak: tl.tensor,
     q: tl.tensor,
     scale: tl.tensor,
+    v_change: tl.tensor,
     k_codes: tl.tensor,
     v_codes: tl.tensor,
     tile: tl.tensor,
     real: tl.tensor,
-    ones: tl.tensor,
     KEYS: tl.constexpr,
     FP8: tl.constexpr,
     HALF_SUMS: tl.constexpr,
     TMA: tl.constexpr,
-    BITS: tl.constexpr,
-    ONES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
+    """`real` marks the keys before the end: as `_ones` for fp8, and otherwise as a mask or None."""
     WIDE: tl.constexpr = q.shape[1]
-    n, d = tl.arange(0, KEYS), tl.arange(0, WIDE)
-    if TMA:
-        k = k_codes.load([tile * KEYS, 0])
-    else:
-        k = tl.load(k_codes + tl.cast(tile, tl.int64) * (KEYS * WIDE) + (n[:, None] * WIDE + d[None, :]))
-    scores = tl.dot(q, k.T, out_dtype=tl.int32)
+    scores = tl.dot(q, _tile(k_codes, tile, KEYS, WIDE, TMA).T, out_dtype=tl.int32)
     best = tl.max(scores, 1)
     top = best.to(tl.float32) * scale
     peak = tl.maximum(peak, top)
     before, unit = unit, tl.maximum(top, peak - NEGLIGIBLE)
     change = tl.exp2(before - unit)
-    if FP8 and BITS:
-        p = _as_operand(_fp8_weights(scores, best, scale, 102 if HALF_SUMS else 126))
+    if FP8:
+        p = as_operand(_fp8_weights(scores, best, scale, 102 if HALF_SUMS else 126))
+        v = _tile(v_codes, tile, WIDE, KEYS, TMA).T
+        mass = tl.fma(mass, change[:, None], tl.dot(p, real))
     else:
-        lift = (5.807354 if HALF_SUMS else 8.807354) if FP8 else 0.0
-        p = tl.exp2(tl.fma(scores.to(tl.float32), scale[:, None], (lift - top)[:, None]))
-        if not ONES:
-            mass = mass * change + tl.sum(p if real is None else tl.where(n[None, :] < real, p, 0.0), 1)
-        p = _as_operand(to_fp8(p)) if FP8 else p.to(tl.float16)
-    if TMA:
-        v = v_codes.load([tile * WIDE, 0])
-    else:
-        v = tl.load(v_codes + tl.cast(tile, tl.int64) * (KEYS * WIDE) + (d[:, None] * KEYS + n[None, :]))
-    if ONES:
-        mass = tl.fma(mass, change[:, None], tl.dot(p, ones))
-    if HALF_SUMS:
-        total = tl.fma(total, change[:, None], tl.dot(p, v.T, out_dtype=tl.float16).to(tl.float32))
-    elif FP8:  # Hopper's fp8 sums keep too few bits to go on from tile to tile
-        total = tl.fma(total, change[:, None], tl.dot(p, v.T))
-    else:
-        total = tl.dot(p, v.T, total * change[:, None])
-    return total, mass, unit, peak
+        p = tl.exp2(tl.fma(scores.to(tl.float32), scale[:, None], -top[:, None]))
+        mass = mass * change + tl.sum(p if real is None else tl.where(real[None, :], p, 0.0), 1)
+        p, v = p.to(tl.float16), _tile(v_codes, tile, KEYS, WIDE, TMA)
+    # Each tile is summed apart: neither fp16 nor Hopper's fp8 sums keep enough bits to go on from one to the next.
+    part = tl.dot(p, v, out_dtype=tl.float16 if HALF_SUMS else tl.float32).to(tl.float32)
+    return tl.fma(total, (change * v_change)[:, None], part), mass, unit, peak
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "out_batch", "out_step"])
 def attention_int8_kernel(
     out: tl.tensor,
     k_codes: tl.tensor,
-    k_scales: tl.tensor,
     v_codes: tl.tensor,
+    scales: tl.tensor,
     v_ranges: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -134,8 +120,6 @@ def attention_int8_kernel(
     FP8: tl.constexpr,
     HALF_SUMS: tl.constexpr,
     TMA: tl.constexpr,
-    BITS: tl.constexpr,
-    ONES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """`out` holds the quantised queries, and gets their results."""
@@ -147,53 +131,50 @@ def attention_int8_kernel(
     q_scale = tl.load((out + WIDE // 2).to(tl.pointer_type(tl.float32)), mask=wanted, other=0)
 
     total, unit = tl.zeros((QUERIES, WIDE), tl.float32), tl.full((QUERIES,), float("-inf"), tl.float32)
-    mass, peak, first = tl.zeros((QUERIES, 16) if ONES else (QUERIES,), tl.float32), unit, pair // group * tiles
-    real, n = keys - (tiles - 1) * KEYS, tl.arange(0, KEYS)
-    if FP8:
-        n = operand_order(n)
-    ones, k_scale = _ones(n < keys) if ONES else None, tl.load(k_scales + first)
+    mass, peak, first = tl.zeros((QUERIES, 16) if FP8 else (QUERIES,), tl.float32), unit, pair // group * tiles
+    n = operand_order(tl.arange(0, KEYS)) if FP8 else tl.arange(0, KEYS)
+    every = _ones(n < keys) if FP8 else None
+    k_scale, v_scale, v_change = tl.load(scales + 2 * first), tl.load(scales + 2 * first + 1), 1.0
     for tile in range(first, first + tiles - 1):
-        scale, k_scale = q_scale * k_scale, tl.load(k_scales + tile + 1)
+        scale, k_scale, following = q_scale * k_scale, tl.load(scales + 2 * tile + 2), tl.load(scales + 2 * tile + 3)
         total, mass, unit, peak = _add_tile(
-            total, mass, unit, peak, q, scale, k_codes, v_codes, tile, None, ones,
-            KEYS, FP8, HALF_SUMS, TMA, BITS, ONES,
-        )  # fmt: skip
+            total, mass, unit, peak, q, scale, v_change, k_codes, v_codes, tile, every, KEYS, FP8, HALF_SUMS, TMA
+        )
+        v_change, v_scale = v_scale / following, following
+    real = n < keys - (tiles - 1) * KEYS
     total, mass, unit, peak = _add_tile(
-        total, mass, unit, peak, q, q_scale * k_scale, k_codes, v_codes, first + tiles - 1, real,
-        _ones(n < real) if ONES else None,
-        KEYS, FP8, HALF_SUMS, TMA, BITS, ONES,
+        total, mass, unit, peak, q, q_scale * k_scale, v_change, k_codes, v_codes, first + tiles - 1,
+        _ones(real) if FP8 else real, KEYS, FP8, HALF_SUMS, TMA,
     )  # fmt: skip
 
-    if ONES:
+    if FP8:
         mass = tl.max(mass, 1)
     v_ranges += pair // group * 2 * WIDE + d[None, :]
-    result = total * (1 / mass)[:, None] * tl.load(v_ranges) + tl.load(v_ranges + WIDE)
+    result = total * (v_scale / mass)[:, None] * tl.load(v_ranges) + tl.load(v_ranges + WIDE)
     tl.store(out[:, None] + d[None, :], result, mask=wanted[:, None] & (d < D)[None, :])
 
 
 @functools.cache
 def _launch(plan: Plan, d: int) -> Launch:
+    # A program waits for each product in turn, so Hopper is only kept busy by three or four of them side by side.
+    stages, registers = ((2, 168) if d > 64 else (3, 128)) if plan.tma else (2, None)
     return Launch(
         attention_int8_kernel, D=d, WIDE=padded(d), QUERIES=plan.queries, KEYS=plan.keys, FP8=plan.fp8,
-        HALF_SUMS=plan.half_sums, TMA=plan.tma, BITS=plan.bits, ONES=plan.ones, num_warps=plan.warps,
-        num_stages=plan.stages, maxnreg=plan.registers,
+        HALF_SUMS=plan.half_sums, TMA=plan.tma, num_warps=plan.queries // 16, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
 
 
-def _tiles(codes: Tensor) -> Tiles:
-    rows, width = codes.shape[2:]
-    return Tiles(codes, [codes.numel() // width, width], [width, 1], [rows, width])
+def _tiles(codes: Tensor, rows: int) -> Tiles:
+    return Tiles(codes, list(codes.shape), list(codes.stride()), [rows, codes.shape[1]])
 
 
 def _attend(plan: Plan, out: Tensor, call: Attention) -> None:
     (batch, queries, heads, d), (_, keys, k_heads, _) = out.shape, call.k.shape
-    quantize_queries(plan, out, call.q, call.scale)
-    operands = quantize_keys(plan, call.k, call.v)
-    given: list[Any] = list(operands)
+    operands: list[Any] = list(quantize(plan, out, call))
     if plan.tma:
-        given[0], given[2] = _tiles(operands.k_codes), _tiles(operands.v_codes)
+        operands[:2] = _tiles(operands[0], plan.keys), _tiles(operands[1], padded(d))
     grid = -(-queries // plan.queries), batch * heads
-    _launch(plan, d)(grid, out, *given, queries, keys, heads, heads // k_heads, *strides(out)[:2])
+    _launch(plan, d)(grid, out, *operands, queries, keys, heads, heads // k_heads, *strides(out)[:2])
 
 
 def attention(plan: Plan, call: Attention) -> Tensor:

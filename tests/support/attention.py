@@ -40,11 +40,11 @@ def errors(got, expected):
 
 
 def _rotated(x):
-    span, matrix = min(x.shape[3], 128), torch.ones(1, 1)
+    span, matrix = x.shape[3], torch.ones(1, 1)
     while len(matrix) < span:
         matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
     signs = 1 - 2 * (torch.arange(span) ** 3 * 37 >> 6 & 1)
-    return (x.unflatten(3, (-1, span)) @ (signs[:, None] * matrix).to(x)).flatten(3) / span**0.5
+    return x @ (signs[:, None] * matrix).to(x) / span**0.5
 
 
 def _int8(x, dims):
@@ -55,12 +55,17 @@ def _int8(x, dims):
 def emulated(call, plan, rotate=_rotated):
     d = call.q.shape[3]
     q, k, v = (F.pad(x, (0, padded(d) - d)) for x in _heads_first(call))
-    samples = 65536 // padded(d)
-    centre = k[:, :, torch.arange(samples) * k.shape[2] // samples].mean(2, keepdim=True)
-    q, k = _int8(rotate(q), 3), rotate(((k - centre) / 2).to(call.k.dtype).double() * 2)
-    mean = v.mean(2, keepdim=True)
-    scales = (v - mean).abs().amax(2, keepdim=True).clamp(min=1e-30) / plan.largest_value
-    v = ((v - mean) / scales).to(torch.float8_e4m3fn if plan.fp8 else torch.float16).double() * scales
+    sample = torch.arange(plan.keys) * k.shape[2] // plan.keys
+    q, k = _int8(rotate(q), 3), rotate(k - k[:, :, sample].mean(2, keepdim=True))
+    v = v - (mean := v[:, :, sample].mean(2, keepdim=True))
+    spread = v[:, :, sample].abs().amax(2, keepdim=True)
+    spread = spread.clamp(min=(spread.amax(3, keepdim=True) / 64).clamp(min=1e-12))
+
+    def rounded_values(tile):
+        scales = spread * (tile / spread).abs().amax((2, 3), keepdim=True).clamp(min=1) / plan.largest_value
+        return (tile / scales).to(torch.float8_e4m3fn if plan.fp8 else torch.float16).double() * scales
+
+    v = torch.cat([rounded_values(tile) for tile in v.split(plan.keys, 2)], 2)
     tiles = [q @ _int8(tile, (2, 3)).mT * call.scale for tile in k.split(plan.keys, 2)]
     peak, weights = torch.cat(tiles, 3).amax(3, keepdim=True), []
     for scores in tiles:

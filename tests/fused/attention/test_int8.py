@@ -5,11 +5,11 @@ import torch
 
 from comfy_sear.fused.attention import arguments
 from comfy_sear.fused.attention.arguments import Attention
-from comfy_sear.ops.attention import BOUND, OP, PLANS, WIDE, sampled_errors
+from comfy_sear.ops.attention import BOUND, OP, PLANS, sampled_errors
 from support import DEVICE, GPU, HALVES, error, noise, slow
 from support.attention import HALF, emulated, errors, exact, like_trained, refusal
 
-EACH_ROUNDING = [name if GPU or name in ("triton.fp8", "triton.fp16", WIDE) else slow(name) for name in PLANS]
+EACH_ROUNDING = [name if GPU or name in ("triton.fp8", "triton.fp16") else slow(name) for name in PLANS]
 
 
 def run(name, call):
@@ -54,8 +54,8 @@ def test_on_noise_it_rounds_as_designed_and_the_layer_check_sees_what_that_costs
         {"queries": 129, "keys": 128, "d": 64, "heads": 1},
         {"queries": 3, "keys": 257, "d": 40, "batch": 2},
         {"queries": 65, "keys": 139, "d": 80, "heads": 4, "k_heads": 2, "batch": 2},
-        {"queries": 9, "keys": 77, "d": 160},
-        {"queries": 9, "keys": 130, "d": 256, "heads": 1},
+        {"queries": 400, "keys": 77, "d": 120, "heads": 3, "k_heads": 1},
+        {"queries": 9, "keys": 2200, "d": 64, "heads": 1},
     ],
     ids=str,
 )
@@ -107,9 +107,20 @@ def test_keys_that_carry_their_signal_in_a_few_channels_on_a_large_offset(name):
 def test_values_near_the_end_of_fp16_overflow_nothing(name, dtype, largest):
     q, k, v = like_trained(16, 384, heads=1, dtype=dtype)[:3]
     v = v * (largest / float(v.abs().max()))
-    v[:, :128, :, :64], v[:, 128:, :, :64] = -largest, largest  # a whole tile's sum, with all weights alike
-    call = Attention(torch.cat([q, torch.zeros_like(q)], 1), k, v, None, 128**-0.5)
+    call = Attention(q, k, v, None, 128**-0.5)
     assert_within_bound(run(name, call), call)
+    # A whole tile's sum, with all weights alike. Equal values round alike, so this is for the layer check to decline.
+    v[:, :128, :, :64], v[:, 128:, :, :64] = -largest, largest
+    assert_as_emulated(name, call._replace(q=torch.cat([q, torch.zeros_like(q)], 1)))
+
+
+@pytest.mark.parametrize("name", EACH_ROUNDING)
+def test_large_values_that_the_sample_misses_are_not_clipped(name):
+    call = like_trained(32, 512, heads=1)
+    call.v[..., :8] = 0
+    call.v[:, 201, :, :4], call.v[:, 331], call.k[:, 331] = 5, 200 * call.v[:, 331], 2 * call.k[:, 331]
+    out, expected = assert_as_emulated(name, call), exact(call)
+    assert error(out, expected) < 0.06 and error(out[..., :4], expected[..., :4]) < 0.1
 
 
 @pytest.mark.parametrize("name", EACH_ROUNDING)
