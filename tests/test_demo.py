@@ -13,7 +13,7 @@ def test_the_demo(tmp_path):
     picture = Image.open(tmp_path / "out/picture.png")
     assert picture.size == (128, 128) and len(picture.getcolors(1 << 16)) > 1000
     report = json.loads((tmp_path / "out/report.json").read_text())
-    assert {op["op"] for op in report["ops"]} == set(DIFFUSION_OPS)
+    assert {op["op"] for op in report["ops"]} == {*DIFFUSION_OPS, "attention"}
     assert {block["status"] for block in report["blocks"]} == {"fused"}
     assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
     if GPU:

@@ -110,7 +110,10 @@ def _queries(
     for tile in range(tl.program_id(0) // 3, group * tl.cdiv(queries, ROWS), tl.num_programs(0) // 3):
         head, token = tl.cast(tile % group, tl.int64), tile // group * ROWS + tl.arange(0, ROWS)
         x = tl.dot(_rows(q + head * q_head * 8, tl.minimum(token, queries - 1), q_step, D, WIDE), matrix)
-        scale, at = tl.maximum(tl.max(tl.abs(x), 1), TINY) / 127, out + (head * (D // 8) + token.to(tl.int64) * out_step) * 8
+        scale, at = (
+            tl.maximum(tl.max(tl.abs(x), 1), TINY) / 127,
+            out + (head * (D // 8) + token.to(tl.int64) * out_step) * 8,
+        )
         codes = at.to(tl.pointer_type(tl.int8))[:, None] + tl.arange(0, WIDE)[None, :]
         tl.store(codes, _int8(x, (tl.where(factor < 0, -1, 1) / scale)[:, None]), mask=(token < queries)[:, None])
         tl.store((at + WIDE // 2).to(tl.pointer_type(tl.float32)), scale * tl.abs(factor), mask=token < queries)

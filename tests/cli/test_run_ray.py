@@ -114,8 +114,12 @@ def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, th
         process.send_signal(getattr(signal, stop))
         printed = process.communicate(timeout=60)[0]
         until(lambda: gone(comfyui.pid) and gone(actor), 60)
-        with scratch_in(temp, "sear-run-") as next_worker:  # Ray may have killed ComfyUI before that had cleared up
-            assert list(temp.glob("sear-*")) == [next_worker]
+
+        def cleared_by_the_next_worker():  # Ray may have killed ComfyUI before that had cleared up
+            with scratch_in(temp, "sear-run-") as own:
+                return list(temp.glob("sear-*")) == [own]
+
+        until(cleared_by_the_next_worker, 30)
     assert results(folder) == finished
     assert stop == "SIGKILL" or (process.returncode == 130 and len(printed.splitlines()) == len(finished))
 

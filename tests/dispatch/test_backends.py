@@ -166,7 +166,10 @@ def test_kitchen_switched_off_or_not_loaded(registry, importing):
 @pytest.mark.skipif(backends.KITCHEN.version() != "0.2.26", reason="needs the kitchen that ComfyUI 0.30 pins")
 def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
     available, reason, remedy = state("kitchen")
-    assert available and reason == "needs a comfy-kitchen with fp16_conv3d, group_norm_silu_pad3d, int8_attention, got 0.2.26"
+    assert (
+        available
+        and reason == "needs a comfy-kitchen with fp16_conv3d, group_norm_silu_pad3d, int8_attention, got 0.2.26"
+    )
     assert remedy.startswith("Update ComfyUI")
 
 

@@ -16,7 +16,7 @@ from comfy_sear.host.packed.tensor import Scale
 from comfy_sear.llm.engine import Engine
 from comfy_sear.ops import linear
 from support import DEVICE, GPU, assert_triton_ran, noise, ops
-from support.examples import MAKE, MODULES, example
+from support.examples import MAKE, MODULES, example, on_triton
 from support.injected import Rig, Toy, X, kernel, raising, triple
 from support.language import miniature
 from support.recorder import Recorder
@@ -97,11 +97,11 @@ def test_a_capture_is_never_paused(recorder):
 @pytest.mark.parametrize("name", MODULES)
 def test_no_op_leaves_anything_behind_or_allocates_against_its_word(name, recorder, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
-    module, call = example(name)
+    (module, call), settings = example(name), on_triton(name, monkeypatch)
     with recorder:
-        module.run(TRITON, *call)
+        module.run(settings, *call)
         assert not recorder.allocations
-        module.run(TRITON, *call)
+        module.run(settings, *call)
     assert_triton_ran(ops())
     assert recorder.pauses == 1 and not recorder.survivors()
     assert bool(recorder.allocations) == module.OP.named(ops(name)[0]["chosen"]).allocates, recorder.allocations

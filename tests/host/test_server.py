@@ -14,6 +14,7 @@ from comfy_sear.bench import models, weights
 from comfy_sear.headless.scratch_install import WorkflowError
 from support import DEVICE, GPU, assert_triton_ran, error, oracle_weights, write_file
 from support.headers import write_shards
+from support.loaders import BLOCK_OPS
 from support.workflows import ProbedServer, flatten, fusion_states, new_work, node, sampler, with_lora
 
 IMAGE = node("EmptySD3LatentImage", width=64, height=64, batch_size=1)
@@ -60,7 +61,7 @@ def test_inputs_are_in_the_published_order(server):
         ),
         "SearLoadLanguageModel": (["model_name"], ["decode", *kernels], ["CLIP"]),
         "SearLoadVAE": (["vae_name"], ["dtype", *kernels], ["VAE"]),
-        "SearFuseModel": (["model"], ["rope", "elementwise", *kernels], ["MODEL"]),
+        "SearFuseModel": (["model"], ["rope", "elementwise", *kernels, "attention"], ["MODEL"]),
         "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),
         "SearKernelReport": (["after"], [], ["STRING"]),
         "SearInspectModel": (["file_name"], [], ["STRING"]),
@@ -125,7 +126,7 @@ def test_a_fused_model_matches_with_a_lora_on_either_side_of_the_node(server, fa
     for fused in (with_lora(fuse(model=model), lora.name), fuse(model=with_lora(model, lora.name))):
         result, report = server.compute(sampler(fused, width, latent))
         assert error(result, expected) < 1e-5
-    used = [op for op in new_work(before, report) if op["backend"] == "triton" and op["op"] != "linear"]
+    used = [op for op in new_work(before, report) if op["backend"] == "triton" and op["op"] in BLOCK_OPS]
     assert {op["op"] for op in used} >= {"rms_rope", "add_norm"} and diffs
     assert fusion_states(report, last=1) == {"fused"}
     if GPU:

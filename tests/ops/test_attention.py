@@ -165,4 +165,5 @@ def test_every_library_kernel_that_the_gates_admit_is_right(sizes, kind):
 def test_at_fluxs_size_nothing_that_is_tried_is_wrong_or_raises(precision):
     choice = DISPATCHER.choose(OP, Settings(precision), like_trained(4608, 4608, heads=24))
     assert choice.source == "timed" and not [each for each in choice.candidates if each.status in ("wrong", "raised")]
-    assert OP.named(choice.chosen).lossy == (precision == "fast")
+    timed = {each.name for each in choice.candidates if each.us is not None}
+    assert ("triton.fp16" in timed) == any(OP.named(name).lossy for name in timed) == (precision == "fast")

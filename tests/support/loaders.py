@@ -10,6 +10,7 @@ from comfy_sear.nodes.fuse import SearFuseModel
 from comfy_sear.nodes.loaders import SearLoadDiffusionModel
 
 BLOCK_OPS = {"rms_rope", "add_norm", "activate"}
+FUSED_OPS = {*BLOCK_OPS, "attention"}
 
 
 @contextlib.contextmanager

@@ -34,11 +34,11 @@ class _Override:
         self.functions: dict[calls.Function, str] = {}
         self.run: Run | None = None
         self.refusal: str | None = None
-        self.unused = False  # the model has run, and has not called this
+        self.called = self.expected = False  # the second, once the model has run to its end with no other override
         self._beneath: tuple[calls.Function, calls.Function] | None = None
 
     def __call__(self, function: calls.Function, *args: Any, **kwargs: Any) -> Any:
-        self.unused = False
+        self.called = True
         baseline, given = self.functions.get(function), calls.named(args, kwargs)
         call = calls.to_op(baseline, given) if baseline else "is done by a function that Sear does not know"
         if isinstance(call, str):
@@ -98,7 +98,8 @@ class FusedAttention:
     def start(self, patcher: Any) -> None:
         override = self._overrides.setdefault(patcher.model, _Override(self._settings))
         refusal = _refusal(patcher.model, self._settings)
-        override.functions, override.refusal, override.unused = calls.known_functions(), None, False
+        override.functions, override.refusal = calls.known_functions(), None
+        override.called = override.expected = False
         override.run = None if refusal else Run(self._settings)
         self._notes.add(PART, refusal)
 
@@ -108,7 +109,8 @@ class FusedAttention:
             self.layers, override.run = override.run.layers.outcome(), None
             lossy = self.layers.total() - self.layers[EXACT]
             detail = f"runs in 8 bits in {lossy} of {self.layers.total()} large layers" if self.layers else ""
-            refusal = "does not go through ComfyUI's attention functions" if override.unused else override.refusal
+            bypassed = override.expected and not override.called
+            refusal = "does not go through ComfyUI's attention functions" if bypassed else override.refusal
             self._notes.add(PART, Refusal(refusal) if refusal else None, detail)
         self._notes.show()
 
@@ -118,11 +120,12 @@ class FusedAttention:
         if override is None or override.run is None or not isinstance(options, dict):
             return executor(*args, **kwargs)
         theirs = options.get(OVERRIDE)
-        override.unused |= not override.run.forwards and theirs is None
         override.run.begin_forward()
         options[OVERRIDE] = override if theirs is None else override.beneath(theirs)
         try:
-            return executor(*args, **kwargs)
+            result = executor(*args, **kwargs)
+            override.expected |= theirs is None
+            return result
         finally:
             options.pop(OVERRIDE, None)
             if theirs is not None:

@@ -54,7 +54,7 @@ def named(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_op(baseline: str, given: dict[str, Any]) -> Attention | str:
-    """Or why this call is left to the host."""
+    """Or why this call is left to the host, if that is worth telling the user."""
     for name in given:
         if name not in _KNOWN:
             return f"is called with {name}, which Sear does not know"
@@ -75,7 +75,9 @@ def to_op(baseline: str, given: dict[str, Any]) -> Attention | str:
         return "is given q, k and v of shapes that Sear does not take"
     if mask is not None:
         mask = mask[None, None] if mask.dim() == 2 else mask[:, None] if mask.dim() == 3 else mask
-        if baseline != EXACT or not mask_fits(mask, q, k):  # the host's other functions each read masks their own way
+        if baseline != EXACT:  # the host's other functions each read masks their own way
+            return ""
+        if not mask_fits(mask, q, k):
             return "has a kind of mask that Sear does not take"
     scale = given.get("scale")
     return Attention(q, k, v, mask, q.shape[3] ** -0.5 if scale is None else float(scale), baseline)

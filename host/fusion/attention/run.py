@@ -31,6 +31,7 @@ class _Lossy(NamedTuple):
     choice: Choice
     kernels: list[Kernel]
     interval: int
+    exact: _Exact | None  # if an exact kernel has won among the lossy ones, too
 
 
 class Run:
@@ -39,15 +40,14 @@ class Run:
         self._exact: Signatures[_Exact] = Signatures()
         self._lossy: Signatures[_Lossy] = Signatures()
         self._seen: collections.Counter[Hashable] = collections.Counter()
-        self.layers, self.forwards = Layers(attention.BOUND, attention.sampled_errors), 0
+        self.layers = Layers(attention.BOUND, attention.sampled_errors)
 
     def begin_forward(self) -> None:
         self._seen.clear()
-        self.forwards += 1
 
     def attend(self, call: Attention, options: Mapping[str, Any], may_be_lossy: bool) -> Tensor | None:
         """None where the host's own function is the one to run."""
-        baseline = call.baseline
+        baseline, exact = call.baseline, None
         if self._settings.precision == "fast" and may_be_lossy:
             lossy = self._lossy.find((), call) or self._choose_lossy(call, options)
             if lossy.kernels:
@@ -56,9 +56,10 @@ class Run:
                     lossy.choice.calls += 1
                     return out
                 may_be_lossy = False
+            exact = lossy.exact
         if calls.LOSSY[baseline] and not may_be_lossy:
             call = call._replace(baseline=calls.EXACT)
-        exact = self._exact.find((), call) or self._choose_exact(call)
+        exact = exact or self._exact.find((), call) or self._choose_exact(call)
         exact.choice.calls += 1
         return None if exact.choice.chosen == OP.baseline.name and call.baseline == baseline else exact.kernel(call)
 
@@ -75,7 +76,10 @@ class Run:
     def _choose_lossy(self, call: Attention, options: Mapping[str, Any]) -> _Lossy:
         choice = self._choose(self._settings, call)
         kernels = worth_trying(OP, choice, call.q.device, calls.LOSSY[call.baseline])
-        self._lossy.add((), call, route := _Lossy(choice, kernels, _interval(call, options)))
+        exact = None
+        if not (kernels or calls.LOSSY[call.baseline] or OP.named(choice.chosen).lossy):
+            exact = _Exact(choice, DISPATCHER.kernel(OP, choice.chosen, call.q.device))
+        self._lossy.add((), call, route := _Lossy(choice, kernels, _interval(call, options), exact))
         return route
 
     def _layer(self, call: Attention, options: Mapping[str, Any]) -> Hashable:

@@ -6,6 +6,7 @@ from typing import Any
 from ....dispatch import Settings
 from ... import model_settings
 from .. import adapters
+from ..attention import PART as ATTENTION
 from ..attention import install as install_attention
 from ..notes import Notes, fresh_notes
 from ..replacement import Refusal, Replacement
@@ -23,7 +24,7 @@ def _replacement(path: str, adapter: BlockAdapter, steps: Steps) -> Replacement:
     return Replacement(path, adapter.block, forward, trial, adapter.bypassed, unsupported=adapter.unsupported)
 
 
-def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool) -> None:
+def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool, also_off: list[str]) -> None:
     known, faults = adapters.load(families)
     found = [
         (path, adapter)
@@ -37,7 +38,8 @@ def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool) -> None:
             notes.add("", Refusal(reason))
         found = []
     replacements = [_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps)]
-    FusedBlocks(replacements, [path for path, adapter in found if not adapter.wanted(steps)], notes).install(patcher)
+    off = [path for path, adapter in found if not adapter.wanted(steps)]
+    FusedBlocks(replacements, off + also_off, notes).install(patcher)
 
 
 def fuse(
@@ -61,8 +63,8 @@ def fuse(
     # `auto` is what a user gets without choosing, so it does not undo a choice made for the packed layers.
     model_settings.give(fused, settings._replace(backend=before.backend) if backend == "auto" else settings)
     notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
-    _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet)
     wanted = attention and backend != "torch" and adapters.unserved(patcher.load_device) is None
+    _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet, [] if wanted else [ATTENTION])
     install_attention(fused, settings if wanted else None, notes)
     return fused
 

@@ -221,6 +221,14 @@ def off_by(factor, where):
     return lambda out, place: out * factor if where(*place) else out
 
 
+def test_a_run_that_is_cancelled_before_its_first_attention_says_nothing_against_it():
+    model = fused(stock_model(WAN))
+    model.get_model_object("diffusion_model.patch_embedding").register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sample(model)
+    assert "attention" in notes("fused") and not notes("passed through")
+
+
 def test_under_strict_no_lossy_kernel_runs(kernels):
     lossy, _ = kernels(Kernel("lossy", BOUND), Kernel("exact"))
     sample(fused(stock_model(WAN)))

@@ -21,7 +21,7 @@ from comfy_sear.host.load import diffusion
 from comfy_sear.nodes import aliases
 from support import DEVICE, error, noise
 from support import diffusion as miniatures
-from support.loaders import BLOCK_OPS, listed, load, load_stock, watched
+from support.loaders import BLOCK_OPS, FUSED_OPS, listed, load, load_stock, watched
 from support.patching import LORA, adapt, sample
 from support.vaes import notes
 
@@ -47,11 +47,13 @@ def test_each_family_is_fused_or_left_as_it_was_without_a_word(name, tmp_path, m
     result, ran = watched(miniatures.sample, load(path), family)
     if name in UNKNOWN:
         assert torch.equal(result, miniatures.sample(miniatures.load(path), family))
-        assert not BLOCK_OPS & set(ran) and not DISPATCHER.report(DEVICE)["blocks"]
+        assert not BLOCK_OPS & set(ran) and [note["block"] for note in DISPATCHER.report(DEVICE)["blocks"]] == [
+            "attention"
+        ]
     else:
         assert error(result, miniatures.sample(miniatures.twin(path, family), family)) < 1e-5
         assert ran["rms_rope"] == {("strict", "auto")} and notes("fused") and not notes("passed through")
-    assert said() == []
+    assert said() == [] and ran["attention"] == {("strict", "auto")}
 
 
 def test_a_family_whose_adapter_does_not_fit_this_comfyui_is_named(packed_file, monkeypatch, said):
@@ -67,13 +69,13 @@ def test_the_unfused_model_is_still_on_offer(inputs, packed_file, dense_file):
     before = diffusion.load(str(packed_file), Settings(backend=inputs.get("backend", "auto")))
     for path, expected in ((packed_file, before), (dense_file, load_stock(dense_file))):
         result, ran = watched(sample, load(path, **inputs))
-        assert torch.equal(result, sample(expected)) and not BLOCK_OPS & set(ran) and not notes("fused")
+        assert torch.equal(result, sample(expected)) and not FUSED_OPS & set(ran) and not notes("fused")
 
 
 def test_the_blocks_take_the_loaders_settings_whatever_the_file(packed_file, dense_file):
     for path in (packed_file, dense_file):
         ran = watched(sample, load(path, precision="fast", backend="kitchen"))[1]
-        assert set(ran) == BLOCK_OPS | ({"linear"} if path is packed_file else set())
+        assert set(ran) == FUSED_OPS | ({"linear"} if path is packed_file else set())
         assert set.union(*ran.values()) == {("fast", "kitchen")}
 
 
@@ -81,7 +83,7 @@ def test_the_blocks_take_the_loaders_settings_whatever_the_file(packed_file, den
 def test_comfyui_ggufs_ids_fuse_too(alias, packed_file):
     with listed(packed_file) as name:
         result, ran = watched(sample, *alias().load_unet(name))
-    assert torch.equal(result, sample(load(packed_file))) and set(ran) > BLOCK_OPS
+    assert torch.equal(result, sample(load(packed_file))) and set(ran) > FUSED_OPS
 
 
 def _flipped(forward):
@@ -123,7 +125,8 @@ def test_a_later_nodes_patch_to_a_block_keeps_its_effect(patch, packed_file, den
         patch(later := model.clone(), model.get_model_object(BLOCK))
         results += [sample(later), sample(later)]
     assert max(error(result, results[0]) for result in results) < 1e-5 < 1e-2 < error(results[0], plain)
-    assert list(notes("passed through")) == [BLOCK] and list(notes("fused")) == ["diffusion_model.double_blocks.0"]
+    assert list(notes("passed through")) == [BLOCK]
+    assert set(notes("fused")) == {"diffusion_model.double_blocks.0", "attention"}
     if patch not in (on_the_block_itself, by_changing_its_class):
         assert torch.equal(sample(ours), plain) and not notes("passed through")
 
@@ -200,7 +203,7 @@ def test_a_clone_that_reads_the_file_again_is_fused_on_its_own_blocks(reloaded, 
     expected, other = watched(sample, model), reloaded(model)
     model.get_model_object(BLOCK).linear1.register_forward_hook(lambda *_: pytest.fail("the original ran"))
     result, ran = watched(sample, other)
-    assert torch.equal(result, expected[0]) and ran == expected[1] and set(ran) > BLOCK_OPS
+    assert torch.equal(result, expected[0]) and ran == expected[1] and set(ran) > FUSED_OPS
 
 
 def test_a_merge_is_fused_as_its_first_model_and_saves_the_same_weights(packed_file, dense_file):
@@ -213,7 +216,7 @@ def test_a_merge_is_fused_as_its_first_model_and_saves_the_same_weights(packed_f
 
     ours, stock = merged(load(packed_file), load(packed_file)), merged(load_stock(dense_file), load_stock(dense_file))
     result, ran = watched(sample, ours)
-    assert error(result, sample(stock)) < 1e-5 and set(ran) > BLOCK_OPS
+    assert error(result, sample(stock)) < 1e-5 and set(ran) > FUSED_OPS
     unfused = merged(load(packed_file, fuse=False), load(packed_file, fuse=False))
     torch.testing.assert_close(saved(ours), saved(unfused), rtol=0, atol=0)
 

@@ -22,7 +22,7 @@ from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER
 from support import DEVICE, GPU, error, noise
 from support import diffusion as miniatures
-from support.loaders import BLOCK_OPS, fuse, load, load_stock, watched
+from support.loaders import BLOCK_OPS, FUSED_OPS, fuse, load, load_stock, watched
 from support.patching import DORA, LAYER, LORA, adapt, run, sample
 from support.vaes import notes
 
@@ -112,7 +112,7 @@ def test_compiled_models_take_turns_without_compiling_again(packed_file, monkeyp
     for _ in range(2):
         for each, ops, used in ((compiled, whole, STRICT), (fast, whole, FAST), (unfused, {"linear"}, FAST)):
             result, ran = watched(sample, each)
-            assert ran == dict.fromkeys(ops, used)
+            assert ran == dict.fromkeys(ops, used) | {"attention": STRICT}  # no layer can be checked in a graph
             assert error(result, expected) < (5e-2 if GPU and used == FAST else 1e-5)
         assert counters["stats"]["unique_graphs"] == 3 and not counters["graph_break"]
 
@@ -147,7 +147,8 @@ def test_a_named_backend_governs_the_packed_layers_and_auto_keeps_theirs(loaded,
     for backend in given:
         model = fuse(model, backend=backend)
     ran = watched(sample, model)[1]
-    assert ran == {"linear": {("strict", layers)}} | {op: {("strict", given[-1])} for op in BLOCK_OPS}
+    ops = BLOCK_OPS if given[-1] == "torch" else FUSED_OPS  # which leaves attention to ComfyUI
+    assert ran == {"linear": {("strict", layers)}} | {op: {("strict", given[-1])} for op in ops}
     assert settings(source) == {("strict", loaded)}
 
 
@@ -162,10 +163,10 @@ def test_the_node_replaces_the_loaders_fusion(packed_file):
     assert ran["rms_rope"] == STRICT and ran["add_norm"] == {("strict", "torch")}
 
 
-def test_with_both_switches_off_it_unfuses_and_the_report_follows(packed_file):
+def test_with_all_switches_off_it_unfuses_and_the_report_follows(packed_file):
     model = load(packed_file)
-    off = fuse(model, rope=False, elementwise=False)
-    assert set(watched(sample, model)[1]) > BLOCK_OPS and len(notes("fused")) == 2
+    off = fuse(model, rope=False, elementwise=False, attention=False)
+    assert set(watched(sample, model)[1]) > FUSED_OPS and len(notes("fused")) == 3
     result, ran = watched(sample, off)
     assert ran == {"linear": STRICT} and not notes("fused")
     assert torch.equal(result, sample(load(packed_file, fuse=False)))
@@ -176,7 +177,7 @@ def test_a_family_with_no_fused_block_still_takes_the_settings(tmp_path, monkeyp
     family.narrow(monkeypatch)
     model = load(miniatures.write_flattened(tmp_path / "sd.gguf", family))
     for each, expected in ((fuse(model, precision="fast"), FAST), (model, STRICT)):
-        assert watched(miniatures.sample, each, family)[1] == {"linear": expected, "decode": expected}
+        assert watched(miniatures.sample, each, family)[1] == dict.fromkeys(("linear", "decode", "attention"), expected)
 
 
 def write_quantised(path, family, format, **options):

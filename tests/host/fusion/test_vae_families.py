@@ -171,7 +171,7 @@ def test_the_triton_kernels_stay_within_strict(family, size, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     half = miniature(family, torch.float16)
     assert_within_strict(miniature(family), half, fused(half, "triton"), photograph(*size))
-    assert_triton_ran(ops())
+    assert_triton_ran([op for op in ops() if op["op"] != "attention"])  # which has no exact Triton kernel
 
 
 @pytest.mark.gpu

@@ -22,7 +22,7 @@ def test_matches_stock_however_the_last_clip_is_filled_and_across_tiles(stock, s
     pixels, ours = photograph(*size), fused(stock)
     latent = stock.encode(pixels)
     assert error(ours.encode(pixels), latent) < 1e-5 and error(ours.decode(latent), stock.decode(latent)) < 1e-5
-    assert {op["op"] for op in ops()} == {"norm_pad", "conv3d", "rms_rope", "add_norm", "activate"}
+    assert {op["op"] for op in ops()} == {"norm_pad", "conv3d", "rms_rope", "add_norm", "activate", "attention"}
     assert not notes("passed through")
 
 
@@ -50,7 +50,7 @@ def test_switches_belong_to_the_returned_vae(stock):
     assert {(op["op"], op["backend"]) for op in ops()} == {("norm_pad", "torch"), ("conv3d", "kitchen")}
     DISPATCHER.forget()
     everything.decode(everything.encode(pixels))
-    assert {op["backend"] for op in ops()} == {"kitchen"} and len({op["op"] for op in ops()}) == 5
+    assert {op["backend"] for op in ops()} == {"kitchen"} and len({op["op"] for op in ops()}) == 6
 
 
 def test_the_rotation_table_is_built_once_per_decode(stock):

@@ -104,7 +104,9 @@ class _Decoder:
             return tables[grid]
 
         if (run := current_run()).options is None:
-            run.options = {} if run.trial else exact_options(decoder, self._fusion.settings_if(self._fusion.rope).backend)
+            run.options = (
+                {} if run.trial else exact_options(decoder, self._fusion.settings_if(self._fusion.rope).backend)
+            )
         blocks = [partial(_Blocks(self._fusion).run, decoder.transformer_blocks)]
         return stock.ViT3DDecoder.forward(StandIn(decoder, pos_embed=table, transformer_blocks=blocks), x)
 
