@@ -47,9 +47,8 @@ class SearFuseModel(io.ComfyNode):
             node_id="SearFuseModel",
             display_name="Sear Fuse Model",
             category=CATEGORY,
-            description="Speeds up a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model from a stock loader, "
-            "or changes the settings of one from Sear's.",
-            search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton"],
+            description="Speeds up a model from a stock loader, or changes the settings of one from Sear's.",
+            search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton", "attention"],
             inputs=[
                 io.Model.Input("model", tooltip="GGUF or not. Left as it is; the output shares its weights."),
                 io.Boolean.Input(
@@ -60,7 +59,7 @@ class SearFuseModel(io.ComfyNode):
                 ),
                 *kernel_inputs(
                     f"For the whole model. inherit: as the input has it. {STRICT} "
-                    "fast: quicker on large pictures and video from a GGUF file, with up to 2% error a layer.",
+                    "fast: quicker on large pictures and video, with up to 3% error a layer.",
                     inherit=dit.INHERIT,
                 ),
                 io.Boolean.Input("attention", default=True, optional=True, tooltip="Speeds up attention. Leave it on."),

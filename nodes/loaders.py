@@ -29,7 +29,7 @@ class SearLoadDiffusionModel(io.ComfyNode):
                     options=folders.names("diffusion_models"),
                     tooltip="A GGUF or safetensors file in models/diffusion_models or models/unet.",
                 ),
-                *kernel_inputs(f"{STRICT} fast: quicker on large pictures and video, with up to 2% error a layer."),
+                *kernel_inputs(f"{STRICT} fast: quicker on large pictures and video, with up to 3% error a layer."),
                 io.Boolean.Input(
                     "fuse",
                     default=True,

@@ -1,5 +1,7 @@
 """The 8-bit attention on what trained image transformers attend to in a photograph."""
 
+import statistics
+
 import pytest
 import skimage.data
 import torch
@@ -37,9 +39,10 @@ def layers(request):
 
 @pytest.mark.parametrize("name", ["triton.fp8", "triton.fp8_half_sums", "triton.fp16"])
 def test_every_layer_is_within_the_bound(name, layers):
-    for call in (call.cut(queries=slice(None, None, 8)) for call in layers):
-        overall, worst = errors(emulated(call, PLANS[name]), exact(call))
-        assert overall <= BOUND.overall and worst <= BOUND.row, (overall, worst)
+    calls = (call.cut(queries=slice(None, None, 8)) for call in layers)
+    overall, worst = zip(*(errors(emulated(call, PLANS[name]), exact(call)) for call in calls), strict=True)
+    print(f"{name}: median layer {statistics.median(overall):.1e}, worst {max(overall):.1e}, token {max(worst):.1e}")
+    assert all(each <= BOUND.overall for each in overall) and all(each <= BOUND.row for each in worst)
 
 
 @pytest.mark.parametrize("name", PLANS if GPU else ["triton.fp8", "triton.fp16"])
