@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .common import Commands
@@ -16,9 +17,11 @@ def add_parser(commands: Commands) -> None:
 
 
 def _inspect(options: argparse.Namespace) -> int:
+    from ..fused.runtime import card
     from ..gguf.inspection import inspect
+    from ..gguf.models.placing import folder_of
 
-    report = inspect(options.file)
+    report = inspect(options.file, folder_of(Path(options.file).absolute()), card.memory())
     print(json.dumps(report, indent=2) if options.json else "\n".join(f"{k:<10}{v}" for k, v in _rows(report)))
     return 1 if report["fault"] else 0
 
@@ -40,12 +43,22 @@ def _rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from _labelled("Node", nodes or ["none"])
     types = [f"{row['type']:<8}{row['tensors']:>6,} tensors{size_text(row['bytes']):>11}" for row in report["types"]]
     yield from _labelled("Types", types)
+    if vram := report["vram"]:
+        yield "VRAM", _vram(**vram)
     if rotation := report["rotation"]:
         embedding = " and the embedding" if rotation["embedding"] else ""
         yield "Rotation", f"Hadamard in blocks of {rotation['block']}, on {rotation['matrices']} matrices{embedding}"
     yield from (("Warning", warning) for warning in report["warnings"])
     fault = report["fault"]
     yield "Fault", sentence(fault["file"], fault["cause"], fault["remedy"]) if fault else "none found"
+
+
+def _vram(weights: int, card: int | None, fits: bool | None) -> str:
+    need = f"{weights / 2**30:.2f} GiB for the weights"
+    if card is None:
+        return need
+    verdict = "fit, with room for a picture" if fits else "do not fit beside a picture, so part of them is streamed"
+    return f"{need}. In this card's {card / 2**30:.1f} GiB they {verdict}"
 
 
 def _labelled(label: str, lines: list[str]) -> Iterator[tuple[str, str]]:

@@ -10,7 +10,7 @@ from typing import Any
 from . import leftovers, safetensors_file
 from .errors import OTHER_CONVERSION, ModelFileError, printable, sentence
 from .model_file import reading
-from .models import fused_qkv, identity, language, prism, t5, text_encoder, vision
+from .models import fused_qkv, identity, language, placing, prism, t5, text_encoder, vision
 from .models.encoder_names import bare_names, encoders_in
 from .models.identity import Kind
 from .reader import GGUFFile
@@ -21,17 +21,20 @@ _LONG_STACK = 8
 _IN_BLOCK = re.compile(r"(\D*\.)([0-9]{1,4})(\..*\.(?:weight|bias))")
 
 
-def inspect(path: str) -> dict[str, Any]:
-    """Every field is always there, and every string printable. A fault leaves those that it hides empty."""
+def inspect(path: str, folder: str | None = None, card: int | None = None) -> dict[str, Any]:
+    """Every field is always there, and every string printable. A fault leaves those that it hides empty.
+
+    `folder` is ComfyUI's name for the one that the file is in, and `card` the bytes of VRAM to compare it with.
+    """
     report: dict[str, Any] = {
         "schema": SCHEMA, "file": printable(os.path.basename(path)), "format": None, "bytes": None, "shards": [],
         "label": None, "contents": [], "tensors": None, "parameters": None, "types": [], "rotation": None,
-        "warnings": [], "fault": None,
+        "vram": None, "warnings": [], "fault": None,
     }  # fmt: skip
     try:
         file = _open(path)
         with reading([file]):
-            _describe(file, report)
+            _describe(file, report, folder, card)
     except ModelFileError as error:
         parts = {"file": os.path.basename(error.path), "cause": error.cause, "remedy": error.remedy}
         report["fault"] = {key: printable(text) for key, text in parts.items()}
@@ -45,7 +48,7 @@ def _open(path: str) -> GGUFFile | SafetensorsFile:
     return GGUFFile(path)
 
 
-def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any]) -> None:
+def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any], folder: str | None, card: int | None) -> None:
     types, is_gguf = _types(file), isinstance(file, GGUFFile)
     if isinstance(file, GGUFFile):
         fused_qkv.split(file)
@@ -60,7 +63,10 @@ def _describe(file: GGUFFile | SafetensorsFile, report: dict[str, Any]) -> None:
         tensors=sum(row["tensors"] for row in types),
         parameters=sum(row["parameters"] for row in types),
         types=types,
+        vram=placing.vram(file.tensors.values(), next(iter(found), None), card),
     )
+    if wrong_folder := placing.misplaced(found, folder):
+        report["warnings"].append(sentence(file.path, *wrong_folder))
     if not file.tensors:
         raise ModelFileError(file.path, "holds no tensors", "choose the file with the model's weights")
     if unread := [kind for kind in found if is_gguf and not kind.takes_gguf]:

@@ -3,8 +3,9 @@ from typing import Any
 
 from comfy_api.latest import io, ui
 
+from ..fused.runtime import card
 from ..gguf.inspection import inspect
-from ..host import folders, stamps
+from ..host import bridge, folders, stamps
 from .inputs import CATEGORY
 
 
@@ -16,7 +17,7 @@ class SearInspectModel(io.ComfyNode):
             display_name="Sear Inspect Model",
             category=CATEGORY,
             search_aliases=["gguf info", "model info", "metadata", "quantization", "check file", "safetensors"],
-            description="What a GGUF or safetensors file is, which node takes it, and any fault.",
+            description="What a GGUF or safetensors file is, which node takes it, its need of VRAM, and any fault.",
             inputs=[
                 io.Combo.Input(
                     "file_name",
@@ -41,5 +42,7 @@ class SearInspectModel(io.ComfyNode):
 
     @classmethod
     def execute(cls, file_name: str) -> io.NodeOutput:
-        text = json.dumps(inspect(folders.path(*folders.split(file_name))), indent=2, ensure_ascii=False)
+        folder, name = folders.split(file_name)
+        report = inspect(folders.path(folder, name), folder, card.memory(bridge.device()))
+        text = json.dumps(report, indent=2, ensure_ascii=False)
         return io.NodeOutput(text, ui=ui.PreviewText(text))

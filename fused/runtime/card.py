@@ -31,3 +31,9 @@ def shared_memory(device: torch.device) -> int:
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+
+
+def memory(device: torch.device | None = None) -> int | None:
+    """In bytes, of the current card by default. None without one."""
+    on_a_card = torch.cuda.is_available() and (device is None or device.type == "cuda")
+    return int(torch.cuda.get_device_properties(device).total_memory) if on_a_card else None
