@@ -1,18 +1,19 @@
-"""A run's workflows and how they fared. Saved paths go to standard output, and everything else to standard error."""
+"""A run's jobs and how they fared. Saved paths go to standard output, and everything else to standard error."""
 
 import contextlib
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..headless.companion.folder import Folder
-from . import overrides
-from .common import emit, escaped, fail
-from .workflows import BadInput, Job, expand, read
+from . import records
+from .common import emit, escaped, fail, note
+from .inputs import InputFiles
+from .plan import Job, Plan
 
-Item = TypeVar("Item")
+MOST_LABELS = 20
 
 
 @contextlib.contextmanager
@@ -29,52 +30,71 @@ def interruptible() -> Iterator[None]:
 
 
 class Batch:
-    def __init__(self, files: Sequence[str], settings: Sequence[str], out: Path) -> None:
-        self._settings, self.out, self._paths = settings, out, sys.stdout
-        self.jobs = _check_all([(path, path) for path in expand(files)], self._read)
-        self.classes = overrides.classes(self.jobs, settings)
-        self._failed: list[Job] = []
-        self.finished = 0
+    """The jobs wait in a file, so that any number take the same memory, and each runs as it was checked."""
 
-    def _read(self, path: Path) -> Job:
-        job = read(path)
-        for setting in self._settings:
-            overrides.resolve(job.workflow, setting)
-        return job
+    def __init__(self, plan: Plan, out: Path, scratch: Path, resume: bool) -> None:
+        self.plan, self.out, self._scratch, self._resume, self._paths = plan, out, scratch, resume, sys.stdout
+        self._queue = (scratch / "jobs").open("w+", encoding="utf-8")
+        self.total = self.waiting = self.finished = self._failures = 0
+        self._failed: list[str] = []
 
-    def apply_settings(self, object_info: dict[str, Any]) -> None:
-        named = [(job.path, job) for job in self.jobs]
-        self.jobs = _check_all(named, lambda job: overrides.apply(job, self._settings, object_info))
+    def close(self) -> None:
+        self._queue.close()
 
-    def folder(self, job: Job, drafts: Path) -> Folder:
-        return Folder(self.out, job.path.stem, drafts)
+    def check(self, object_info: Mapping[str, Any], files: InputFiles) -> None:
+        """Queues every job that is to run, or raises BadInput with the faults of them all."""
+        self._queue.truncate(self._queue.seek(0))
+        total = skipped = 0
+        with contextlib.closing(records.Finished(self.out if self._resume else None)) as finished:
+            for job in self.plan.jobs(object_info, files):
+                if finished.take(job.record["fingerprint"]):
+                    skipped += 1
+                else:
+                    print(self.plan.pack(job), file=self._queue)
+                    total += 1
+        self._queue.seek(0)
+        self.total = self.waiting = total
+        if self._resume:
+            note(f"Already finished in {self.out}: {skipped} of {skipped + total}.")
+
+    def next_job(self) -> Job | None:
+        if not self.waiting:
+            return None
+        self.waiting -= 1
+        return self.plan.unpack(self._queue.readline())
+
+    def announce(self, job: Job) -> None:
+        note(f"[{self.finished + 1}/{self.total}] {job.label}")
+        for file in job.files:
+            note(f"  {file.node}.{file.input} is {file.path}")
+
+    def begin(self, job: Job) -> Folder:
+        folder = Folder(self.out, job.name, self._scratch)
+        records.write(folder, job.record, "started")
+        return folder
 
     def print_paths(self, folder: Folder) -> None:
-        for path in map(str, folder.saved):
+        for path in map(str, [*folder.saved, folder.make() / records.RECORD]):
             emit((escaped(path) if self._paths.isatty() else path) + "\n", self._paths)
 
     def finish(self, job: Job, folder: Folder, faults: Sequence[str]) -> None:
+        """Once all that the job has made is in its folder."""
         self.finished += 1
-        self.print_paths(folder)
         for fault in faults:
-            fail(f"{job.path}: {fault}")
+            fail(f"{job.label}: {fault}")
+        try:
+            records.write(folder, job.record, "failed" if faults else "finished", faults)
+        finally:
+            self.print_paths(folder)
         if faults:
-            self._failed.append(job)
+            self._failures += 1
+            self._failed = [*self._failed, job.label][:MOST_LABELS]
+
+    def remainder(self) -> str:
+        return f"{self.total - self.finished} of {self.total} {self.plan.noun}s did not run: add --resume to carry on"
 
     def status(self) -> int:
-        if self._failed and len(self.jobs) > 1:
-            names = ", ".join(str(job.path) for job in self._failed)
-            fail(f"{len(self._failed)} of {len(self.jobs)} workflows failed: {names}")
-        return 1 if self._failed else 0
-
-
-def _check_all(items: Sequence[tuple[Path, Item]], check: Callable[[Item], Job]) -> list[Job]:
-    jobs, faults = [], []
-    for path, item in items:
-        try:
-            jobs.append(check(item))
-        except BadInput as error:
-            faults.append(f"{path} {error}")
-    if faults:
-        raise BadInput(*faults)
-    return jobs
+        if self._failures and self.total > 1:
+            labels = ", ".join(self._failed) + (", ..." if self._failures > MOST_LABELS else "")
+            fail(f"{self._failures} of {self.total} {self.plan.noun}s failed: {labels}")
+        return 1 if self._failures else 0

@@ -11,7 +11,7 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +27,11 @@ from . import threads
 from .arrivals import Arrivals
 from .batch import Batch, interruptible
 from .common import fail, note
+from .inputs import InputFiles, Upload
+from .plan import Job
 from .runner import PrivateRunner
 from .scratch import scratch_in
-from .workflows import BadInput, Job
+from .workflows import BadInput
 
 CRASH_RETRIES = 2
 # Ray spends a task's retries by the second while it finds out that a machine is gone, so they have no limit. This ends
@@ -57,16 +59,22 @@ class Worker:
         self._runner.start()
         return self._runner
 
-    def prepare(self, classes: Collection[str]) -> dict[str, Any]:
-        return self._started().object_info(classes)
+    def prepare(self) -> None:
+        self._started()
 
-    def run(self, number: int, workflow: Workflow) -> tuple[dict[str, bytes], list[str]]:
+    def object_info(self) -> dict[str, Any]:
+        return self._started().object_info()
+
+    def input_digest(self, name: str) -> str | None:
+        return self._started().input_digest(name)
+
+    def run(self, number: int, workflow: Workflow, uploads: Sequence[Upload]) -> tuple[dict[str, bytes], list[str]]:
         """Ray retries what this raises, so the workflow's own faults are part of the result."""
         folder = self._folders[number] = Folder(self._out, str(number), self._scratch)
         root = folder.make()
         try:
             try:
-                faults = self._started().run(workflow, folder, lambda event, data: None)
+                faults = self._started().run(workflow, uploads, folder, lambda event, data: None)
             except (ServerError, StartError) as error:
                 self._crashes[number] += 1
                 if self._crashes[number] <= CRASH_RETRIES and not self._closed:
@@ -97,7 +105,7 @@ def _read(root: Path, paths: Sequence[Path]) -> dict[str, bytes]:
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}
 
 
-def run(batch: Batch, drafts: Path, address: str, flags: Sequence[str]) -> int:
+def run(batch: Batch, address: str, flags: Sequence[str]) -> int:
     if address in ("", "local"):
         return fail("--ray joins a cluster that is running: start one with `ray start --head`, and give --ray auto")
     note(f"Connecting to Ray at {address}.")
@@ -113,10 +121,10 @@ def run(batch: Batch, drafts: Path, address: str, flags: Sequence[str]) -> int:
         if not room:
             return fail("the Ray cluster has no worker with a GPU or a CPU: add one with `ray start --address`")
         # ray.init took SIGTERM for itself.
-        with interruptible(), contextlib.closing(Crew(batch, drafts, new_worker)) as crew:
-            return crew.work(min(room, len(batch.jobs)))
+        with interruptible(), contextlib.closing(Crew(batch, new_worker)) as crew:
+            return crew.work(min(room, batch.plan.size or room))
     except (ConnectionError, ray.exceptions.RayError) as error:
-        return fail(f"lost the Ray cluster after {batch.finished} of {len(batch.jobs)} workflows: {error}")
+        return fail(f"lost the Ray cluster after {batch.finished} of {batch.total} {batch.plan.noun}s: {error}")
     finally:
         ray.shutdown()
 
@@ -145,7 +153,6 @@ def _plan(flags: Sequence[str]) -> tuple[int, Callable[[], Any]]:
 @dataclass
 class Task:
     worker: Any
-    number: int
     job: Job
     arrivals: Arrivals
     question: Any = None  # the call in flight that asks for the files finished so far
@@ -154,10 +161,9 @@ class Task:
 class Crew:
     """Gives each actor one workflow at a time, and only once its ComfyUI is up."""
 
-    def __init__(self, batch: Batch, drafts: Path, new_worker: Callable[[], Any]) -> None:
-        self._batch, self._drafts, self._new_worker = batch, drafts, new_worker
-        self._waiting = deque(range(len(batch.jobs)))
-        self._settled = False  # whether --set has been applied
+    def __init__(self, batch: Batch, new_worker: Callable[[], Any]) -> None:
+        self._batch, self._new_worker = batch, new_worker
+        self._checked = False
         # Each maps a call in flight to its actor.
         self._starting: dict[Any, Any] = {}
         self._running: dict[Any, Task] = {}
@@ -167,7 +173,7 @@ class Crew:
         note(f"Starting ComfyUI on {count} {'worker' if count == 1 else 'workers'}, as Ray has room.")
         for _ in range(count):
             self._hire()
-        while self._running or (self._starting and self._waiting):
+        while self._running or (self._starting and self._has_work()):
             # Windows delivers Ctrl-C only between waits.
             for call in ray.wait([*self._closing, *self._starting, *self._running], timeout=ASK_SECONDS)[0]:
                 if call in self._closing:
@@ -177,11 +183,14 @@ class Crew:
                 else:
                     self._finished(call)
             self._collect(ASK_SECONDS / 5)
-        if self._waiting:
+        if self._has_work():
             remedy = "Each worker needs Sear installed with pip, and COMFYUI_PATH set where `ray start` runs"
-            left = f"{len(self._waiting)} of {len(self._batch.jobs)} workflows"
-            return fail(f"no worker could start ComfyUI, so {left} did not run. {remedy}")
+            fail(f"no worker could start ComfyUI. {remedy}")
+            return fail(self._batch.remainder()) if self._checked else 1
         return self._batch.status()
+
+    def _has_work(self) -> bool:
+        return not self._checked or self._batch.waiting > 0
 
     def close(self) -> None:
         """Workflows that are cut short keep what they have finished."""
@@ -201,7 +210,7 @@ class Crew:
     def _collect(self, seconds: float) -> None:
         """Saves what the running workflows have finished, so that it is there if this process is killed."""
         for task in self._running.values():
-            task.question = task.question or task.worker.finished.remote(task.number, task.arrivals.names())
+            task.question = task.question or task.worker.finished.remote(task.job.number, task.arrivals.names())
         asked = {task.question: task for task in self._running.values()}
         for question in ray.wait(list(asked), num_returns=len(asked), timeout=seconds)[0]:
             asked[question].question = None
@@ -210,34 +219,43 @@ class Crew:
 
     def _hire(self) -> None:
         worker = self._new_worker()
-        self._starting[worker.prepare.remote(self._batch.classes)] = worker
+        self._starting[worker.prepare.remote()] = worker
 
     def _dismiss(self, worker: Any) -> None:
         self._closing[worker.close.remote()] = worker
 
     def _started(self, call: Any, worker: Any) -> None:
         try:
-            object_info = ray.get(call)
+            ray.get(call)
+            if not self._checked:
+                files = InputFiles(lambda name: ray.get(worker.input_digest.remote(name)), "ray")
+                self._batch.check(ray.get(worker.object_info.remote()), files)
+                self._checked = True
         except ray.exceptions.RayError as error:
             fail(f"a worker is left out: {_cause(error)}")
             self._dismiss(worker)
-            return
-        try:
-            if not self._settled:
-                self._batch.apply_settings(object_info)
-                self._settled = True
-        except BadInput:
+        except BaseException:
             self._dismiss(worker)
             raise
-        self._assign(worker)
+        else:
+            self._assign(worker)
 
     def _assign(self, worker: Any) -> None:
-        if self._waiting:
-            job = self._batch.jobs[number := self._waiting.popleft()]
-            call = worker.run.options(retry_exceptions=[ServerError]).remote(number, job.workflow)
-            self._running[call] = Task(worker, number, job, Arrivals(self._batch.folder(job, self._drafts)))
-        else:  # at once, since Ray may be waiting for room to restart the actor of a machine that is gone
-            self._dismiss(worker)
+        while (job := self._batch.next_job()) is not None:
+            folder = self._batch.begin(job)
+            try:
+                call = worker.run.options(retry_exceptions=[ServerError]).remote(
+                    job.number, job.workflow, job.uploads()
+                )
+            except BadInput as error:
+                self._batch.announce(job)
+                self._batch.finish(job, folder, [str(error)])
+            else:
+                self._running[call] = Task(worker, job, Arrivals(folder))
+                return
+        self._dismiss(
+            worker
+        )  # at once, since Ray may be waiting for room to restart the actor of a machine that is gone
 
     def _finished(self, call: Any) -> None:
         task, lost = self._running[call], False
@@ -246,13 +264,13 @@ class Crew:
         except ray.exceptions.RayError as error:
             files, faults = {}, [f"Ray gave up on it: {_cause(error)}"]
             lost = isinstance(error, ray.exceptions.RayActorError)
-        note(f"[{self._batch.finished + 1}/{len(self._batch.jobs)}] {task.job.path}")
+        self._batch.announce(task.job)
         task.arrivals.complete(files, bool(faults))
         del self._running[call]
         self._batch.finish(task.job, task.arrivals.folder, faults)
         if not lost:
             self._assign(task.worker)
-        elif self._waiting:
+        elif self._has_work():
             self._hire()
 
 

@@ -1,77 +1,60 @@
-"""`--set NODE.INPUT=VALUE`.
+"""Changes a workflow's inputs, for `--set`, `--sweep` and the cells of `--csv`.
 
 A file shows which nodes there are, and roughly what each value is, so most mistakes are caught before anything starts.
 Only the server knows an input's declared type and the optional inputs that the file leaves out.
 """
 
-import copy
 import difflib
 import json
 import math
+import re
 import string
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .workflows import BadInput, Job
+from .workflows import BadInput
 
 DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"
 TYPE_OF_VALUE = {str: "STRING", bool: "BOOLEAN", int: "FLOAT", float: "FLOAT"}  # the editor exports 8.0 as 8
-EXPECTED = {"INT": "a whole number", "FLOAT": "a number", "BOOLEAN": "true or false"}
+EXPECTED = {
+    "INT": "a whole number, in plain digits",
+    "FLOAT": "a number, such as 1234.5",
+    "BOOLEAN": "true or false",
+}
+SWITCH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+WHOLE = re.compile(r"\.00?$")  # three zeros may be thousands
+DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # which 1,234 may not be
+OWN_CHOICES = {"CustomCombo"}  # only the editor knows their lists
 SLIP = 0.85  # "sed" is this like "seed", while "top_p" and "top_k" are less alike
+MOST_NAMES = 40
 
 
 @dataclass(frozen=True)
 class Override:
-    argument: str
+    source: str  # for messages, such as "--set 3.seed=7"
+    name: str  # NODE.INPUT, with the id or title that the user chose
     node: str
     input: str
     value: str
+    is_cell: bool = False
 
     def refusal(self, cause: str) -> BadInput:
-        return BadInput(f"cannot take --set {self.argument}: {cause}")
+        return BadInput(f"cannot take {self.source}: {cause}")
 
 
-def resolve(workflow: Mapping[str, Any], argument: str) -> Override:
-    override = _locate(workflow, argument)
-    inputs = workflow[override.node]["inputs"]
-    if override.input in inputs:
-        _convert(override, [TYPE_OF_VALUE.get(type(inputs[override.input]))])
-    elif meant := [name for name in inputs if _is_slip(override.input, name)]:
-        raise override.refusal(f"node {override.node} has no input {override.input!r}. Did you mean {meant[0]!r}?")
-    return override
-
-
-def classes(jobs: Sequence[Job], arguments: Sequence[str]) -> set[str]:
-    """Those whose declarations `apply` needs."""
-    return {job.workflow[_locate(job.workflow, text).node]["class_type"] for job in jobs for text in arguments}
-
-
-def apply(job: Job, arguments: Sequence[str], object_info: Mapping[str, Any]) -> Job:
-    workflow = copy.deepcopy(job.workflow)
-    overrides = [_locate(workflow, argument) for argument in arguments]
-    # A dynamic combo's choice decides which inputs there are below it.
-    for override in sorted(overrides, key=lambda override: override.input.count(".")):
-        node = workflow[override.node]
-        if node["class_type"] in object_info:
-            declared = dict(_declared(object_info[node["class_type"]]["input"], node["inputs"]))
-        else:  # the server will replace this node, or reject it by name
-            declared = {override.input: [TYPE_OF_VALUE.get(type(node["inputs"].get(override.input)))]}
-        known = {name: [TYPE_OF_VALUE.get(type(value))] for name, value in node["inputs"].items()} | declared
-        if override.input not in known:
-            raise override.refusal(
-                f"node {override.node} has no input {override.input!r}. {_hint(override.input, known)}"
-            )
-        node["inputs"][override.input] = _convert(override, known[override.input])
-    return Job(job.path, workflow)
-
-
-def _locate(workflow: Mapping[str, Any], argument: str) -> Override:
+def node_names(workflow: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The ids that each title or id stands for."""
     names: dict[str, list[str]] = {}
     for node_id, node in workflow.items():
         if title := node["_meta"].get("title"):
             names.setdefault(str(title), []).append(node_id)
-    names |= {node_id: [node_id] for node_id in workflow}
+    return names | {node_id: [node_id] for node_id in workflow}
+
+
+def locate(workflow: Mapping[str, Any], argument: str, source: str) -> Override:
+    """`argument` is NODE.INPUT=VALUE."""
+    names = node_names(workflow)
     # Ids, titles and inputs may all hold dots, and a title an equals sign, so each name is tried as the prefix.
     readings = []
     for name in sorted(names, key=len, reverse=True):
@@ -81,15 +64,68 @@ def _locate(workflow: Mapping[str, Any], argument: str) -> Override:
     if not readings:
         target, equals, _ = argument.partition("=")
         if not equals or "." not in target.strip("."):
-            raise BadInput(f"cannot take --set {argument}: write it as NODE.INPUT=VALUE, such as 3.seed=42")
+            raise BadInput(f"cannot take {source}: write it as NODE.INPUT=VALUE, such as 3.seed=42")
         name = target.rpartition(".")[0]
-        raise BadInput(f"cannot take --set {argument}: no node has the id or title {name!r}. {_hint(name, names)}")
+        raise BadInput(f"cannot take {source}: no node has the id or title {name!r}. {_hint(name, names)}")
     present = (each for each in readings if any(each[1] in workflow[node]["inputs"] for node in names[each[0]]))
     name, input_name, value = next(present, readings[0])
-    override = Override(argument, names[name][0], input_name, value)
+    override = Override(source, f"{name}.{input_name}", names[name][0], input_name, value)
     if len(names[name]) > 1:
         raise override.refusal(f"nodes {' and '.join(names[name])} share the title {name!r}, so use an id")
+    inputs = workflow[override.node]["inputs"]
+    if input_name not in inputs and (meant := [each for each in inputs if _is_slip(input_name, each)]):
+        raise override.refusal(f"node {override.node} has no input {input_name!r}. Did you mean {meant[0]!r}?")
     return override
+
+
+def refuse_repeats(overrides: Iterable[Override]) -> None:
+    first: dict[tuple[str, str], Override] = {}
+    for override in overrides:
+        if (earlier := first.setdefault((override.node, override.input), override)) is not override:
+            raise override.refusal(f"{earlier.source} sets the same input, so leave one of them out")
+
+
+def changed(workflow: Mapping[str, Any], changes: Iterable[Sequence[Any]]) -> dict[str, Any]:
+    """A change is (node, input, value). The nodes that have none are shared with `workflow`."""
+    result = dict(workflow)
+    for node_id, name, value in changes:
+        result[node_id] = result[node_id] | {"inputs": result[node_id]["inputs"] | {name: value}}
+    return result
+
+
+def apply(
+    workflow: Mapping[str, Any], overrides: Iterable[Override], object_info: Mapping[str, Any], strict: bool = False
+) -> dict[str, Any]:
+    """`strict` also holds each new value to its input's range or list, as ComfyUI will when its turn comes."""
+    result = dict(workflow)
+    # A dynamic combo's choice decides which inputs there are below it.
+    for override in sorted(overrides, key=lambda override: override.input.count(".")):
+        node = result[override.node]
+        known = {name: [TYPE_OF_VALUE.get(type(value))] for name, value in node["inputs"].items()}
+        if node["class_type"] in object_info:
+            known |= declarations(node, object_info)
+        else:  # the server will replace this node, or reject it by name
+            known.setdefault(override.input, [None])
+        if override.input not in known:
+            raise override.refusal(
+                f"node {override.node} has no input {override.input!r}. {_hint(override.input, known)}"
+            )
+        value = _convert(override, declaration := known[override.input])
+        unlisted = node["class_type"] in OWN_CHOICES or names_a_file(node, declaration)
+        if strict and not unlisted and value != node["inputs"].get(override.input):
+            _check_limits(override, value, declaration)
+        result = changed(result, [(override.node, override.input, value)])
+    return result
+
+
+def declarations(node: Mapping[str, Any], object_info: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(_declared(object_info.get(node["class_type"], {}).get("input", {}), node["inputs"]))
+
+
+def names_a_file(node: Mapping[str, Any], declaration: Sequence[Any]) -> bool:
+    """One in ComfyUI's input folder. The editor offers to upload all of these but latents."""
+    offered = any(_details(declaration).get(f"{kind}_upload") for kind in ("image", "audio", "video", "file"))
+    return offered or node["class_type"] == "LoadLatent"
 
 
 def _declared(groups: Mapping[str, Any], values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -110,16 +146,15 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
         if text not in keys:
             raise override.refusal(f"{override.input} has no choice {text!r}. {_hint(text, keys)}")
         return keys[text]
-    if kind == "COMBO" or isinstance(kind, list):
-        options = kind if isinstance(kind, list) else declaration[1].get("options", [])
+    if (options := _options(declaration)) is not None:
         return next((option for option in options if str(option) == text), text)
     try:
         if kind == "BOOLEAN":
-            return {"true": True, "false": False}[text.lower()]
+            return SWITCH[text.lower()]
         if kind == "INT":
-            return int(text)
+            return int(WHOLE.sub("", text))
         if kind == "FLOAT":
-            if not math.isfinite(number := float(text)):
+            if not math.isfinite(number := float(text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text)):
                 raise ValueError(text)
             return int(text) if text.lstrip("-").isdecimal() else number  # a seed has more bits than a float
         return json.loads(text)
@@ -127,6 +162,26 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
         if kind in EXPECTED:
             raise override.refusal(f"{override.input} takes {EXPECTED[kind]}") from None
         return text
+
+
+def _details(declaration: Sequence[Any]) -> dict[str, Any]:
+    return declaration[1] if len(declaration) > 1 and isinstance(declaration[1], dict) else {}
+
+
+def _options(declaration: Sequence[Any]) -> list[Any] | None:
+    kind = declaration[0]
+    return kind if isinstance(kind, list) else _details(declaration).get("options", []) if kind == "COMBO" else None
+
+
+def _check_limits(override: Override, value: Any, declaration: Sequence[Any]) -> None:
+    limits, options = _details(declaration), _options(declaration)
+    if declaration[0] in ("INT", "FLOAT"):
+        if value < limits.get("min", value):
+            raise override.refusal(f"{override.input} is at least {limits['min']}")
+        if value > limits.get("max", value):
+            raise override.refusal(f"{override.input} is at most {limits['max']}")
+    elif options is not None and value not in options and not (limits.get("remote") or limits.get("multiselect")):
+        raise override.refusal(f"{override.input} has no choice {value!r}. {_hint(value, [*map(str, options)])}")
 
 
 def _is_slip(given: str, name: str) -> bool:
@@ -139,4 +194,4 @@ def _is_slip(given: str, name: str) -> bool:
 def _hint(given: str, names: Collection[str]) -> str:
     if near := difflib.get_close_matches(given, list(names)):
         return f"Did you mean {' or '.join(map(repr, near))}?"
-    return f"There are: {', '.join(names)}."
+    return f"There are: {', '.join(list(names)[:MOST_NAMES]) or 'none'}{'...' if len(names) > MOST_NAMES else '.'}"

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib.util
+import math
 import sys
 import time
 from pathlib import Path
@@ -10,7 +11,10 @@ from urllib.parse import urlsplit
 
 from .batch import Batch, interruptible
 from .common import Commands, fail, note
+from .inputs import InputFiles
+from .plan import Plan
 from .scratch import scratch_in
+from .table import open_table
 from .workflows import BadInput
 
 INTERRUPTED = 130
@@ -22,11 +26,11 @@ RAYS = ("--cuda-device", "--default-device")
 def add_parser(commands: Commands) -> None:
     run = commands.add_parser(
         "run",
-        help="run API workflows and save their outputs; 1 if any fails",
-        usage="%(prog)s WORKFLOW.json... [options] [-- COMFYUI_FLAG...]",
+        help="run workflows and save their outputs; 1 if any fails",
+        usage="%(prog)s WORKFLOW... [options] [-- COMFYUI_FLAG...]",
         epilog="Flags after -- go to the ComfyUI that is started, as in: -- --lowvram --base-directory DIR",
     )
-    run.add_argument("workflows", nargs="+", metavar="WORKFLOW.json", help="from File > Export (API) in ComfyUI")
+    run.add_argument("workflows", nargs="+", metavar="WORKFLOW", help="a .json from ComfyUI, or a PNG that it saved")
     where = run.add_mutually_exclusive_group()
     where.add_argument("--server", type=_url, metavar="URL", help="use this ComfyUI instead of starting one")
     where.add_argument("--ray", metavar="ADDRESS", help="spread the workflows over this Ray cluster")
@@ -34,7 +38,14 @@ def add_parser(commands: Commands) -> None:
         "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="change an input; NODE is an id or title"
     )
     run.add_argument(
-        "--out", type=Path, default="sear-output", metavar="DIR", help="gets a folder per workflow (%(default)s)"
+        "--csv", action="append", default=[], metavar="FILE", help="run a job for each row, under NODE.INPUT heads"
+    )
+    run.add_argument(
+        "--sweep", action="append", default=[], metavar="NODE.INPUT=A,B,...", help="run a job for each value"
+    )
+    run.add_argument("--resume", action="store_true", help="skip the jobs that have finished in --out")
+    run.add_argument(
+        "--out", type=Path, default="sear-output", metavar="DIR", help="gets a folder per job (%(default)s)"
     )
     run.set_defaults(command=_run)
 
@@ -52,16 +63,20 @@ def _run(options: argparse.Namespace) -> int:
     out = options.out.expanduser()
     try:
         _check_options(options)
-        batch = Batch(options.workflows, options.set, out)
-        out.mkdir(parents=True, exist_ok=True)
-        # In `out`, so that a finished file need not be copied.
-        with interruptible(), scratch_in(out, ".running-") as scratch:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(interruptible())
+            table = stack.enter_context(open_table(options.csv[0])) if options.csv else None
+            plan = Plan(options.workflows, options.set, options.sweep, table)
+            out.mkdir(parents=True, exist_ok=True)
+            # In `out`, so that a finished file need not be copied.
+            scratch = stack.enter_context(scratch_in(out, ".running-"))
+            batch = stack.enter_context(contextlib.closing(Batch(plan, out, scratch, options.resume)))
             if options.ray is None:
                 return _run_here(batch, options, scratch)
             from . import cluster
 
             with contextlib.redirect_stdout(sys.stderr):  # Ray prints its warnings there, among the saved paths
-                return cluster.run(batch, scratch, options.ray, options.comfyui_flags)
+                return cluster.run(batch, options.ray, options.comfyui_flags)
     except BadInput as error:
         return max(map(fail, error.args))
     except OSError as error:
@@ -73,6 +88,8 @@ def _run(options: argparse.Namespace) -> int:
 
 def _check_options(options: argparse.Namespace) -> None:
     flags = {flag.partition("=")[0] for flag in options.comfyui_flags}
+    if len(options.csv) > 1:
+        raise BadInput("--csv is given twice: put the rows in one file, or run each by itself")
     if options.server and flags:
         raise BadInput("flags after -- are for a ComfyUI that `run` starts: leave out either them or --server")
     if taken := flags.intersection(OURS):
@@ -101,21 +118,27 @@ def _run_here(batch: Batch, options: argparse.Namespace, scratch: Path) -> int:
         if not options.server:
             note("Starting ComfyUI.")
         runner.start()
-        batch.apply_settings(runner.object_info(batch.classes))
-        for number, job in enumerate(batch.jobs, 1):
-            note(f"[{number}/{len(batch.jobs)}] {job.path}")
-            folder, faults, began = batch.folder(job, scratch), [], time.monotonic()
+        limit = runner.upload_limit() if options.server else math.inf
+        batch.check(runner.object_info(), InputFiles(runner.input_digest, "server" if options.server else "own", limit))
+        while (job := batch.next_job()) is not None:
+            batch.announce(job)
+            folder, began = batch.begin(job), time.monotonic()
             try:
                 with contextlib.closing(Progress(job.workflow)) as progress:
-                    faults = runner.run(job.workflow, folder, progress)
-            except ServerError as error:
-                faults = [str(error)]
-            finally:
-                batch.finish(job, folder, faults)
+                    faults, in_doubt = runner.run(job.workflow, job.uploads(), folder, progress), False
+            except (ServerError, BadInput) as error:
+                faults, in_doubt = [str(error)], isinstance(error, ServerError)
+            except BaseException:
+                batch.print_paths(folder)
+                raise
+            batch.finish(job, folder, faults)
             if not faults:
                 note(f"  Done in {time.monotonic() - began:.1f} s.")
+            elif in_doubt and batch.waiting:
+                runner.start()  # a server that is gone would fail every job that is left
     except (ServerError, StartError) as error:
-        return fail(str(error))
+        fail(str(error))
+        return fail(batch.remainder()) if batch.total else 1
     finally:
         runner.stop()
     return batch.status()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import math
+import uuid
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,13 @@ from ..headless.companion.folder import Folder, files_in
 from ..headless.process import COLOUR
 from ..headless.user_install import PrivateComfyUI
 from .downloads import Downloads
+from .inputs import Upload
+from .overrides import changed
+from .records import RECORD
 
 EXIT_SECONDS = 2  # a process closes its sockets a moment before it has ended
 PARTING_SECONDS = 5  # for the downloads that an interrupt finds under way
+KEPT_UPLOADS = 32  # files that a later job can use without sending them again
 WRONG_ADDRESS = "give --server the address of ComfyUI's page"
 
 
@@ -27,8 +33,11 @@ def _remedy(error: ServerError) -> str:
 class Runner:
     """On a server that is already up."""
 
+    UPLOAD_FOLDER = "input"
+
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._uploaded: dict[str, str] = {}  # ComfyUI's name for each, the latest last
 
     def start(self) -> None:
         try:
@@ -41,12 +50,34 @@ class Runner:
     def stop(self) -> None:
         pass
 
-    def object_info(self, classes: Collection[str]) -> dict[str, Any]:
-        known = asyncio.run(self._client.request("/object_info")) if classes else {}
-        return {name: known[name] for name in classes if name in known}
+    def object_info(self) -> dict[str, Any]:
+        return dict(asyncio.run(self._client.request("/object_info")))
 
-    def run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
+    def upload_limit(self) -> float:
+        return float(asyncio.run(self._client.request("/features")).get("max_upload_size", math.inf))
+
+    def input_digest(self, name: str) -> str | None:
+        try:
+            return asyncio.run(self._client.input_digest(name))
+        except ServerError:
+            asyncio.run(self._client.request("/prompt"))
+            return f"unknown-{uuid.uuid4()}"  # ComfyUI loads names that it will not serve, such as a..png
+
+    def _with_uploads(self, workflow: Workflow, uploads: Sequence[Upload]) -> Workflow:
+        for name in list(self._uploaded)[:-KEPT_UPLOADS]:
+            self._discard(name)
+        for upload in uploads:
+            self._uploaded[upload.name] = self._uploaded.pop(upload.name, "") or asyncio.run(
+                self._client.upload(upload.name, upload.content, self.UPLOAD_FOLDER)
+            )
+        return changed(workflow, [(upload.node, upload.input, self._uploaded[upload.name]) for upload in uploads])
+
+    def _discard(self, name: str) -> None:
+        del self._uploaded[name]
+
+    def run(self, workflow: Workflow, uploads: Sequence[Upload], folder: Folder, listener: Listener) -> list[str]:
         """What was wrong with the workflow. A server that fails raises ServerError."""
+        workflow = self._with_uploads(workflow, uploads)
         downloads = Downloads(self._client, workflow, folder)
 
         def hear(event: str, data: dict[str, Any]) -> None:
@@ -80,6 +111,8 @@ class Runner:
 class PrivateRunner(Runner):
     """On a ComfyUI of its own, which is started again if a workflow brings it down."""
 
+    UPLOAD_FOLDER = "temp"  # the input folder is the user's
+
     def __init__(self, out: Path, scratch: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
         self._comfyui = PrivateComfyUI(out, scratch, flags, environment)
         super().__init__(self._comfyui.client)
@@ -87,17 +120,23 @@ class PrivateRunner(Runner):
 
     def start(self) -> None:
         if not self._comfyui.is_running():
-            self._log_saved = 0
+            self._log_saved, self._uploaded = 0, {}
             self._comfyui.start()
             asyncio.run(self._comfyui.ready())
 
     def stop(self) -> None:
         self._comfyui.stop()
 
-    def run(self, workflow: Workflow, folder: Folder, listener: Listener) -> list[str]:
+    def _discard(self, name: str) -> None:
+        super()._discard(name)
+        with contextlib.suppress(OSError):
+            (self._comfyui.temp / name).unlink()
+            (self._comfyui.temp / name).parent.rmdir()
+
+    def run(self, workflow: Workflow, uploads: Sequence[Upload], folder: Folder, listener: Listener) -> list[str]:
         self.start()
         try:
-            return asyncio.run(self._run(workflow, folder, listener))
+            return asyncio.run(self._run(self._with_uploads(workflow, uploads), folder, listener))
         except ServerError:
             if (status := self._comfyui.exit_status(EXIT_SECONDS)) is not None:
                 raise ServerError(f"ComfyUI died with status {status}. {self._comfyui.log_end()}") from None
@@ -123,7 +162,8 @@ class PrivateRunner(Runner):
 
     def _save_the_rest(self, folder: Folder) -> None:
         if not folder.saved:  # after a crash or Ctrl-C, ComfyUI has not said what it delivered
-            folder.files = files_in(folder.make())
+            root = folder.make()
+            folder.files = [path for path in files_in(root) if path != root / RECORD]
         with self._comfyui.log.open("rb") as log:
             log.seek(self._log_saved)
             folder.write_note("comfyui.log", COLOUR.sub(b"", log.read()))

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import io
 import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -77,6 +79,28 @@ class Client:
             async for chunk in response.content.iter_any():
                 target.write(chunk)
 
+    async def upload(self, name: str, content: bytes, kind: str) -> str:
+        """Into the "input" or "temp" folder, where it replaces nothing. Returns the name for a node's input."""
+        subfolder, _, filename = name.rpartition("/")
+        form = aiohttp.FormData({"subfolder": subfolder, "type": kind}, quote_fields=False)
+        form.add_field("image", io.BytesIO(content), filename=filename)
+        stored = (await self.request("/upload/image", form))["name"]
+        return f"{subfolder}/{stored}" + ("" if kind == "input" else f" [{kind}]")
+
+    async def input_digest(self, name: str) -> str | None:
+        """The SHA-256 of the file that a node's input names, if the server has it."""
+        subfolder, _, filename = name.replace("\\", "/").rpartition("/")
+        query, digest = {"filename": filename, "subfolder": subfolder, "type": "input"}, hashlib.sha256()
+        try:
+            async with self._response("/view", query=query) as response:
+                async for chunk in response.content.iter_any():
+                    digest.update(chunk)
+        except Refused as refusal:
+            if refusal.status in (403, 404):  # outside its folder, or absent
+                return None
+            raise
+        return digest.hexdigest()
+
     async def run(self, workflow: Workflow, listener: Listener = lambda event, data: None) -> Result:
         """Queue the workflow and wait for it. If the caller is cancelled, so is this prompt, and no other."""
         prompt_id = str(uuid.uuid4())  # ours, so that it can be cancelled before the server has answered
@@ -126,7 +150,8 @@ class Client:
         self, route: str, body: Any = None, query: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, address = "GET" if body is None else "POST", self._url + route
-        async with self._session() as session, session.request(method, address, json=body, params=query) as response:
+        sent = {"data" if isinstance(body, aiohttp.FormData) else "json": body, "params": query}
+        async with self._session() as session, session.request(method, address, **sent) as response:
             if not response.ok:
                 message = f"{self.name} answered {route} with {response.status} {response.reason}"
                 raise Refused(message, response.status, await response.read())

@@ -18,7 +18,7 @@ class PrivateComfyUI(Process):
     """It delivers its files to folders in `out`. `scratch` is deleted if the process that owns this one is killed."""
 
     def __init__(self, out: Path, scratch: Path, flags: Sequence[str], environment: Mapping[str, str]) -> None:
-        self._output = scratch / "output"
+        self._output, self.temp = scratch / "output", scratch / "temp"
         source, companion = PACK / "headless" / "companion", scratch / "nodes" / COMPANION
         companion.mkdir(parents=True, exist_ok=True)
         for file in source.glob("*.py"):
@@ -29,6 +29,7 @@ class PrivateComfyUI(Process):
             *(("--base-directory", str(base)) if (base := find_base()) else ()),
             # ComfyUI empties its temp folder as it starts, and the user's own may be running.
             *("--temp-directory", str(scratch)),
+            *("--max-upload-size", "1e9"),  # in MB: only the command sends it files
             *_with_companion(_for_this_machine(flags)),
             *("--extra-model-paths-config", str(paths)),
         ]

@@ -125,6 +125,7 @@ def add_apart(folder: str, *pins: str) -> None:
 def fetch_newest() -> None:
     add_apart("newest-kitchen", NEWEST_KITCHEN)
     add_apart("newest-docs", *NEWEST_DOCS)
+    add_apart("comfy-cli", "comfy-cli==1.23.0")  # the `editor` extra, without its telemetry packages
 
 
 def install(host: Path) -> None:

@@ -20,7 +20,7 @@ UNSAFE = re.compile(
 )
 
 
-def _safe(name: str) -> str:
+def safe_name(name: str) -> str:
     return UNSAFE.sub("_", name)
 
 
@@ -43,7 +43,7 @@ class Folder:
     """Made under `parent` when it is first needed. Files are written in `drafts`, which is on the same disk."""
 
     def __init__(self, parent: Path, name: str, drafts: Path | None = None) -> None:
-        self._parent, self._name, self._drafts = parent, _safe(name), drafts or parent
+        self._parent, self._name, self._drafts = parent, safe_name(name), drafts or parent
         self.path: Path | None = None
         self.files: list[Path] = []
         self._texts: list[Path] = []
@@ -101,7 +101,7 @@ class Folder:
 
     def write_shown(self, node_id: str, texts: Iterable[str]) -> None:
         for text in texts:
-            self.write_note(f"{_safe(node_id)}.txt", text.encode(errors="replace"))
+            self.write_note(f"{safe_name(node_id)}.txt", text.encode(errors="replace"))
 
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
@@ -109,7 +109,7 @@ class Folder:
 
     def _add(self, name: str, create: Callable[[Path], None]) -> Path:
         """Inside this folder, whatever the name holds."""
-        parts = [_safe(part) for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")]
+        parts = [safe_name(part) for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")]
         wanted = self.make().joinpath(*parts or ["_"])
         self.files.append(path := _claim(wanted.parent, wanted.stem, wanted.suffix, create))
         return path

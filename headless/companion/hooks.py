@@ -45,6 +45,7 @@ class Hooks:
             # Their files are the user's now, to move or to edit, so a later workflow has to write its own.
             cache = self._caches.outputs
             _forget(cache, {id(cache.get_local(node_id)) for node_id in delivery.writers})
+        PromptServer.instance.prompt_queue.wipe_history()  # or it holds the last 10,000 workflows
         return web.json_response(answer)
 
     def _watch_events(self) -> None:
