@@ -92,6 +92,10 @@ class Hooks:
 def _forget(cache: Any, entries: set[int]) -> None:
     if hasattr(cache, "cache"):  # unlike that of --cache-none
         cache.cache = {key: entry for key, entry in cache.cache.items() if id(entry) not in entries}
+        # ComfyUI drops these only with an entry that it evicts, and each key holds the inputs of all earlier nodes.
+        for notes in (getattr(cache, name, {}) for name in ("used_generation", "timestamps", "children")):
+            for key in notes.keys() - cache.cache.keys():
+                del notes[key]
         for subcache in cache.subcaches.values():
             _forget(subcache, entries)
 
