@@ -22,7 +22,7 @@ from . import Sweep, chart, incumbent
 from .measure import Job, Row, release_models
 
 SCHEMA = 1
-_COLUMNS = "{:<50}{:>11}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
+_COLUMNS = "{:<60}{:>11}{:>11}{:>11}{:>9}  {:<19}{:<15}{:<24}{}"
 _HEADINGS = "work", "ours ms", "base ms", "ceiling", "ratio", "error", "peak GiB", "H100 target", "calls"
 
 
@@ -48,12 +48,13 @@ def _line(row: Row) -> str:
     theirs = "" if row.incumbent_ms is None else f"; {incumbent.NAME} {row.incumbent_ms:.4g} ms"
     rates = "" if row.tokens_per_s is None else f"; {row.tokens_per_s:.0f} tokens/s, {row.gb_per_s:.0f} GB/s"
     first = "" if row.first_run_peak_gib is None else f"; first run {row.first_run_peak_gib:.2f} GiB"
+    lossy = "" if row.share_in_8_bits is None else f"; {row.share_in_8_bits:.0%} of attention layers in 8 bits"
     ceiling = "-" if row.ceiling_ms is None else f"{row.ceiling_ms:.4g}"
     shares = ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common())
     return _COLUMNS.format(
         row.work, f"{row.ours_ms:.5g}", f"{row.baseline_ms:.5g}", ceiling, f"{row.ratio:.3f}",
         _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
-        shares + first + rates + theirs,
+        shares + lossy + first + rates + theirs,
     )  # fmt: skip
 
 
@@ -77,7 +78,8 @@ def run(
     miniature: bool,
     sweep: Sweep,
     incumbent_path: Path | None,
-) -> None:
+) -> list[str]:
+    """Returns the failures that the suites went on after."""
     with tempfile.TemporaryDirectory(prefix="sear-bench-", ignore_cleanup_errors=True) as folder:
         os.environ["SEAR_CACHE_DIR"] = folder
         import_comfyui(Path(folder))
@@ -98,6 +100,7 @@ def run(
 
         rows: list[dict[str, Any]] = []
         finished: list[str] = []
+        job = Job(Path(folder), device, miniature, sweep, theirs)
         results = {
             "schema": SCHEMA,
             "device": report["device"],
@@ -107,11 +110,12 @@ def run(
             "portable": card.portable(),
             "changed": [name for name, value in vars(sweep).items() if value != getattr(Sweep, name)],
             "finished": finished,
+            "failures": job.failures,
             "rows": rows,
         }
-        job = Job(Path(folder), device, miniature, sweep, theirs)
         for suite, module in modules.items():
             release_models()
+            failed = len(job.failures)
             with torch.inference_mode():  # as ComfyUI runs nodes
                 for row in module.run(job):
                     if miniature or card.portable():  # the targets are for neither
@@ -123,5 +127,7 @@ def run(
                     _save(results, json_path)
                     if chart_path is not None:
                         chart_path.write_text(chart.draw(results), encoding="utf-8")
-            finished.append(suite)
+            if len(job.failures) == failed:
+                finished.append(suite)
             _save(results, json_path)
+        return job.failures

@@ -5,7 +5,7 @@ from comfy_api.latest import io
 from ..dispatch import Settings
 from ..host.fusion import dit
 from ..host.fusion.vae import Fusion, fuse
-from .inputs import CATEGORY, VAE_PRECISION, kernel_inputs
+from .inputs import CATEGORY, STRICT, VAE_PRECISION, kernel_inputs
 
 
 class SearFuseVAE(io.ComfyNode):
@@ -47,8 +47,8 @@ class SearFuseModel(io.ComfyNode):
             node_id="SearFuseModel",
             display_name="Sear Fuse Model",
             category=CATEGORY,
-            description="Speeds up a Flux, Chroma, Hunyuan Video, Qwen-Image, Wan or LTX model. Others pass through.",
-            search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton"],
+            description="Speeds up a model from a stock loader, or changes the settings of one from Sear's.",
+            search_aliases=["speed up model", "optimize model", "fused kernels", "rope", "triton", "attention"],
             inputs=[
                 io.Model.Input("model", tooltip="GGUF or not. Left as it is; the output shares its weights."),
                 io.Boolean.Input(
@@ -58,8 +58,11 @@ class SearFuseModel(io.ComfyNode):
                     "elementwise", default=True, optional=True, tooltip="Speeds up norms and additions. Leave it on."
                 ),
                 *kernel_inputs(
-                    "Changes nothing here. To gain from fast, set it on Sear's loader.", inherit=dit.INHERIT
+                    f"For the whole model. inherit: as the input has it. {STRICT} "
+                    "fast: quicker on large pictures and video, with up to 3% error a layer.",
+                    inherit=dit.INHERIT,
                 ),
+                io.Boolean.Input("attention", default=True, optional=True, tooltip="Speeds up attention. Leave it on."),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler, or for further LoRAs and patches.")],
         )
@@ -72,5 +75,6 @@ class SearFuseModel(io.ComfyNode):
         elementwise: bool = True,
         precision: str = dit.INHERIT,
         backend: str = "auto",
+        attention: bool = True,
     ) -> io.NodeOutput:
-        return io.NodeOutput(dit.fuse(model, rope, elementwise, precision, backend))
+        return io.NodeOutput(dit.fuse(model, rope, elementwise, precision, backend, attention))
