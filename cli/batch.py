@@ -14,6 +14,7 @@ from .inputs import InputFiles
 from .plan import Job, Plan
 
 MOST_LABELS = 20
+MOST_REJECTIONS = 5  # in a row and for one cause, which then lies in the workflow, as a missing model does
 
 
 @contextlib.contextmanager
@@ -37,6 +38,8 @@ class Batch:
         self._queue = (scratch / "jobs").open("w+", encoding="utf-8")
         self.total = self.waiting = self.finished = self._failures = 0
         self._failed: list[str] = []
+        self._rejections: list[tuple[int, str]] = []
+        self._given_up: set[int] = set()
 
     def close(self) -> None:
         self._queue.close()
@@ -58,10 +61,11 @@ class Batch:
             note(f"Already finished in {self.out}: {skipped} of {skipped + total}.")
 
     def next_job(self) -> Job | None:
-        if not self.waiting:
-            return None
-        self.waiting -= 1
-        return self.plan.unpack(self._queue.readline())
+        while self.waiting:
+            self.waiting -= 1
+            if (job := self.plan.unpack(self._queue.readline())).source not in self._given_up:
+                return job
+        return None
 
     def announce(self, job: Job) -> None:
         note(f"[{self.finished + 1}/{self.total}] {job.label}")
@@ -89,6 +93,19 @@ class Batch:
         if faults:
             self._failures += 1
             self._failed = [*self._failed, job.label][:MOST_LABELS]
+        self._count_rejections(job, faults)
+
+    def _count_rejections(self, job: Job, faults: Sequence[str]) -> None:
+        from ..headless.client import REJECTED
+
+        if not faults or not faults[0].startswith(REJECTED):
+            self._rejections = []
+            return
+        cause = job.source, faults[0]
+        self._rejections = [*(each for each in self._rejections if each == cause), cause]
+        if len(self._rejections) == MOST_REJECTIONS and self.waiting:
+            self._given_up.add(job.source)
+            fail(f"{job.record['workflow']} was rejected {MOST_REJECTIONS} times for this, so mend it first")
 
     def remainder(self) -> str:
         return f"{self.total - self.finished} of {self.total} {self.plan.noun}s did not run: add --resume to carry on"
@@ -97,4 +114,6 @@ class Batch:
         if self._failures and self.total > 1:
             labels = ", ".join(self._failed) + (", ..." if self._failures > MOST_LABELS else "")
             fail(f"{self._failures} of {self.total} {self.plan.noun}s failed: {labels}")
+        if self.finished < self.total:
+            fail(self.remainder())
         return 1 if self._failures else 0

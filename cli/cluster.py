@@ -253,9 +253,8 @@ class Crew:
             else:
                 self._running[call] = Task(worker, job, Arrivals(folder))
                 return
-        self._dismiss(
-            worker
-        )  # at once, since Ray may be waiting for room to restart the actor of a machine that is gone
+        # At once, since Ray may be waiting for room to restart the actor of a machine that is gone.
+        self._dismiss(worker)
 
     def _finished(self, call: Any) -> None:
         task, lost = self._running[call], False

@@ -9,13 +9,14 @@ import logging
 import logging.handlers
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from .editor_checks import differences
 from .workflows import EXPORT, BadInput, checked
 
 VERSION = "1.23.0"
-MUTED_OR_BYPASSED = (2, 4)
+NO_WIDGETS = "Could not map widget_values"
 
 
 def require_converter() -> None:
@@ -35,25 +36,39 @@ def convert(content: dict[str, Any], object_info: Mapping[str, Any]) -> dict[str
     except (ImportError, OSError) as error:  # it makes its folder of settings
         raise BadInput(f"needs comfy-cli, which does not load ({error}): install it again, or {EXPORT}") from None
 
-    doubts, state = logging.handlers.BufferingHandler(sys.maxsize), random.getstate()
-    workflow_to_api.logger.addHandler(doubts)
+    log, state = logging.handlers.BufferingHandler(sys.maxsize), random.getstate()
+    workflow_to_api.logger.addHandler(log)
     random.seed(0)  # it draws from {red|blue}, and --resume has to meet the same prompt again
     try:
-        workflow = workflow_to_api.convert_ui_to_api(content, dict(object_info))
-        skipped = [node["id"] for node in _active(content) if node.get("type") == "LoadImageOutput"]
+        classes = {name: _without_defaults_for_sockets(each) for name, each in object_info.items()}
+        workflow = workflow_to_api.convert_ui_to_api(content, classes)
+        unknown = sorted({str(node["class_type"]) for node in workflow.values()} - object_info.keys())
+        doubts = [record.getMessage() for record in log.buffer if not unknown and _matters(record, object_info)]
+        doubts += [] if unknown else differences(content, workflow, object_info)
     except Exception as error:  # a damaged file can raise anything there
         raise BadInput(f"cannot be converted ({error}): {EXPORT}") from None
     finally:
         random.setstate(state)
-        workflow_to_api.logger.removeHandler(doubts)
-    if unknown := sorted({str(node["class_type"]) for node in workflow.values()} - object_info.keys()):
+        workflow_to_api.logger.removeHandler(log)
+    if unknown:
         raise BadInput(f"has nodes that ComfyUI lacks ({', '.join(unknown)}): install their packs, or {EXPORT}")
-    causes = [record.getMessage() for record in doubts.buffer if record.levelno >= logging.WARNING]
-    if causes := [*causes, *(f"comfy-cli leaves out node {node_id}, LoadImageOutput" for node_id in skipped)]:
-        raise BadInput(f"cannot be converted faithfully ({causes[0]}): {EXPORT}")
+    if doubts:
+        raise BadInput(f"cannot be converted faithfully by comfy-cli ({doubts[0]}): {EXPORT}")
     return checked(workflow)
 
 
-def _active(content: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    for graph in (content, *(content.get("definitions") or {}).get("subgraphs", ())):
-        yield from (node for node in graph["nodes"] if node.get("mode") not in MUTED_OR_BYPASSED)
+def _without_defaults_for_sockets(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """The editor leaves an empty socket out, while the converter would give it its default."""
+    optional = dict(schema["input"].get("optional", {}))
+    for name, (kind, details, *_) in [(name, each) for name, each in optional.items() if len(each) > 1]:
+        if isinstance(details, dict) and details.get("forceInput"):
+            optional[name] = [kind, {key: value for key, value in details.items() if key != "default"}]
+    return {**schema, "input": {**schema["input"], "optional": optional}}
+
+
+def _matters(record: logging.LogRecord, object_info: Mapping[str, Any]) -> bool:
+    """What a node without widgets has saved is the text that it last showed, unless a pack's script gave it some."""
+    if str(record.msg).startswith(NO_WIDGETS) and isinstance(record.args, tuple):
+        schema = object_info[str(record.args[0])]
+        return schema["python_module"].startswith("custom_nodes") and not schema["output_node"]
+    return record.levelno >= logging.WARNING

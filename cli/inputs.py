@@ -16,7 +16,7 @@ from typing import Any, Literal
 from ..headless.companion.folder import safe_name
 from ..headless.locate import find_base
 from .overrides import declarations, names_a_file
-from .workflows import BadInput
+from .workflows import BadInput, leading_to_outputs
 
 MEDIA = {
     *(".apng", ".avif", ".bmp", ".exr", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"),
@@ -64,17 +64,12 @@ class Found:
 
 
 def file_inputs(workflow: Mapping[str, Any], object_info: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
-    """(node, input, file name), of the nodes that lead to an output. ComfyUI runs no others."""
-    # A class that ComfyUI lacks may stand for an output node.
-    used = [key for key, node in workflow.items() if object_info.get(node["class_type"], {}).get("output_node", True)]
-    for node_id in used:
+    """(node, input, file name)"""
+    for node_id in leading_to_outputs(workflow, object_info):
         node = workflow[node_id]
         declared = declarations(node, object_info)
         for name, value in node["inputs"].items():
-            if isinstance(value, list):
-                if len(value) == 2 and isinstance(value[0], str) and value[0] in workflow and value[0] not in used:
-                    used.append(value[0])
-            elif isinstance(value, str) and value not in ("", "none") and names_a_file(node, declared.get(name, ())):
+            if isinstance(value, str) and value not in ("", "none") and names_a_file(node, declared.get(name, ())):
                 yield node_id, name, value
 
 
@@ -150,7 +145,8 @@ def _digest(path: Path) -> str:
 
 def _inside(folder: Path, name: str) -> Path | None:
     """The file, if there is one."""
-    outside = Withheld(f"it is outside {folder}, so it is not sent to ComfyUI. Put it there, or name it with --set")
+    remedy = "Move the file that names it to a folder above it, or name it with --set"
+    outside = Withheld(f"it is outside {folder}, so it is not sent to ComfyUI. {remedy}")
     real_folder, path = folder.resolve(), Path(os.path.abspath(folder / name.replace("\\", "/")))
     # By its text first: on Windows, merely looking at \\host\share connects to that host.
     if not (path.is_relative_to(folder) or path.is_relative_to(real_folder)):

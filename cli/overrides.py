@@ -9,6 +9,7 @@ import json
 import math
 import re
 import string
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +20,14 @@ DYNAMIC_COMBO = "COMFY_DYNAMICCOMBO_V3"
 TYPE_OF_VALUE = {str: "STRING", bool: "BOOLEAN", int: "FLOAT", float: "FLOAT"}  # the editor exports 8.0 as 8
 EXPECTED = {
     "INT": "a whole number, in plain digits",
-    "FLOAT": "a number, such as 1234.5",
+    "FLOAT": "a number, such as 1234.5, with no unit and no mark between thousands",
     "BOOLEAN": "true or false",
 }
 SWITCH = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
 WHOLE = re.compile(r"\.00?$")  # three zeros may be thousands
 DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # which 1,234 may not be
+GROUPED = re.compile(r"\d{1,3}(([,.])\d{3}(\2\d{3})+|([\s']\d{3})+)")  # in thousands, beyond doubt
+ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+")  # as a spreadsheet saves a long seed
 OWN_CHOICES = {"CustomCombo"}  # only the editor knows their lists
 SLIP = 0.85  # "sed" is this like "seed", while "top_p" and "top_k" are less alike
 MOST_NAMES = 40
@@ -110,8 +113,9 @@ def apply(
             raise override.refusal(
                 f"node {override.node} has no input {override.input!r}. {_hint(override.input, known)}"
             )
-        value = _convert(override, declaration := known[override.input])
+        declaration = known[override.input]
         unlisted = node["class_type"] in OWN_CHOICES or names_a_file(node, declaration)
+        value = override.value if unlisted and _options(declaration) is not None else _convert(override, declaration)
         if strict and not unlisted and value != node["inputs"].get(override.input):
             _check_limits(override, value, declaration)
         result = changed(result, [(override.node, override.input, value)])
@@ -142,12 +146,16 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
     if kind == "STRING":
         return text
     if kind == DYNAMIC_COMBO:  # ComfyUI does not check these itself
-        keys = {str(option["key"]): option["key"] for option in declaration[1]["options"]}
-        if text not in keys:
-            raise override.refusal(f"{override.input} has no choice {text!r}. {_hint(text, keys)}")
-        return keys[text]
+        keys = [option["key"] for option in declaration[1]["options"]]
+        if (key := _choice(text, keys)) not in keys:
+            raise override.refusal(f"{override.input} has no choice {text!r}. {_hint(text, [*map(str, keys)])}")
+        return key
     if (options := _options(declaration)) is not None:
-        return next((option for option in options if str(option) == text), text)
+        return _choice(text, options)
+    if kind in ("INT", "FLOAT") and GROUPED.fullmatch(text):
+        return int(re.sub(r"\D", "", text))
+    if kind == "INT" and ROUNDED.fullmatch(text):
+        raise override.refusal("a spreadsheet has rounded it, so format the column as text and enter it again")
     try:
         if kind == "BOOLEAN":
             return SWITCH[text.lower()]
@@ -162,6 +170,16 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
         if kind in EXPECTED:
             raise override.refusal(f"{override.input} takes {EXPECTED[kind]}") from None
         return text
+
+
+def _choice(text: str, options: Sequence[Any]) -> Any:
+    """Spreadsheets add capitals, Windows turns slashes round, and macOS stores a file's accents apart."""
+
+    def plain(value: Any) -> str:
+        return unicodedata.normalize("NFC", str(value)).casefold().replace("\\", "/")
+
+    found = [each for each in options if str(each) == text] or [each for each in options if plain(each) == plain(text)]
+    return found[0] if len(set(map(str, found))) == 1 else text
 
 
 def _details(declaration: Sequence[Any]) -> dict[str, Any]:

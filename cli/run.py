@@ -82,7 +82,7 @@ def _run(options: argparse.Namespace) -> int:
     except OSError as error:
         return fail(f"cannot write to {out} ({error.strerror}): give --out a folder with room to write")
     except KeyboardInterrupt:
-        fail("interrupted")
+        fail("interrupted: to run only what has not finished, add --resume")
         return INTERRUPTED
 
 

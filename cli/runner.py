@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import uuid
+from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .records import RECORD
 EXIT_SECONDS = 2  # a process closes its sockets a moment before it has ended
 PARTING_SECONDS = 5  # for the downloads that an interrupt finds under way
 KEPT_UPLOADS = 32  # files that a later job can use without sending them again
+KEPT_PROMPTS = 100  # in the history, where a long batch would fill the memory and push out other people's
 WRONG_ADDRESS = "give --server the address of ComfyUI's page"
 
 
@@ -38,6 +40,7 @@ class Runner:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._uploaded: dict[str, str] = {}  # ComfyUI's name for each, the latest last
+        self._prompts: deque[str] = deque()
 
     def start(self) -> None:
         try:
@@ -105,6 +108,11 @@ class Runner:
         except Refused as refusal:
             if refusal.status != 404:  # a server without Sear has no report
                 faults.append(f"the report was not saved: {refusal}")
+        if result.prompt_id:
+            self._prompts.append(result.prompt_id)
+        if len(self._prompts) > KEPT_PROMPTS:
+            with contextlib.suppress(ServerError):  # the job is done all the same
+                await self._client.request("/history", {"delete": [self._prompts.popleft()]})
         return faults
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
+from .common import note
 from .overrides import Override, locate, node_names
 from .workflows import BadInput
 
@@ -18,6 +19,7 @@ SEPARATORS = ",;\t"
 NO_SEPARATOR = "\x1f"  # in a file of one column, a comma is part of the prompt
 HEADER_WITHIN = 50  # rows
 DOTTED = re.compile(r"[^#].*\.[^\W\d][\w.]*")
+TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 AS_A_NOTE = "To keep the column as a note, begin its head with #"
 SHOWN = 40  # characters of a cell, in a message
 
@@ -56,17 +58,17 @@ class Row:
 
 class Table:
     def __init__(self, path: Path, text: IO[str]) -> None:
-        self.path, self._text = path, text
+        self.path, self._text, self._has_skipped = path, text, False
 
     def header(self, workflow: Mapping[str, Any]) -> Header:
         """The first row that names an input of this workflow, split by the separator that makes it name most."""
         names = node_names(workflow)
         targets = {f"{name}.{each}": None for name in names for each in workflow[names[name][0]]["inputs"]}
-        by_case = {target.casefold(): target for target in targets}
+        by_words = {_words(target): target for target in targets}
         prefixes = tuple(f"{name}." for name in names)
 
         def likeness(cell: str) -> int:
-            return 3 if cell.casefold() in by_case else bool(DOTTED.fullmatch(cell)) * (1 + cell.startswith(prefixes))
+            return 3 if _words(cell) in by_words else bool(DOTTED.fullmatch(cell)) * (1 + cell.startswith(prefixes))
 
         best, found = (0, 0, 0), None
         for separator in SEPARATORS:
@@ -82,14 +84,14 @@ class Table:
         for index, head in enumerate(row.cells):
             source = f"column {head!r} of {self.path}"
             if likeness(head):
-                target = head if head in targets else by_case.get(head.casefold(), head)
+                target = head if head in targets else by_words.get(_words(head), head)
                 try:
                     columns[index] = replace(locate(workflow, f"{target}=", source), is_cell=True)
                 except BadInput as error:
                     raise BadInput(f"{error} {AS_A_NOTE}." if str(error)[-1] in ".?" else str(error)) from None
                 if columns[index].value:
                     raise BadInput(f"cannot take {source}: a head is NODE.INPUT, and its values go below it")
-            elif _seems_an_input(head, workflow):
+            elif head.startswith(prefixes) or _seems_an_input(head, workflow):
                 raise BadInput(f"cannot take {source}: write it as NODE.INPUT, such as 3.seed. {AS_A_NOTE}.")
         return Header(row.number, separator if len(row.cells) > 1 else NO_SEPARATOR, row.cells, columns)
 
@@ -97,9 +99,14 @@ class Table:
         """But for empty ones. A file that was made by joining others repeats the header."""
         count = 0
         for row in self._records(header.separator, strict=True, after=header.row):
-            if any(row.cells) and row.cells != header.heads:
+            if not any(row.cells) or row.cells == header.heads:
+                continue
+            if len(row.cells) != len(header.heads) or any(row.cells[index] for index in header.columns):
                 count += 1
                 yield row
+            elif not self._has_skipped:  # a footer, or rows that were numbered in advance
+                self._has_skipped = True
+                note(f"Rows of {self.path} that set no input, such as row {row.number}, are left out.")
         if not count:
             raise BadInput(f"cannot take {self.path}: it has no rows below its header, so add one for each job")
 
@@ -112,6 +119,8 @@ class Table:
             )
             count = f"{len(row.cells)} {'cell' if len(row.cells) == 1 else 'cells'}"
             raise BadInput(f"cannot take {place}: it has {count} under {width} heads, so {remedy}")
+        if 0 not in header.columns and TOTAL.fullmatch(row.cells[0]):
+            raise BadInput(f"cannot take {place}: {row.cells[0]!r} seems to sum up the others, so delete or rename it")
         return [
             replace(column, source=f"{column.name}={_shortened(cell)!r} in {place}", value=cell)
             for index, column in header.columns.items()
@@ -135,9 +144,14 @@ class Table:
 def _seems_an_input(head: str, workflow: Mapping[str, Any]) -> bool:
     """To take "seed" or "3_seed" for a note would run every row with the same one."""
     inputs = {name.casefold() for node in workflow.values() for name in node["inputs"]}
-    words = {head.casefold(), *re.split(r"\W+", head.casefold()), *re.split(r"[\W_]+", head.casefold())}
+    words = {_words(head), *re.split(r"\W+", head.casefold()), *re.split(r"[\W_]+", head.casefold())}
     titles = map(str.casefold, node_names(workflow))
     return not head.startswith("#") and (bool(words & {"prompt", *inputs}) or head.casefold() in titles)
+
+
+def _words(head: str) -> str:
+    """So that "KSampler.Sampler Name" is "KSampler.sampler_name"."""
+    return re.sub(r"[\s_-]+", "_", head.casefold())
 
 
 def _shortened(cell: str) -> str:

@@ -4,7 +4,7 @@ import glob
 import io
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,17 @@ def checked(content: Any) -> dict[str, Any]:
                 raise BadInput(f"has no JSON object as the {field} of node {node_id}: mend it, or {EXPORT}")
         node.pop("is_changed", None)  # a picture has it, and ComfyUI would trust it in place of looking at the file
     return content
+
+
+def leading_to_outputs(workflow: Mapping[str, Any], object_info: Mapping[str, Any]) -> list[str]:
+    """The ids of the only nodes that ComfyUI runs. A class that it lacks may stand for an output node."""
+    used = [key for key, node in workflow.items() if object_info.get(node["class_type"], {}).get("output_node", True)]
+    for node_id in used:
+        for value in workflow[node_id]["inputs"].values():
+            is_link = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
+            if is_link and value[0] in workflow and value[0] not in used:
+                used.append(value[0])
+    return used
 
 
 def _embedded(png: bytes) -> str | bytes:

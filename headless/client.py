@@ -20,6 +20,7 @@ Listener = Callable[[str, dict[str, Any]], None]
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
 POLL_SECONDS = 1
 CANCEL_SECONDS = 5
+REJECTED = "the workflow was rejected"
 
 
 class ServerError(RuntimeError):
@@ -48,6 +49,7 @@ class WorkflowError(RuntimeError):
 class Result:
     outputs: dict[str, Any]  # by node id; a workflow that failed has those of the nodes that finished
     error: WorkflowError | None = None
+    prompt_id: str | None = None  # if it is in the server's history
 
 
 def label(workflow: Workflow, node_id: str) -> str:
@@ -115,7 +117,7 @@ class Client:
             except Refused as refusal:
                 if refusal.status != 400 or b'"node_errors"' not in refusal.body:
                     raise
-                return Result({}, _invalid("the workflow was rejected", workflow, json.loads(refusal.body)))
+                return Result({}, _invalid(REJECTED, workflow, json.loads(refusal.body)))
             except (asyncio.CancelledError, KeyboardInterrupt):
                 with contextlib.suppress(ServerError, asyncio.TimeoutError):
                     await asyncio.wait_for(self.request(f"/api/jobs/{prompt_id}/cancel", {}), CANCEL_SECONDS)
@@ -123,7 +125,7 @@ class Client:
         if entry is None:
             return Result({}, WorkflowError("cancelled: it was removed from the server's queue"))
         skipped = _invalid("some outputs were left out", workflow, accepted) if accepted["node_errors"] else None
-        return Result(entry["outputs"], _stopped(workflow, entry["status"]["messages"]) or skipped)
+        return Result(entry["outputs"], _stopped(workflow, entry["status"]["messages"]) or skipped, prompt_id)
 
     async def _follow(self, socket: aiohttp.ClientWebSocketResponse, prompt_id: str, listener: Listener) -> Any:
         """The prompt's entry in the history, or None if it left the queue without running."""

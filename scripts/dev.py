@@ -46,10 +46,12 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"]
 TOOLS = [
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis==6.178.0", "ruff==0.17.8", "mypy==2.5.0"),
     *("scikit-image", "protobuf", "playwright==1.66.1", "ray==2.61.0"),
+    *("pathspec", "rich", "typer"),  # which the converter in comfy-cli imports
 ]
 NEWEST_KITCHEN = "comfy-kitchen==0.2.44"  # tested beside the older one that ComfyUI pins
 # They describe a later ComfyUI than any that can be installed, and the tested one pins its own.
 NEWEST_DOCS = ["comfyui-embedded-docs==0.5.20", "comfyui-workflow-templates-json==0.1.123"]
+COMFY_CLI = "comfy-cli==1.23.0"  # the `editor` extra, which is kept apart so that its telemetry packages stay out
 UNNEEDED = re.compile(r"comfyui-workflow-templates|torch(vision|audio)?$")  # large media, and what TORCH pins
 # Every Python in .venv runs this first. It takes a fifth off ComfyUI's start, which makes objects by the million.
 FEWER_COLLECTIONS = "import gc; gc.set_threshold(50_000, 10, 10)\n"
@@ -125,7 +127,7 @@ def add_apart(folder: str, *pins: str) -> None:
 def fetch_newest() -> None:
     add_apart("newest-kitchen", NEWEST_KITCHEN)
     add_apart("newest-docs", *NEWEST_DOCS)
-    add_apart("comfy-cli", "comfy-cli==1.23.0")  # the `editor` extra, without its telemetry packages
+    add_apart("comfy-cli", COMFY_CLI)
 
 
 def install(host: Path) -> None:

@@ -12,6 +12,8 @@ from . import writes
 from .delivery import Delivery
 from .folder import Folder
 
+KEPT_PROMPTS = 100
+
 
 class Hooks:
     def __init__(self) -> None:
@@ -44,8 +46,7 @@ class Hooks:
         if self._caches is not None:
             # Their files are the user's now, to move or to edit, so a later workflow has to write its own.
             cache = self._caches.outputs
-            _forget(cache, {id(cache.get_local(node_id)) for node_id in delivery.writers})
-        PromptServer.instance.prompt_queue.wipe_history()  # or it holds the last 10,000 workflows
+            _forget(cache, {id(cache.get_local(node_id)) for node_id in delivery.writers} | _stale(cache))
         return web.json_response(answer)
 
     def _watch_events(self) -> None:
@@ -87,6 +88,14 @@ class Hooks:
             self._caches = caches
 
         execution.CacheSet.__init__ = remember
+
+
+def _stale(cache: Any) -> set[int]:
+    """While there is RAM to spare, ComfyUI's default cache keeps the results of every job of a batch."""
+    if not hasattr(cache, "timestamps"):  # the other caches have a limit
+        return set()
+    oldest = cache.generation - KEPT_PROMPTS
+    return {id(entry) for key, entry in cache.cache.items() if cache.used_generation.get(key, oldest) < oldest}
 
 
 def _forget(cache: Any, entries: set[int]) -> None:

@@ -1,14 +1,9 @@
 """`comfy-sear run --ray`, on a real cluster on loopback."""
 
-import contextlib
-import importlib.util
 import json
 import os
 import signal
 import socket
-import subprocess
-import sys
-import tempfile
 import types
 from pathlib import Path
 
@@ -16,16 +11,14 @@ import pytest
 from PIL import Image
 
 from comfy_sear.cli.scratch import scratch_in
-from comfy_sear.headless.scratch_install import copy_pack
-from support import DEVICE, GPU, ROOT, slow
+from support import DEVICE, GPU, slow
+from support.on_ray import OFFLINE, cluster, needs_ray
 from support.running import (
     BOTH_SAVERS,
     act,
     command,
-    environment,
     files,
     gone,
-    installation,
     picture,
     reached,
     results,
@@ -36,35 +29,7 @@ from support.running import (
 )
 from support.workflows import node
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs ray")
-OFFLINE = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "disabled",
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, keeps Ray from looking for an outside address
-}
-
-
-@contextlib.contextmanager
-def cluster(tmp_path, *gpus, machines=None, callers=None):
-    """Gives a way to start the command on it, and the folder that the workers use for scratch."""
-    copy_pack(tmp_path / "site/comfy_sear")
-    flags = installation(tmp_path / "base")
-    # Not in tmp_path, which is too long for the path of a socket.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:
-        settings = {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")])),
-            "TMPDIR": temp,
-            "RAY_TMPDIR": temp,
-            **OFFLINE,
-            "RAY_memory_monitor_refresh_ms": "0",  # other tests' memory is no reason to kill a worker
-        }
-        script = [sys.executable, "-c", (ROOT / "tests/support/ray_cluster.py").read_text(), *map(str, gpus)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(script, cwd=tmp_path, env=environment(**settings, **machines or {}), **pipes) as ray:
-            address = ray.stdout.readline().strip()
-            assert address.startswith("127.0.0.1:")
-            settings |= callers or {}
-            yield command(tmp_path, "?.json", "--ray", address, "--out", "out", "--", *flags, **settings), Path(temp)
+pytestmark = needs_ray
 
 
 def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
@@ -72,7 +37,7 @@ def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
     journals = [tmp_path / action for action in actions]
     for number, action in enumerate(actions):
         write(tmp_path / f"{number}.json", **picture(number), last=act(action, tmp_path / action, after=["save", 0]))
-    with cluster(tmp_path, 0, 0) as (run, temp), run as process:
+    with cluster(tmp_path, 0, 0) as (run, temp), run() as process:
         victim, other = (reached(process, journal) for journal in journals[:2])
         actor, raylet = victim.parents()[:2]
         assert raylet.name().startswith("raylet") and raylet not in other.parents()
@@ -105,7 +70,7 @@ def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, th
         name: value and {"OMP_NUM_THREADS": value} for name, value in (("machines", machines), ("callers", callers))
     }
     folder, finished = tmp_path / "out/0", BOTH_SAVERS
-    with cluster(tmp_path, "2,4", **chosen) as (run, temp), run as process:
+    with cluster(tmp_path, "2,4", **chosen) as (run, temp), run() as process:
         comfyui = reached(process, tmp_path / "stall")
         actor = comfyui.ppid()
         assert comfyui.environ()["OMP_NUM_THREADS"] == threads
@@ -136,7 +101,7 @@ def test_a_failure_to_join_names_the_variable_that_windows_needs(platform, value
     monkeypatch.setattr(cluster, "sys", types.SimpleNamespace(platform=platform))
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        assert cluster.run(None, None, f"127.0.0.1:{unheard.getsockname()[1]}", []) == 1
+        assert cluster.run(None, f"127.0.0.1:{unheard.getsockname()[1]}", []) == 1
     assert (f"set {variable}=1" in capsys.readouterr().err) == named
 
 
@@ -154,7 +119,7 @@ def test_each_gpu_gets_one_comfyui_and_a_crash_is_retried(tmp_path):
     count = 1 if GPU else 2  # Ray hands out GPUs that do not exist, too
     write(tmp_path / "0.json", facts=node("Surroundings"), last=act("crash once", tmp_path / "crash"))
     write(tmp_path / "1.json", facts=node("Surroundings"), last=act("stall", tmp_path / "stall"))
-    with cluster(tmp_path, count) as (run, _), run as process:
+    with cluster(tmp_path, count) as (run, _), run() as process:
         reached(process, tmp_path / "stall")
         (tmp_path / "stall.go").touch()
         errors = process.communicate(timeout=300)[1]

@@ -1,6 +1,7 @@
 """Driving `comfy-sear run`."""
 
 import contextlib
+import csv
 import json
 import os
 import shutil
@@ -25,6 +26,22 @@ def is_text(printed):
 def write(path, **nodes):
     path.write_text(json.dumps(nodes), encoding="utf-8")
     return str(path)
+
+
+def write_table(path, *rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+    return str(path)
+
+
+def jobs(out):
+    """Each folder's job.json, by the folder's name."""
+    return {path.parent.name: json.loads(path.read_bytes()) for path in sorted(out.glob("[!.]*/job.json"))}
+
+
+def color(folder):
+    (path,) = folder.rglob("*.png")
+    return Image.open(path).getpixel((0, 0))
 
 
 def picture(color=0, prefix="pic"):
@@ -58,7 +75,7 @@ def results(folder):
         Image.open(path).load()
     names = ["preview" if "_temp_" in name else name for name in files(folder)]
     assert len(names) == len(set(names))
-    return set(names) - {"outputs.json", "report.json", "comfyui.log"}
+    return set(names) - {"outputs.json", "report.json", "comfyui.log", "job.json"}
 
 
 def listed(*values):
