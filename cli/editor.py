@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .editor_checks import differences
+from .overrides import details
 from .workflows import EXPORT, BadInput, checked
 
 VERSION = "1.23.0"
@@ -59,10 +60,10 @@ def convert(content: dict[str, Any], object_info: Mapping[str, Any]) -> dict[str
 
 def _without_defaults_for_sockets(schema: Mapping[str, Any]) -> dict[str, Any]:
     """The editor leaves an empty socket out, while the converter would give it its default."""
-    optional = dict(schema["input"].get("optional", {}))
-    for name, (kind, details, *_) in [(name, each) for name, each in optional.items() if len(each) > 1]:
-        if isinstance(details, dict) and details.get("forceInput"):
-            optional[name] = [kind, {key: value for key, value in details.items() if key != "default"}]
+    optional = {
+        name: [each[0], {"forceInput": True}] if details(each).get("forceInput") else each
+        for name, each in schema["input"].get("optional", {}).items()
+    }
     return {**schema, "input": {**schema["input"], "optional": optional}}
 
 

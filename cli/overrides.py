@@ -128,7 +128,7 @@ def declarations(node: Mapping[str, Any], object_info: Mapping[str, Any]) -> dic
 
 def names_a_file(node: Mapping[str, Any], declaration: Sequence[Any]) -> bool:
     """One in ComfyUI's input folder. The editor offers to upload all of these but latents."""
-    offered = any(_details(declaration).get(f"{kind}_upload") for kind in ("image", "audio", "video", "file"))
+    offered = any(details(declaration).get(f"{kind}_upload") for kind in ("image", "audio", "video", "file"))
     return offered or node["class_type"] == "LoadLatent"
 
 
@@ -182,17 +182,17 @@ def _choice(text: str, options: Sequence[Any]) -> Any:
     return found[0] if len(set(map(str, found))) == 1 else text
 
 
-def _details(declaration: Sequence[Any]) -> dict[str, Any]:
+def details(declaration: Sequence[Any]) -> dict[str, Any]:
     return declaration[1] if len(declaration) > 1 and isinstance(declaration[1], dict) else {}
 
 
 def _options(declaration: Sequence[Any]) -> list[Any] | None:
     kind = declaration[0]
-    return kind if isinstance(kind, list) else _details(declaration).get("options", []) if kind == "COMBO" else None
+    return kind if isinstance(kind, list) else details(declaration).get("options", []) if kind == "COMBO" else None
 
 
 def _check_limits(override: Override, value: Any, declaration: Sequence[Any]) -> None:
-    limits, options = _details(declaration), _options(declaration)
+    limits, options = details(declaration), _options(declaration)
     if declaration[0] in ("INT", "FLOAT"):
         if value < limits.get("min", value):
             raise override.refusal(f"{override.input} is at least {limits['min']}")

@@ -1,11 +1,14 @@
 """What `comfy-sear run` makes of its files and arguments, before any ComfyUI is involved."""
 
+import io
 import json
 import socket
 import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from comfy_sear.cli import main, overrides, workflows
 from comfy_sear.headless.companion.folder import Folder
@@ -41,16 +44,27 @@ def refusal(tmp_path, monkeypatch, capsys):
 )
 def test_json_as_people_save_it(content, tmp_path):
     (tmp_path / "a.json").write_bytes(content)
-    assert workflows.read(tmp_path / "a.json").workflow == WORKFLOW
+    assert workflows.read(tmp_path / "a.json") == WORKFLOW
 
 
 def test_a_node_called_prompt_is_no_wrapper(tmp_path):
-    assert workflows.read(Path(write(tmp_path / "a.json", prompt=WORKFLOW["1"]))).workflow == {"prompt": WORKFLOW["1"]}
+    assert workflows.read(Path(write(tmp_path / "a.json", prompt=WORKFLOW["1"]))) == {"prompt": WORKFLOW["1"]}
 
 
-def test_every_bad_file_is_named_with_its_cause(refusal, tmp_path):
+def png(**texts):
+    info = PngInfo()
+    for key, text in texts.items():
+        info.add_text(key, text)
+    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "PNG", pnginfo=info)
+    return file.getvalue()
+
+
+def test_every_bad_file_is_named_with_its_cause(refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0.0")
     causes = {
-        b'{"nodes": [], "links": [], "version": 0.4}': "Export (API)",
+        b'{"nodes": [], "links": [], "version": 0.4}': "not 1.0.0: pip install comfy-cli==",
+        png(parameters="from another program"): "a picture without a workflow",
+        png(prompt=TEXT)[:60]: "damaged PNG",
         b'{"prompt": {"nodes": [], "links": []}}': "editor's format",
         b"": "it is empty",
         b'{\n"1": {},\n}': "line 3",
@@ -103,8 +117,7 @@ SETTABLE = {
     ],
 )
 def test_set_changes_one_input(argument, node_id, name, value):
-    overrides.resolve(SETTABLE, argument)
-    changed = overrides.apply(workflows.Job(Path(), SETTABLE), [argument], {}).workflow
+    changed = overrides.apply(SETTABLE, [overrides.locate(SETTABLE, argument, "--set")], {})
     expected = SETTABLE | {node_id: SETTABLE[node_id] | {"inputs": SETTABLE[node_id]["inputs"] | {name: value}}}
     assert json.dumps(changed) == json.dumps(expected) != json.dumps(SETTABLE)
 

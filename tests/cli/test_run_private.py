@@ -8,9 +8,24 @@ import psutil
 import pytest
 from PIL import Image
 
+from comfy_sear.cli.runner import KEPT_UPLOADS
 from comfy_sear.headless.scratch_install import copy_pack
 from support import DEVICE
-from support.running import act, command, files, gone, installation, picture, reached, until, visitors, write
+from support.running import (
+    act,
+    color,
+    command,
+    files,
+    gone,
+    installation,
+    jobs,
+    picture,
+    reached,
+    until,
+    visitors,
+    write,
+    write_table,
+)
 from support.workflows import node
 
 
@@ -46,10 +61,10 @@ def test_a_batch_on_the_users_installation_survives_a_crash_and_ends_with_ctrl_c
         assert process.returncode == 130 and gone(comfyui.pid) and "Traceback" not in errors
     assert "3.json: ComfyUI died with status 9" in errors
 
-    finished = {"wait..._00001_.png", "outputs.json", "report.json", "comfyui.log"}
+    finished = {"wait..._00001_.png", "outputs.json", "report.json", "comfyui.log", "job.json"}
     assert files(out / "1") == finished | {"facts.txt", "checkpoints/unlisted.bin"} and files(out / "2") == finished
     cut_short = [3, 4] if moment == "running" else [3]
-    assert all(files(out / str(number)) == {"pic_00001_.png", "comfyui.log"} for number in cut_short)
+    assert all(files(out / str(number)) == {"pic_00001_.png", "comfyui.log", "job.json"} for number in cut_short)
     colors = [Image.open(path).getpixel((0, 0)) for path in sorted(out.rglob("*.png"))]
     assert colors == [(1, 2, 3), (1, 2, 3), *((0, 0, number) for number in cut_short)]
     assert len(printed.splitlines()) == len(files(out)) and len(list(out.iterdir())) == len(colors)
@@ -61,6 +76,23 @@ def test_a_batch_on_the_users_installation_survives_a_crash_and_ends_with_ctrl_c
     assert facts["packs"] == [str(pack)] and facts["choices"][0].startswith(str(base / "user"))
     assert facts["loras"] == [path.name for path in loras] and facts["device"] == DEVICE.type
     assert {name for name in files(base) if "__pycache__" not in name} == before
+
+
+def test_local_files_reach_it_without_entering_the_users_folders(tmp_path):
+    base, out, journal, count = tmp_path / "base", tmp_path / "sear-output", tmp_path / "last", KEPT_UPLOADS + 4
+    flags, rows = installation(base), [[f"{number}.png", "pass", os.devnull] for number in (*range(count), 0)]
+    for number in range(count):
+        Image.new("RGB", (8, 8), (0, 0, number)).save(tmp_path / f"{number}.png")
+    rows[-1][1:] = "stall", journal
+    table = write_table(tmp_path / "rows.csv", ["blank.image", "last.action", "last.journal"], *rows)
+    nodes = picture() | {"blank": node("LoadImage", image="absent.png"), "last": act("pass", journal)}
+    with command(tmp_path, write(tmp_path / "a.json", **nodes), "--csv", table, "--", *flags) as process:
+        reached(process, journal)
+        assert len(list(out.glob(".running-*/temp/sear/*"))) <= KEPT_UPLOADS + 1
+        (tmp_path / "last.go").touch()
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 0, errors
+    assert [color(out / name)[2] for name in jobs(out)] == [*range(count), 0] and not list(base.rglob("*.png"))
 
 
 def test_a_killed_run_leaves_no_comfyui(tmp_path):

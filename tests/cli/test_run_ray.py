@@ -16,9 +16,11 @@ from support.on_ray import OFFLINE, cluster, needs_ray
 from support.running import (
     BOTH_SAVERS,
     act,
+    color,
     command,
     files,
     gone,
+    jobs,
     picture,
     reached,
     results,
@@ -26,6 +28,7 @@ from support.running import (
     until,
     visitors,
     write,
+    write_table,
 )
 from support.workflows import node
 
@@ -36,7 +39,9 @@ def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
     actions = ["stall once", "stall", "raise", "pass"]
     journals = [tmp_path / action for action in actions]
     for number, action in enumerate(actions):
-        write(tmp_path / f"{number}.json", **picture(number), last=act(action, tmp_path / action, after=["save", 0]))
+        Image.new("RGB", (8, 8), (0, 0, number)).save(tmp_path / f"{number}.png")  # which no worker has
+        nodes = picture() | {"blank": node("LoadImage", image=f"{number}.png")}
+        write(tmp_path / f"{number}.json", **nodes, last=act(action, tmp_path / action, after=["save", 0]))
     with cluster(tmp_path, 0, 0) as (run, temp), run() as process:
         victim, other = (reached(process, journal) for journal in journals[:2])
         actor, raylet = victim.parents()[:2]
@@ -56,6 +61,31 @@ def test_a_worker_is_killed_and_every_output_is_delivered_once(tmp_path):
     assert pictures == [(str(number), number) for number in range(4)] and len(list(out.iterdir())) == 4
     assert sorted(Path(line).relative_to("out").as_posix() for line in printed.splitlines()) == sorted(files(out))
     assert json.loads((out / "0/report.json").read_bytes())["device"]["name"] == "cpu"
+    assert [job["status"] for job in jobs(out).values()] == ["finished", "finished", "failed", "finished"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
+def test_a_table_is_checked_first_and_resumed_after_sigkill(tmp_path):
+    out, heads = tmp_path / "out", ["blank.image", "last.action", "last.journal"]
+    nodes = picture() | {"blank": node("LoadImage", image="absent.png"), "last": act("pass", "")}
+    write(tmp_path / "0.json", **nodes)
+    rows = [[f"{n}.png", action, tmp_path / f"row {n}"] for n, action in enumerate(["pass", "stall once", "pass"])]
+    table = write_table(tmp_path / "rows.csv", heads, *rows)
+    for number in range(2):
+        Image.new("RGB", (8, 8), (0, 0, number)).save(tmp_path / f"{number}.png")
+    with cluster(tmp_path, 0) as (run, _):
+        with run("--csv", table) as process:
+            errors = process.communicate(timeout=300)[1]
+        assert process.returncode == 1 and "'2.png' in row 4" in errors and not list(out.iterdir()), errors
+        Image.new("RGB", (8, 8), (0, 0, 2)).save(tmp_path / "2.png")
+        with run("--csv", table) as process:
+            reached(process, rows[1][2])
+        with run("--csv", table, "--resume") as process:
+            errors = process.communicate(timeout=300)[1]
+        assert process.returncode == 0, errors
+    assert [len(visitors(row[2])) for row in rows] == [1, 2, 1]
+    assert [color(out / name)[2] for name, job in jobs(out).items() if job["status"] == "finished"] == [0, 1, 2]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no such signals")
@@ -75,7 +105,7 @@ def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, th
         actor = comfyui.ppid()
         assert comfyui.environ()["OMP_NUM_THREADS"] == threads
         if stop == "SIGKILL":
-            until(lambda: len(files(folder)) == len(finished), 30)
+            until(lambda: files(folder) and len(results(folder)) == len(finished), 30)
         process.send_signal(getattr(signal, stop))
         printed = process.communicate(timeout=60)[0]
         until(lambda: gone(comfyui.pid) and gone(actor), 60)
@@ -86,7 +116,7 @@ def test_a_gpus_share_of_the_cores_and_a_stopped_run(stop, machines, callers, th
 
         until(cleared_by_the_next_worker, 30)
     assert results(folder) == finished
-    assert stop == "SIGKILL" or (process.returncode == 130 and len(printed.splitlines()) == len(finished))
+    assert stop == "SIGKILL" or (process.returncode == 130 and len(printed.splitlines()) == len(files(folder)))
 
 
 @pytest.mark.parametrize(

@@ -81,11 +81,11 @@ def test_every_kind_of_output_is_saved_also_from_the_cache(run, server, tmp_path
         assert safetensors.torch.load_file(next(folder.rglob("*.latent")))["latent_tensor"].shape == (1, 4, 8, 8)
         assert (folder / "12_5.txt").read_bytes() == "鍋\nof text".encode()
         assert json.loads((folder / "report.json").read_bytes()) == server.request("/sear/report")
-        assert len(files(folder)) == 8
+        assert len(files(folder)) == 9
 
     next((server.base / "output" / name).glob("*.webm")).unlink()
     assert re.search(r"clip_00001_\.webm was not saved.*404", run(workflow, status=1).err)
-    assert len(files(out / "all-3")) == 7
+    assert len(files(out / "all-3")) == 8
 
 
 def test_outputs_of_unusual_shapes_are_kept_and_fail_nothing(run, tmp_path):
@@ -132,7 +132,7 @@ def test_a_finished_node_is_downloaded_at_once_and_nohup_is_heeded(server, tmp_p
         with command(tmp_path, write(tmp_path / "a.json", **nodes), "--server", server.url) as process:
             reached(process, journal)
             process.send_signal(signal.SIGHUP)
-            until(lambda: len(files(folder)) == len(FIRST_SAVER), 20)
+            until(lambda: len(files(folder) - {"job.json"}) == len(FIRST_SAVER), 20)
             assert {name.rpartition("/")[2] for name in results(folder)} == FIRST_SAVER
             (tmp_path / "journal.go").touch()
             assert process.wait(60) == 0
@@ -158,10 +158,10 @@ def test_a_killed_download_leaves_no_part_and_the_next_run_clears_up(server, tmp
     arguments, out = (write(tmp_path / "a.json", **picture(9)), "--server", server.url), tmp_path / "sear-output"
     with command(tmp_path, *arguments, PYTHONPATH=str(tmp_path)) as process:
         assert process.wait(60) == -signal.SIGKILL
-    assert [path.name[:9] for path in out.iterdir()] == [".running-"]
+    assert sorted(path.name[:9] for path in out.iterdir()) == [".running-", "a"] and files(out / "a") == {"job.json"}
     with command(tmp_path, *arguments) as process:
         assert process.wait(60) == 0
-    assert [path.name for path in out.iterdir()] == ["a"] and len(results(out / "a")) == 1
+    assert sorted(path.name for path in out.iterdir()) == ["a", "a-2"] and len(results(out / "a-2")) == 1
 
 
 def test_an_address_that_answers_but_is_not_comfyuis_is_called_wrong(server, tmp_path, capsys):
