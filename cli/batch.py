@@ -96,7 +96,7 @@ class Batch:
         self._count_rejections(job, faults)
 
     def _count_rejections(self, job: Job, faults: Sequence[str]) -> None:
-        from ..headless.client import REJECTED
+        from ..headless.client import REJECTED  # aiohttp would slow --help
 
         if not faults or not faults[0].startswith(REJECTED):
             self._rejections = []

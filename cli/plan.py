@@ -41,9 +41,14 @@ class Job:
 class Variation:
     row: Row | None
     notes: dict[str, str]
+    settings: Sequence[Override]
+    cells: Sequence[Override]
     swept: Sequence[Override]
-    overrides: Sequence[Override]  # all of them
     targets: Sequence[Override]  # the inputs to record, with those of empty cells
+
+    @property
+    def overrides(self) -> list[Override]:
+        return [*self.settings, *self.cells, *self.swept]
 
 
 class Faults:
@@ -127,7 +132,7 @@ class Plan:
             for swept in itertools.product(*choices):
                 try:
                     cells = table.overrides(header, row) if table and header and row else []
-                    yield make(Variation(row, noted, swept, [*settings, *cells, *swept], targets))
+                    yield make(Variation(row, noted, settings, cells, swept, targets))
                 except BadInput as error:
                     faults.add(self._paths[source], error)
                     if len(faults) >= most:
@@ -149,6 +154,11 @@ class Plan:
         path, row = self._paths[source], variation.row
         workflow = overrides.apply(self._workflows[source], variation.overrides, object_info, strict=self._varies)
         given = {(each.node, each.input): each for each in variation.overrides}
+        used = workflows.leading_to_outputs(workflow, object_info)
+        for each in (*variation.cells, *variation.swept):
+            if each.node not in used:
+                cause = f"node {each.node} leads to no output, so connect it, or name the one that is in use"
+                raise BadInput(f"cannot vary {each.name}: {cause}")
         local, described, contents = [], {}, []
         for node, name, value in file_inputs(workflow, object_info):
             if found := self._find(files, path, f"{node}.{name}={value}", value, given.get((node, name))):

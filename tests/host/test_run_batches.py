@@ -73,12 +73,14 @@ def test_each_row_and_swept_value_has_a_folder_that_records_it(run, out, tmp_pat
 
 def test_every_row_is_checked_before_the_first_runs(run, out, tmp_path):
     journal = tmp_path / "journal"
-    workflow = write(tmp_path / "a.json", **loading("own.png"), size=picture()["blank"], first=act("pass", journal))
+    nodes = {"size": picture()["blank"], "idle": picture()["blank"], "first": act("pass", journal, after=["size", 0])}
+    workflow = write(tmp_path / "a.json", **loading("own.png"), **nodes)
     paint(tmp_path / "good.png", 1)
     rows = [["good.png", 8], ["good.png", 0], ["lost.png", 8], ["good.png", 2.5], ["", 8]]
     errors = run(workflow, "--csv", write_table(tmp_path / "rows.csv", ["blank.image", "size.width"], *rows), status=1)
     causes = ["row 3 .*at least 1", "row 4 .*no such file", "row 5 .*whole number", "its own blank.image=own.png"]
     assert all(re.search(cause, line) for cause, line in zip(causes, errors.splitlines(), strict=True)), errors
+    assert "node idle leads to no output" in run(workflow, "--sweep=idle.color=1,2", status=1)
     assert not visitors(journal) and not list(out.iterdir())
 
 
@@ -148,6 +150,13 @@ def test_local_files_are_uploaded_and_replace_nothing(run, server, out, tmp_path
     assert len(list((server.base / "input/sear").rglob(f"{name[:-4]}*"))) == 2
     digest = hashlib.sha256(first.read_bytes()).hexdigest()
     assert jobs(out)["a_00001"]["files"] == {"blank.image": {"path": str(first), "sha256": digest}}
+
+
+def test_a_workflows_file_is_taken_from_the_comfyui_in_which_it_was_made(run, out, tmp_path, monkeypatch):
+    path = paint(tmp_path / "ComfyUI/input/pasted" / f"{uuid.uuid4().hex}.png", 4)
+    monkeypatch.setattr("comfy_sear.cli.inputs.find_base", lambda: tmp_path / "ComfyUI")
+    assert f"blank.image is {path}" in run(write(tmp_path / "a.json", **loading(f"pasted/{path.name}")))
+    assert blues(out) == [4]
 
 
 def test_every_kind_of_input_file_is_uploaded(run, out, tmp_path):
@@ -237,7 +246,7 @@ def test_a_picture_that_comfyui_saved_runs_again(animated, run, server, out, tmp
         nodes["save"] = node("SaveAnimatedPNG", images=["blank", 0], filename_prefix="pic", fps=2, compress_level=1)
     nodes["save"]["_meta"] = {"title": "Crème 鍋"}
     run(write(tmp_path / "a.json", **nodes))
-    next(out.glob("a/*.png")).rename(tmp_path / "b.PNG")
+    shutil.copy(next(out.glob("a/*.png")), tmp_path / "b.PNG")
     run("b.PNG", "--set", "Crème 鍋.filename_prefix=again")
     paint(source, 2)
     run("b.PNG")

@@ -1,4 +1,4 @@
-"""`comfy-sear run` on workflows in the editor's format. tests/web/test_run_editor.py compares with the editor itself."""
+"""`comfy-sear run` on workflows in the editor's format. Its namesake in tests/web compares with the editor itself."""
 
 import json
 import os
