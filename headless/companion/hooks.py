@@ -12,6 +12,8 @@ from . import writes
 from .delivery import Delivery
 from .folder import Folder
 
+KEPT_PROMPTS = 100
+
 
 class Hooks:
     def __init__(self) -> None:
@@ -44,7 +46,7 @@ class Hooks:
         if self._caches is not None:
             # Their files are the user's now, to move or to edit, so a later workflow has to write its own.
             cache = self._caches.outputs
-            _forget(cache, {id(cache.get_local(node_id)) for node_id in delivery.writers})
+            _forget(cache, {id(cache.get_local(node_id)) for node_id in delivery.writers} | _stale(cache))
         return web.json_response(answer)
 
     def _watch_events(self) -> None:
@@ -88,9 +90,21 @@ class Hooks:
         execution.CacheSet.__init__ = remember
 
 
+def _stale(cache: Any) -> set[int]:
+    """While there is RAM to spare, ComfyUI's default cache keeps the results of every job of a batch."""
+    if not hasattr(cache, "timestamps"):  # the other caches have a limit
+        return set()
+    oldest = cache.generation - KEPT_PROMPTS
+    return {id(entry) for key, entry in cache.cache.items() if cache.used_generation.get(key, oldest) < oldest}
+
+
 def _forget(cache: Any, entries: set[int]) -> None:
     if hasattr(cache, "cache"):  # unlike that of --cache-none
         cache.cache = {key: entry for key, entry in cache.cache.items() if id(entry) not in entries}
+        # ComfyUI drops these only with an entry that it evicts, and each key holds the inputs of all earlier nodes.
+        for notes in (getattr(cache, name, {}) for name in ("used_generation", "timestamps", "children")):
+            for key in notes.keys() - cache.cache.keys():
+                del notes[key]
         for subcache in cache.subcaches.values():
             _forget(subcache, entries)
 
