@@ -9,6 +9,7 @@ from ..gguf import safetensors_file, shards
 # ComfyUI's own lists also offer pickles.
 _SUFFIXES = {".gguf", *safetensors_file.SUFFIXES}
 _INSPECTED = ("diffusion_models", "text_encoders", "LLM", "vae", "loras", "checkpoints")
+_IN_CHECKPOINTS = ("diffusion_models", "text_encoders", "vae")
 
 
 def _directories(folder: str) -> list[str]:
@@ -46,6 +47,17 @@ def publish_gguf_keys() -> None:
 def names(folder: str) -> list[str]:
     """A set of shards is listed once."""
     return shards.listed_once(folder_paths.get_filename_list(_key(folder)))
+
+
+def loadable(folder: str) -> list[str]:
+    """The folder's files and then the checkpoints, under the names that the stock loaders give them."""
+    return list(dict.fromkeys([*names(folder), *names("checkpoints")]))
+
+
+def holding(folder: str, name: str) -> str:
+    """The folder from which a loader takes this name: its own, unless only checkpoints has it."""
+    borrowed = name and folder in _IN_CHECKPOINTS and not find(folder, name) and find("checkpoints", name)
+    return "checkpoints" if borrowed else folder
 
 
 def check(folder: str, *chosen: object) -> bool | str:

@@ -28,7 +28,7 @@ def of_input(folder: str, name: str | None) -> Hashable:
 
 def loading(folder: str, name: str) -> str:
     """The path of a file that a node is about to load."""
-    path = folders.path(folder, name)
+    path = folders.path(folders.holding(folder, name), name)
     _note(folder, name)
     return path
 
@@ -41,7 +41,7 @@ def _note(folder: str, name: str) -> None:
 
 def _stamp(folder: str, name: str) -> Hashable:
     """Of every shard, and of the sidecars from which a GGUF encoder would choose its own."""
-    chosen = folders.find(folder, name)
+    chosen = folders.find(folders.holding(folder, name), name)
     if chosen is None:
         return None
     beside = sidecars.nearby(chosen) if folder == "text_encoders" and folders.is_gguf(name) else []

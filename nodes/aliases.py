@@ -11,6 +11,7 @@ from ..dispatch import Settings
 from ..host import compat, folders, stamps
 from ..host.fusion import dit
 from ..host.load import diffusion, text_encoder
+from .inputs import Files
 
 _MODELS, _ENCODERS = "diffusion_models", "text_encoders"
 _IGNORED = "Has no effect in Sear."
@@ -31,12 +32,8 @@ class UnetLoaderGGUF(_Alias):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        files = list(filter(folders.is_gguf, folders.names(_MODELS)))
+        files = Files(filter(folders.is_gguf, folders.names(_MODELS)))
         return {"required": {"unet_name": (files, {"tooltip": "A GGUF file in models/diffusion_models."})}}
-
-    @classmethod
-    def VALIDATE_INPUTS(cls, unet_name: str | None = None) -> bool | str:
-        return folders.check(_MODELS, unet_name)
 
     @classmethod
     def IS_CHANGED(cls, unet_name: str | None = None, **_: Any) -> Any:
@@ -76,23 +73,12 @@ class _EncoderAlias(_Alias):
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        file = folders.names(_ENCODERS), {"tooltip": "A GGUF or safetensors file in models/text_encoders."}
+        file = Files(folders.names(_ENCODERS)), {"tooltip": "A GGUF or safetensors file in models/text_encoders."}
         inputs: dict[str, Any] = dict.fromkeys(cls._files, file)
         if cls._types_from:
             types = getattr(nodes, cls._types_from).INPUT_TYPES()["required"]["type"][0]
             inputs["type"] = types, {"tooltip": "The diffusion model that the text is for."}
         return {"required": inputs}
-
-    @classmethod
-    def VALIDATE_INPUTS(
-        cls,
-        clip_name: str | None = None,
-        clip_name1: str | None = None,
-        clip_name2: str | None = None,
-        clip_name3: str | None = None,
-        clip_name4: str | None = None,
-    ) -> bool | str:
-        return folders.check(_ENCODERS, clip_name, clip_name1, clip_name2, clip_name3, clip_name4)
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> Any:
@@ -146,6 +132,11 @@ ALIASES: tuple[Any, ...] = (
     TripleCLIPLoaderGGUF,
     QuadrupleCLIPLoaderGGUF,
 )
+
+
+def names_for(output: str) -> list[str]:
+    """The titles and ids of those with this output. The node search hides them, as they are deprecated."""
+    return [name for alias in ALIASES if output in alias.RETURN_TYPES for name in (alias.TITLE, alias.__name__)]
 
 
 def register() -> None:

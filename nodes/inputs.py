@@ -5,10 +5,24 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..dispatch import BACKENDS, PRECISIONS
+from ..gguf import shards
 
 CATEGORY = "sear"
 STRICT = "strict: about as exact as stock ComfyUI."
 VAE_PRECISION = f"{STRICT} fast: changes nothing unless the VAE runs in float16, and then allows 2% error a layer."
+
+
+class Files(list[str]):
+    """A file input's choices. A set of shards is listed once, and any of its names passes ComfyUI's validation.
+
+    A node's own validation would blame every file input for one missing file, in an error that the editor never clears.
+    """
+
+    def __contains__(self, name: object) -> bool:
+        if super().__contains__(name):
+            return True
+        is_shard = isinstance(name, str) and shards.place(name) is not None
+        return is_shard and len(shards.listed_once([*self, str(name)])) == len(shards.listed_once(self))
 
 
 def kernel_inputs(precision_tooltip: str, inherit: str | None = None, default: str = "strict") -> list[Any]:

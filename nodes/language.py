@@ -6,7 +6,7 @@ from ..dispatch import Settings
 from ..host import folders, stamps
 from ..host.load.language import LanguageClip
 from ..ops.prism import DECODES
-from .inputs import CATEGORY, kernel_inputs
+from .inputs import CATEGORY, Files, kernel_inputs
 
 
 class SearLoadLanguageModel(io.ComfyNode):
@@ -21,7 +21,7 @@ class SearLoadLanguageModel(io.ComfyNode):
             inputs=[
                 io.Combo.Input(
                     "model_name",
-                    options=folders.names(folders.language_models()),
+                    options=Files(folders.names(folders.language_models())),
                     tooltip="A GGUF file in models/text_encoders or models/LLM.",
                 ),
                 io.Combo.Input(
@@ -41,10 +41,6 @@ class SearLoadLanguageModel(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, model_name: str | None = None, **_: Any) -> Any:
         return stamps.of_input(folders.language_models(), model_name)
-
-    @classmethod
-    def validate_inputs(cls, model_name: str | None = None) -> bool | str:
-        return folders.check(folders.language_models(), model_name)
 
     @classmethod
     def execute(

@@ -9,7 +9,8 @@ from ..host.fusion.vae import Fusion
 from ..host.fusion.vae import fuse as fuse_vae
 from ..host.load import diffusion, text_encoder
 from ..host.load import vae as vae_loader
-from .inputs import CATEGORY, STRICT, VAE_PRECISION, kernel_inputs
+from . import aliases
+from .inputs import CATEGORY, STRICT, VAE_PRECISION, Files, kernel_inputs
 
 NONE = "none"
 
@@ -22,12 +23,15 @@ class SearLoadDiffusionModel(io.ComfyNode):
             display_name="Sear Load Diffusion Model",
             category=CATEGORY,
             description="Loads a GGUF diffusion model, already fused. Its weights stay quantised, also with LoRAs.",
-            search_aliases=["gguf", "unet loader", "load gguf model", "quantized model", "dit", "flux", "wan"],
+            search_aliases=[
+                *("gguf", "unet loader", "load gguf model", "quantized model", "dit", "flux", "wan"),
+                *aliases.names_for("MODEL"),
+            ],
             inputs=[
                 io.Combo.Input(
                     "unet_name",
-                    options=folders.names("diffusion_models"),
-                    tooltip="A GGUF or safetensors file in models/diffusion_models or models/unet.",
+                    options=Files(folders.loadable("diffusion_models")),
+                    tooltip="A GGUF or safetensors file in models/diffusion_models, models/unet or models/checkpoints.",
                 ),
                 *kernel_inputs(f"{STRICT} fast: quicker on large pictures and video, with up to 3% error a layer."),
                 io.Boolean.Input(
@@ -36,13 +40,16 @@ class SearLoadDiffusionModel(io.ComfyNode):
                     optional=True,
                     tooltip="Speeds the model up as Sear Fuse Model does, unless backend is torch. Leave it on.",
                 ),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=list(diffusion.WEIGHT_DTYPES),
+                    default="default",
+                    optional=True,
+                    tooltip="As in Load Diffusion Model: holds a safetensors file in fp8. No effect on a GGUF file.",
+                ),
             ],
             outputs=[io.Model.Output(tooltip="For a sampler or a LoRA loader. It needs no Sear Fuse Model.")],
         )
-
-    @classmethod
-    def validate_inputs(cls, unet_name: str | None = None) -> bool | str:
-        return folders.check("diffusion_models", unet_name)
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_: Any) -> Any:
@@ -50,31 +57,41 @@ class SearLoadDiffusionModel(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, unet_name: str, precision: str = "strict", backend: str = "auto", fuse: bool = True
+        cls,
+        unet_name: str,
+        precision: str = "strict",
+        backend: str = "auto",
+        fuse: bool = True,
+        weight_dtype: str = "default",
     ) -> io.NodeOutput:
-        model = diffusion.load(stamps.loading("diffusion_models", unet_name), Settings(precision, backend))
+        model = diffusion.load(
+            stamps.loading("diffusion_models", unet_name), Settings(precision, backend), weight_dtype
+        )
         return io.NodeOutput(dit.fuse_loaded(model) if fuse else model)
 
 
 class SearLoadTextEncoder(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        files = folders.names("text_encoders")
+        files = folders.loadable("text_encoders")
 
         def optional_file(name: str, tooltip: str) -> Any:
-            return io.Combo.Input(name, options=[NONE, *files], default=NONE, optional=True, tooltip=tooltip)
+            return io.Combo.Input(name, options=Files([NONE, *files]), default=NONE, optional=True, tooltip=tooltip)
 
         return io.Schema(
             node_id="SearLoadTextEncoder",
             display_name="Sear Load Text Encoder",
             category=CATEGORY,
             description="Loads GGUF text encoders, alone or in any mix with safetensors ones.",
-            search_aliases=["gguf", "clip loader", "dual clip loader", "load clip", "t5", "umt5", "qwen", "mmproj"],
+            search_aliases=[
+                *("gguf", "clip loader", "dual clip loader", "load clip", "t5", "umt5", "qwen", "mmproj"),
+                *aliases.names_for("CLIP"),
+            ],
             inputs=[
                 io.Combo.Input(
                     "clip_name1",
-                    options=files,
-                    tooltip="A GGUF or safetensors file in models/text_encoders or models/clip.",
+                    options=Files(files),
+                    tooltip="A GGUF or safetensors file in models/text_encoders, models/clip or models/checkpoints.",
                 ),
                 io.Combo.Input(
                     "type",
@@ -100,18 +117,6 @@ class SearLoadTextEncoder(io.ComfyNode):
             ],
             outputs=[io.Clip.Output(tooltip="For CLIP Text Encode, a LoRA loader or Generate Text.")],
         )
-
-    @classmethod
-    def validate_inputs(
-        cls,
-        clip_name1: str | None = None,
-        clip_name2: str | None = None,
-        clip_name3: str | None = None,
-        clip_name4: str | None = None,
-        mmproj: str | None = None,
-    ) -> bool | str:
-        optional = (name for name in (clip_name2, clip_name3, clip_name4, mmproj) if name != NONE)
-        return folders.check("text_encoders", clip_name1, *optional)
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> Any:
@@ -145,10 +150,12 @@ class SearLoadVAE(io.ComfyNode):
             display_name="Sear Load VAE",
             category=CATEGORY,
             description="Loads a GGUF or safetensors VAE in a chosen dtype, already fused.",
-            search_aliases=["gguf", "vae loader", "fast vae", "fp16 vae"],
+            search_aliases=["gguf", "vae loader", "fast vae", "fp16 vae", "audio vae"],
             inputs=[
                 io.Combo.Input(
-                    "vae_name", options=folders.names("vae"), tooltip="A GGUF or safetensors file in models/vae."
+                    "vae_name",
+                    options=Files([*folders.loadable("vae"), vae_loader.PIXEL_SPACE]),
+                    tooltip="A GGUF or safetensors file in models/vae or models/checkpoints, or pixel_space for none.",
                 ),
                 io.Combo.Input(
                     "dtype",
@@ -158,13 +165,16 @@ class SearLoadVAE(io.ComfyNode):
                     tooltip="default is ComfyUI's choice. precision fast needs float16, in which some VAEs overflow.",
                 ),
                 *kernel_inputs(VAE_PRECISION),
+                io.Combo.Input(
+                    "part",
+                    options=list(vae_loader.PARTS),
+                    default="default",
+                    optional=True,
+                    tooltip="Leave it at default. audio takes the second VAE of an LTX 2 checkpoint, the one for sound.",
+                ),
             ],
             outputs=[io.Vae.Output(tooltip="For VAE Decode and VAE Encode. It needs no Sear Fuse VAE.")],
         )
-
-    @classmethod
-    def validate_inputs(cls, vae_name: str | None = None) -> bool | str:
-        return folders.check("vae", vae_name)
 
     @classmethod
     def fingerprint_inputs(cls, vae_name: str | None = None, **_: Any) -> Any:
@@ -172,7 +182,14 @@ class SearLoadVAE(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, vae_name: str, dtype: str = "default", precision: str = "strict", backend: str = "auto"
+        cls,
+        vae_name: str,
+        dtype: str = "default",
+        precision: str = "strict",
+        backend: str = "auto",
+        part: str = "default",
     ) -> io.NodeOutput:
-        vae = vae_loader.load(stamps.loading("vae", vae_name), dtype)
+        if vae_name == vae_loader.PIXEL_SPACE:
+            return io.NodeOutput(vae_loader.pixel_space(dtype))
+        vae = vae_loader.load(stamps.loading("vae", vae_name), dtype, part)
         return io.NodeOutput(fuse_vae(vae, Fusion(Settings(precision, backend))))

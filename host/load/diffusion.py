@@ -24,22 +24,32 @@ from . import comfy_quant, common, diffusers_names, ltx2, opening, stacks, store
 from .shape_check import ShapeCheck, lone_biases
 
 CHECKPOINT_PREFIX = "model.diffusion_model."
+# The stock loader's choices, and the options that it gives the host for each.
+WEIGHT_DTYPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
 _MOST_GUESSES = 32
 
 
-def load(path: str, settings: Settings, disable_dynamic: bool = False) -> Any:
+def load(path: str, settings: Settings, weight_dtype: str = "default", disable_dynamic: bool = False) -> Any:
+    """A GGUF file's weights stay in their own types, whatever `weight_dtype` is."""
     settings.check()
+    if weight_dtype not in WEIGHT_DTYPES:
+        raise ValueError(f"weight_dtype must be one of {', '.join(WEIGHT_DTYPES)}, got {weight_dtype!r}")
     file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
     with reading([file]), ShapeCheck(path) as check:
         if isinstance(file, GGUFFile):
             patcher = _load_gguf(file, check, settings, disable_dynamic)
         else:
-            patcher = _load_plain(file, check, disable_dynamic)
+            patcher = _load_plain(file, check, dict(WEIGHT_DTYPES[weight_dtype]), disable_dynamic)
     patcher.model.sear_settings = settings
     guard.watch(patcher, [file])
     guard.watch_sampling(patcher)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
-    patcher.cached_patcher_init = (load, (path, settings))
+    patcher.cached_patcher_init = (load, (path, settings, weight_dtype))
     return patcher
 
 
@@ -48,7 +58,7 @@ def _own_names(file: GGUFFile | SafetensorsFile) -> dict[str, str]:
     return common.own_names(file.tensors, prefixes)
 
 
-def _load_plain(file: SafetensorsFile, check: ShapeCheck, disable_dynamic: bool) -> Any:
+def _load_plain(file: SafetensorsFile, check: ShapeCheck, options: dict[str, Any], disable_dynamic: bool) -> Any:
     path, (weights, metadata) = file.path, opening.read_plain(file)
     own = stacks.first_of_each_block_first({key: weights[name] for name, key in _own_names(file).items()})
     with _building(path):
@@ -57,7 +67,7 @@ def _load_plain(file: SafetensorsFile, check: ShapeCheck, disable_dynamic: bool)
             identity.refuse_other_kind(path, file.tensors, identity.DIFFUSION_MODEL)
             common.refuse_missing(path, _needed_for_detection(own))
             diffusers_names.layout_of(path, own)
-        return _built(check, weights, {}, metadata, disable_dynamic)
+        return _built(check, weights, options, metadata, disable_dynamic)
 
 
 def _load_gguf(file: GGUFFile, check: ShapeCheck, settings: Settings, disable_dynamic: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from typing import Any, NoReturn
 
 import comfy.sd
@@ -19,24 +20,35 @@ from .shape_check import ShapeCheck
 
 DTYPES = {"default": None, "float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
+PARTS = ("default", "audio")
+PIXEL_SPACE = "pixel_space"  # the stock loader's name for the VAE of a model that needs none
+_AUDIO = ("audio_vae.", "vocoder.")  # in an LTX 2 checkpoint. The host takes them with these prefixes
 _HALF = re.compile("encoder|decoder|previewer")
 
 
-def _read_gguf(file: GGUFFile) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _own_names(path: str, stored: Collection[str], part: str) -> dict[str, str]:
+    if part != "audio":
+        return common.own_names(stored, PREFIXES)
+    if not any(name.startswith(_AUDIO[0]) for name in stored):
+        raise ModelFileError(path, "holds no audio VAE of LTX 2", "set part to default")
+    return {name: name for name in stored if name.startswith(_AUDIO)}
+
+
+def _read_gguf(file: GGUFFile, part: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     common.refuse_rotated(file)
-    names = common.own_names(file.tensors, PREFIXES)
+    names = _own_names(file.path, file.tensors, part)
     # Decoding a large model of an unknown kind that was picked by mistake would take tens of GB.
-    parts = {key.partition(".")[0] for name, key in names.items() if len(file.tensors[name].shape) > 2}
-    if not identity.identify(file.tensors) and not any(part.endswith(("decoder", "encoder")) for part in parts):
+    tops = {key.partition(".")[0] for name, key in names.items() if len(file.tensors[name].shape) > 2}
+    if not identity.identify(file.tensors) and not any(top.endswith(("decoder", "encoder")) for top in tops):
         return {}, {}
     mended = stored_shapes.for_detection({key: file.tensors[name].shape for name, key in names.items()})
     weights = {key: common.decoded(file, name).view(mended[key]) for name, key in names.items()}
     return weights, common.scalar_metadata(file)
 
 
-def _read_plain(file: SafetensorsFile) -> tuple[dict[str, Tensor], Any]:
+def _read_plain(file: SafetensorsFile, part: str) -> tuple[dict[str, Tensor], Any]:
     weights, metadata = opening.read_plain(file, runs_fp8=False)
-    return {key: weights[name] for name, key in common.own_names(weights, PREFIXES).items()}, metadata
+    return {key: weights[name] for name, key in _own_names(file.path, weights, part).items()}, metadata
 
 
 class _Watched(comfy.sd.VAE):
@@ -70,13 +82,23 @@ def _refuse(path: str, half: str, *_: Any) -> NoReturn:
     raise ModelFileError(path, f"is only a part of a VAE, without its {half}", "use a file that holds the whole VAE")
 
 
-def load(path: str, dtype: str = "default") -> Any:
-    if dtype not in DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def pixel_space(dtype: str = "default") -> Any:
+    _check_choice("dtype", dtype, DTYPES)
+    return comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, dtype=DTYPES[dtype])
+
+
+def load(path: str, dtype: str = "default", part: str = "default") -> Any:
+    _check_choice("dtype", dtype, DTYPES)
+    _check_choice("part", part, PARTS)
     file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
     identity.refuse_other_kind(path, file.tensors, identity.VAE)
     with computing_from([file]):  # at once, since some nodes call the model itself
-        weights, metadata = _read_gguf(file) if isinstance(file, GGUFFile) else _read_plain(file)
+        weights, metadata = _read_gguf(file, part) if isinstance(file, GGUFFile) else _read_plain(file, part)
         with ShapeCheck(path) as check, common.building_from(path):
             vae: Any = _Watched(check, sd=weights, dtype=DTYPES[dtype], metadata=metadata or None)
         if vae.first_stage_model is None:
@@ -87,9 +109,9 @@ def load(path: str, dtype: str = "default") -> Any:
     vae.__class__, vae.path = LoadedVAE, path
     guard.watch(vae.patcher, [] if isinstance(file, GGUFFile) else [file])
     # The host's Select VAE Device node reloads the model through this.
-    vae.patcher.cached_patcher_init = (_reload, (path, dtype))
+    vae.patcher.cached_patcher_init = (_reload, (path, dtype, part))
     return vae
 
 
-def _reload(path: str, dtype: str, disable_dynamic: bool = False) -> Any:
-    return load(path, dtype).patcher
+def _reload(path: str, dtype: str, part: str, disable_dynamic: bool = False) -> Any:
+    return load(path, dtype, part).patcher
