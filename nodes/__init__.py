@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension
 
 from ..host import bridge
-from ..host.api import routes
+from ..host.api import convert, routes
 from . import aliases
 from .fuse import SearFuseModel, SearFuseVAE
 from .inspection import SearInspectModel
@@ -16,6 +16,7 @@ class SearExtension(ComfyExtension):
     async def on_load(self) -> None:
         bridge.connect()
         routes.register()
+        convert.register()
         aliases.register()
 
     async def get_node_list(self) -> list[type]:

@@ -9,7 +9,17 @@ from comfy_config import config_parser
 import comfy_sear
 from support import ROOT, run_python
 
-LAYERS = [["gguf"], ["fused"], ["dispatch"], ["ops"], ["llm"], ["host"], ["headless", "nodes"], ["bench"], ["cli"]]
+LAYERS = [
+    ["convert", "gguf"],
+    ["fused"],
+    ["dispatch"],
+    ["ops"],
+    ["llm"],
+    ["host"],
+    ["headless", "nodes"],
+    ["bench"],
+    ["cli"],
+]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 FROM_THE_ROOT = {"__version__", "PACK", "WEB_DIRECTORY", "comfy_entrypoint"}
 COMFYUI = {"comfy", "comfy_api", "comfy_extras", "comfy_aimdo", "folder_paths", "nodes", "server", "execution"}

@@ -1,0 +1,108 @@
+"""`comfy-sear convert`: an API workflow, rewritten to Sear's nodes."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from ..convert import api_form, rules
+from . import workflows
+from .common import Commands, fail, say
+
+# ComfyUI's folder keys, and the folders in `models` that each covers.
+FOLDERS = {
+    "diffusion_models": ("unet", "diffusion_models"),
+    "text_encoders": ("text_encoders", "clip"),
+    "checkpoints": ("checkpoints",),
+}
+
+
+def add_parser(commands: Commands) -> None:
+    parser = commands.add_parser("convert", help="rewrite an API workflow to Sear's nodes, and say what changed")
+    parser.add_argument("source", metavar="IN", help="a workflow saved with Export (API)")
+    parser.add_argument("target", metavar="OUT", help="the file to write")
+    parser.add_argument("--gguf", action="store_true", help="use a model's GGUF version, where one is present")
+    parser.add_argument("--models", metavar="DIR", help="where to look for those (ComfyUI's models folder)")
+    parser.set_defaults(command=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    source, target = (Path(os.path.expanduser(name)) for name in (options.source, options.target))
+    try:
+        workflow = _read(source)
+    except workflows.BadInput as error:
+        return fail(f"{source} {error}")
+    try:
+        models = _models_folder(options.models, needed=options.gguf)
+    except FileNotFoundError as error:
+        return fail(str(error))
+    plan = rules.plan(api_form.describe(workflow), _files(models) if models else {})
+    taken = plan.offers if options.gguf else []
+    try:
+        _write(target, _as_given(source, workflow, api_form.apply(workflow, plan, taken)))
+    except OSError as error:
+        return fail(f"{target} cannot be written ({error.strerror}): name a file in a folder that you can write to")
+
+    for step in (*plan.changes, *plan.kept):
+        say(f"{step.title} (node {step.node}) {step.text}")
+    for offer in plan.offers:
+        verb, advice = ("now loads", "") if taken else ("could load", ": add --gguf")
+        say(f"{offer.title} (node {offer.node}) {verb} {offer.choices[0]!r} in place of {offer.file!r}{advice}")
+    say(f"Wrote {target}" + ("" if plan.changes or taken else ", with nothing to convert"))
+    return 0
+
+
+def _read(source: Path) -> api_form.Workflow:
+    return workflows.read(source).workflow
+
+
+def _as_given(source: Path, workflow: api_form.Workflow, converted: api_form.Workflow) -> dict[str, Any]:
+    """The body of a request to /prompt keeps its other fields."""
+    with contextlib.suppress(OSError, ValueError):
+        if "prompt" not in workflow and "prompt" in (body := json.loads(source.read_bytes())):
+            return {**body, "prompt": converted}
+    return converted
+
+
+def _models_folder(named: str | None, needed: bool) -> Path | None:
+    from ..headless import locate
+
+    if named is not None:
+        if not (folder := Path(os.path.expanduser(named))).is_dir():
+            raise FileNotFoundError(f"{folder} is no folder: name the one that holds diffusion_models")
+        return folder
+    if (base := locate.find_base()) is None and needed:
+        raise FileNotFoundError("ComfyUI was not found, so --gguf has no files to choose from: add --models DIR")
+    return base / "models" if base else None
+
+
+def _files(models: Path) -> rules.Files:
+    return {
+        key: [
+            os.path.relpath(os.path.join(parent, name), models / folder)
+            for folder in folders
+            for parent, _, names in os.walk(models / folder, followlinks=True)
+            for name in names
+        ]
+        for key, folders in FOLDERS.items()
+    }
+
+
+def _write(target: Path, content: dict[str, Any]) -> None:
+    """In one step, since OUT may be IN."""
+    # Half an emoji, which a browser can save, becomes its JSON escape again.
+    text = (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    if not target.is_file():  # also a pipe or a device, which must not be replaced
+        target.write_bytes(text)
+        return
+    target = target.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(text)
+        shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
