@@ -31,8 +31,14 @@ def add_parser(commands: Commands) -> None:
 
 def run(options: argparse.Namespace) -> int:
     source, target = (Path(os.path.expanduser(name)) for name in (options.source, options.target))
+    saved = _json_in(source)
+    if isinstance(saved.get("nodes"), list):
+        remedy = f"open it in ComfyUI and choose Edit > Convert to Sear. For this command, {workflows.EXPORT}"
+        return fail(f"{source} is in the editor's format: {remedy}")
+    if target.suffix.lower() == ".png":
+        return fail(f"{target} is a picture's name, and the result is a workflow: name a .json file")
     try:
-        workflow = _read(source)
+        workflow = workflows.read(source).workflow
     except workflows.BadInput as error:
         return fail(f"{source} {error}")
     try:
@@ -41,8 +47,11 @@ def run(options: argparse.Namespace) -> int:
         return fail(str(error))
     plan = rules.plan(api_form.describe(workflow), _files(models) if models else {})
     taken = plan.offers if options.gguf else []
+    result = api_form.apply(workflow, plan, taken)
+    if "prompt" in saved and "prompt" not in workflow:  # the body of a request, which keeps its other fields
+        result = saved | {"prompt": result}
     try:
-        _write(target, _as_given(source, workflow, api_form.apply(workflow, plan, taken)))
+        _write(target, result)
     except OSError as error:
         return fail(f"{target} cannot be written ({error.strerror}): name a file in a folder that you can write to")
 
@@ -55,16 +64,12 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _read(source: Path) -> api_form.Workflow:
-    return workflows.read(source).workflow
-
-
-def _as_given(source: Path, workflow: api_form.Workflow, converted: api_form.Workflow) -> dict[str, Any]:
-    """The body of a request to /prompt keeps its other fields."""
+def _json_in(source: Path) -> dict[str, Any]:
+    """`workflows.read` says what is wrong with a file. A pipe can be read only once, and is left to it."""
     with contextlib.suppress(OSError, ValueError):
-        if "prompt" not in workflow and "prompt" in (body := json.loads(source.read_bytes())):
-            return {**body, "prompt": converted}
-    return converted
+        if source.is_file() and isinstance(content := json.loads(source.read_bytes()), dict):
+            return content
+    return {}
 
 
 def _models_folder(named: str | None, needed: bool) -> Path | None:

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from . import gguf_pack
 from .checks import CHECKS, Finding, run_checks
 from .common import Commands, fail, say
 from .install import wrong_python
@@ -63,6 +64,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _findings(base: Path | None, timeout: float) -> Iterator[Finding]:
     yield _visibility(base)
+    if base and (packs := gguf_pack.check(base / "custom_nodes")):
+        yield packs
     yield from in_children(list(CHECKS), base, timeout)
 
 

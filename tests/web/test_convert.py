@@ -5,6 +5,8 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
+from PIL import Image
 
 pytest.importorskip("playwright", reason="needs the playwright package")
 pytest.importorskip("comfyui_frontend_package", reason="needs ComfyUI's front end")
@@ -13,9 +15,9 @@ from playwright.sync_api import expect
 
 from comfy_sear.convert import api_form, rules
 from comfy_sear.convert.loaders import SWAPS
-from support import browser, official
+from support import browser, error, official, official_models, slow
 from support.converting import Editor
-from support.workflows import flatten, node
+from support.workflows import flatten, fusion_states, node
 
 pytestmark = [
     pytest.mark.skipif(not browser.BROWSER, reason="needs chromium on PATH, or SEAR_BROWSER"),
@@ -27,7 +29,7 @@ HIGH, HIGH_GGUF = "wan2.2_t2v_high_noise_14B_fp8_scaled.safetensors", "Wan2.2-T2
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
-    server = official.server(tmp_path_factory.mktemp("comfyui"), "other_pack")
+    server = official.server(tmp_path_factory.mktemp("comfyui"), "other_pack", "small_models")
     names = {
         "diffusion_models": [HIGH, HIGH_GGUF, "a.safetensors", "b.safetensors", "a-Q8_0.gguf", "old.ckpt"],
         "text_encoders": ["t5.safetensors", "t5-Q8_0.gguf"],
@@ -37,6 +39,7 @@ def session(tmp_path_factory):
     }
     official.touch(*(server.base / "models" / folder / name for folder in names for name in names[folder]))
     with server, browser.browse(server, viewport={"width": 1400, "height": 900}) as ui:
+        server.run({"shrink": node("ShrinkModels", with_t5=True)})
         yield Editor(ui)
 
 
@@ -130,6 +133,53 @@ def test_every_official_workflow_whose_nodes_comfyui_has(editor):
     changed = [name for name, (changed, _) in outcomes.items() if changed]
     print(f"{len(outcomes)} workflows, {len(changed)} converted, {sum(outcomes[name][1] for name in changed)} valid")
     assert not failures and len(changed) > 150
+
+
+TINY = {"width": 128, "height": 64, "length": 9, "frames_number": 9, "steps": 2, "switch": True}
+
+
+def results(server, prompt):
+    """The decoded frames, and the kernel report. The sizes are cut down, and switches for LoRAs turned on."""
+    prompt = json.loads(json.dumps({key: each for key, each in prompt.items() if each["class_type"][:4] != "Save"}))
+    for key, each in prompt.items():
+        inputs = each["inputs"]
+        inputs |= {name: value for name, value in TINY.items() if name in inputs}
+        if each["class_type"] == "KSamplerAdvanced":  # one step for each of Wan 2.2's two models
+            inputs |= {"end_at_step": 1} if inputs["add_noise"] == "enable" else {"start_at_step": 1}
+    (decode,) = (key for key, each in prompt.items() if each["class_type"] in ("VAEDecode", "VAEDecodeTiled"))
+    prompt |= {"frames": node("SaveTensor", value=[decode, 0]), "report": node("SearKernelReport", after=[decode, 0])}
+    outputs = server.run(prompt)
+    frames = safetensors.torch.load_file(outputs["frames"]["path"][0])["value"]
+    return frames, json.loads(outputs["report"]["text"][0])
+
+
+@pytest.mark.parametrize(
+    "name, fused",
+    [
+        (WAN, {"WanModel", "Wan 2.1"}),
+        slow("flux_schnell", {"Flux", "SD/Flux"}),
+        slow("flux_dev_full_text_to_image", {"Flux", "SD/Flux"}),
+        slow("image_qwen_image_edit_2511", {"QwenImageTransformer2DModel", "Wan 2.1"}),
+        slow(LTX, {"LTXAVModel", "LTX"}),
+    ],
+)
+def test_on_miniature_models_the_converted_workflow_gives_the_same_frames(editor, name, fused):
+    ui, server = editor.ui, editor.ui.server
+    editor.open(official.read(name))
+    before = ui.prompt()
+    for path in set(official.files_of(server, before)):
+        official.touch(path)
+        if path.name in official_models.WRITERS:
+            official_models.WRITERS[path.name](path)
+        else:
+            Image.effect_mandelbrot((96, 64), (-2, -1, 1, 1), len(path.name)).convert("RGB").save(path)
+    expected, earlier = results(server, before)
+    editor.convert()
+    frames, report = results(server, ui.prompt())
+    assert expected.std() > 0.02 and error(frames, expected) < 1e-4
+    last = max((block["instance"] for block in earlier["blocks"]), default=-1)
+    report["blocks"] = [block for block in report["blocks"] if block["instance"] > last]
+    assert fusion_states(report) == {"fused"} and {block["model"] for block in report["blocks"]} == fused
 
 
 def test_the_menu_shows_the_plan_and_one_undo_takes_it_back(editor, each_renderer):
