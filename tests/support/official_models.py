@@ -19,6 +19,7 @@ LTX, QWEN = diffusion.FAMILIES["LTX 2"], diffusion.FAMILIES["Qwen-Image"]
 AUDIO = {"audio_vae": CausalAudioAutoencoder.get_default_config(None), "vocoder": {"upsample_initial_channel": 64}}
 AUDIO["audio_vae"]["model"]["params"]["ddconfig"].update(ch=32, num_res_blocks=1)
 VIDEO = json.loads(vaes.FAMILIES["ltx"].metadata["config"])
+VIDEO["vae"]["decode_noise_scale"] = 0  # so that two decodes can be compared
 
 
 def dense(shapes, seed=""):
