@@ -97,13 +97,20 @@ class Dispatcher:
         """For what outlives a layer. The host's pause waits for the GPU, which no capture would survive."""
         return contextlib.nullcontext() if self._capturing(device) else self.hooks.unrecorded()
 
+    def counts(self) -> dict[Any, int]:
+        """Each choice's calls so far."""
+        return {slot: choice.calls for slot, choice in list(self._choices.items())}
+
+    def used_since(self, counts: dict[Any, int]) -> dict[Any, Choice]:
+        return {slot: choice for slot, choice in list(self._choices.items()) if choice.calls > counts.get(slot, 0)}
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[Choice]]:
         """Gives a list that, at the end, holds the choices that were used meanwhile."""
-        before = {slot: choice.calls for slot, choice in list(self._choices.items())}
+        before = self.counts()
         used: list[Choice] = []
         yield used
-        used += [choice for slot, choice in list(self._choices.items()) if choice.calls > before.get(slot, 0)]
+        used += self.used_since(before).values()
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -117,6 +124,9 @@ class Dispatcher:
 
     def note(self, note: BlockNote) -> None:
         self._blocks[note.instance, note.model, note.block] = note
+
+    def notes(self) -> list[BlockNote]:
+        return list(self._blocks.values())
 
     def drop_notes(self, instance: int) -> None:
         self._blocks = {key: note for key, note in self._blocks.items() if note.instance != instance}
@@ -154,7 +164,8 @@ class Dispatcher:
             "device": environment.device_report(card),
             "backends": environment.backends_report(card),
             "ops": [choice.reported() for choice in list(self._choices.values())],
-            "blocks": [asdict(note) for note in list(self._blocks.values())],
+            "blocks": [asdict(note) for note in self.notes()],
+            "forgotten": self.clearings,
         }
 
     def _first_call(self, context: Any, op: Op, settings: Settings, call: Call) -> Any:

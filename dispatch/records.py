@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 Status = Literal["chosen", "passed", "refused", "wrong", "raised", "skipped"]
-BlockStatus = Literal["fused", "passed through", "native"]
+BlockStatus = Literal["fused", "passed through", "native", "switched off"]  # the last, only within a prompt
 Source = Literal["timed", "saved", "fixed order", "only candidate", "provisional", "undecided"]
 
 

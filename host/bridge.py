@@ -11,7 +11,7 @@ import torch
 
 from ..dispatch import DISPATCHER, HostHooks, backends
 from . import compat
-from .api import events
+from .api import events, summary
 
 log = logging.getLogger("sear")
 
@@ -47,4 +47,4 @@ def connect() -> None:
 
 
 def report() -> dict[str, Any]:
-    return DISPATCHER.report(device())
+    return {**DISPATCHER.report(device()), "prompt": summary.of_latest()}

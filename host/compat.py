@@ -210,6 +210,12 @@ def is_training() -> bool:
     return getattr(comfy.model_management, "in_training", False)
 
 
+def has_lazy_inputs(node: Any) -> bool:
+    """Whether a node's class may leave some inputs uncomputed. Every V3 node inherits a method that asks for all."""
+    method = getattr(node, "check_lazy_status", None)
+    return method is not None and not getattr(method, "__module__", "").startswith("comfy_api.")
+
+
 def running_server() -> Any:
     """None in a script that only imports ComfyUI."""
     return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)

@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension
 
 from ..host import bridge
-from ..host.api import routes
+from ..host.api import origins, routes
 from . import aliases
 from .fuse import SearFuseModel, SearFuseVAE
 from .inspection import SearInspectModel
@@ -17,6 +17,8 @@ class SearExtension(ComfyExtension):
         bridge.connect()
         routes.register()
         aliases.register()
+        for node in (*await self.get_node_list(), *aliases.ALIASES):
+            origins.watch_node(node)
 
     async def get_node_list(self) -> list[type]:
         return [

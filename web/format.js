@@ -16,6 +16,13 @@ export function duration(us) {
   return us < 999.5 ? `${rough.format(us)} µs` : `${rough.format(us / 1000)} ms`;
 }
 
+export function seconds(value) {
+  if (value == null) return MISSING;
+  return value < 0.9995 ? duration(value * 1e6) : `${value < 999.5 ? rough.format(value) : whole.format(Math.round(value))} s`;
+}
+
+export const memory = (bytes) => (bytes == null ? MISSING : `${(bytes / 2 ** 30).toFixed(1)} GiB`);
+
 /** In the decimal units of download pages. */
 export function fileSize(bytes) {
   const power = [1e3, 1e6, 1e9, 1e12].filter((unit) => bytes >= unit).length;

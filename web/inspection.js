@@ -1,4 +1,4 @@
-import { bar, element, facts, muted, notice, numberCell, table } from "./dom.js";
+import { bar, element, facts, fill, muted, notice, numberCell, table } from "./dom.js";
 import { amount, count, fileSize, sentence } from "./format.js";
 
 const numeric = (label) => ({ label, class: "sear-number" });
@@ -15,7 +15,7 @@ function loaderLine({ node, input, folder }) {
 function contentFacts({ kind, family, loaders }) {
   const noun = { vae: "VAE", lora: "LoRA", controlnet: "ControlNet" }[kind] ?? kind.replaceAll("_", " ");
   return [
-    ["Holds", family ? `${family} ${noun}` : noun],
+    ["Holds", family && family !== noun ? `${family} ${noun}` : noun],
     ["Load with", loaders.length && loaders.map(loaderLine)],
   ];
 }
@@ -39,27 +39,33 @@ function typeTable(types) {
   return table("sear-types", columns, element("tbody", {}, types.map(row)));
 }
 
+function details({ format, bytes, shards, label, contents, tensors, parameters, types, rotation, warnings, fault }) {
+  const totals = format && [format, fileSize(bytes), count(tensors, "tensor"), `${amount(parameters)} parameters`];
+  return [
+    fault && faultNotice(fault),
+    warnings.map((warning) => notice("warning", warning)),
+    facts(
+      ...contents.flatMap(contentFacts),
+      ["File", totals?.join(" · ")],
+      ["Shards", shards.length && shards.map((name) => element("p", {}, name))],
+      ["Label", label],
+      ["Rotation", rotation && rotationText(rotation)],
+      ["Faults", !fault && "none found"],
+    ),
+    types.length > 0 && typeTable(types),
+  ];
+}
+
 export const INSPECTION = {
   size: [440, 380],
   empty: "Choose a file and run the workflow to see what it holds, which node takes it, and any fault.",
   accepts: (result) => Array.isArray(result.types),
-  draw({ file, format, bytes, shards, label, contents, tensors, parameters, types, rotation, warnings, fault }) {
-    const totals = format && [format, fileSize(bytes), count(tensors, "tensor"), `${amount(parameters)} parameters`];
-    return {
-      header: element("div.sear-title", { title: file }, element("strong", {}, file)),
-      body: [
-        fault && faultNotice(fault),
-        warnings.map((warning) => notice("warning", warning)),
-        facts(
-          ...contents.flatMap(contentFacts),
-          ["File", totals?.join(" · ")],
-          ["Shards", shards.length && shards.map((name) => element("p", {}, name))],
-          ["Label", label],
-          ["Rotation", rotation && rotationText(rotation)],
-          ["Faults", !fault && "none found"],
-        ),
-        types.length > 0 && typeTable(types),
-      ],
+  open() {
+    const [header, body] = [element("div.sear-title"), element("div")];
+    const draw = (result) => {
+      fill(header, element("strong", {}, result.file)).title = result.file;
+      fill(body, details(result));
     };
+    return { header, body, draw };
   },
 };

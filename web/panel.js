@@ -1,10 +1,14 @@
-// The frame in which a node draws its result. A view gives {size, empty, accepts(result), draw(result)}.
+// The frame in which a node draws its result. A view gives {size, empty, accepts(result), open()}, and the last
+// gives {header, body, draw(result, forgotten)} for one node.
 import { app } from "../../scripts/app.js";
 import { copyButton, element, fill } from "./dom.js";
 
 const MIN_HEIGHT = 150;
 const panels = new WeakMap();
 let made = 0;
+let forgotten = 0; // how often the server has said that it forgot its choices
+
+export const setForgotten = (times) => (forgotten = times);
 
 export const panelOf = (node) => panels.get(node);
 
@@ -26,15 +30,19 @@ export function addPanel(node, view) {
   widget.serialize = false; // the option keeps it out of the prompt, and this out of the saved workflow
   node.setSize([...view.size]);
 
-  let shown;
+  const { header, body, draw } = view.open();
+  const frame = [
+    element("header", {}, header, copyButton(() => shown.text)),
+    element("div.sear-scroll", { tabindex: 0 }, body),
+  ];
+  let shown = {};
   panels.set(node, {
     show(output) {
       const result = parseResult(view, output);
-      if (!result || output.text[0] === shown) return;
-      shown = output.text[0];
-      const { header, body } = view.draw(result);
-      const scroller = element("div.sear-scroll", { tabindex: 0 }, body);
-      fill(root, element("header", {}, header, copyButton(() => shown)), scroller);
+      if (!result || (output.text[0] === shown.text && forgotten === shown.forgotten)) return;
+      if (!shown.text) fill(root, frame);
+      shown = { text: output.text[0], forgotten };
+      draw(result, forgotten);
     },
   });
 }

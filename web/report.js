@@ -1,93 +1,18 @@
-import { bar, element, muted, numberCell, table } from "./dom.js";
-import { count, duration, relativeError, sentence, times } from "./format.js";
+// Sear Kernel Report: this prompt first, and the process's history behind a button.
+import { element, fill, muted, notice, numberCell, table } from "./dom.js";
+import { count, memory, seconds, sentence } from "./format.js";
 import { backendNotice, deviceDetails, deviceName } from "./machine.js";
+import { filterOps, legend, opTable } from "./ops.js";
 
-const ERROR = { label: "Error", class: "sear-number", title: "Relative L2 error against float64" };
-const TONES = { chosen: "good", wrong: "error", raised: "error" };
-
-const chosenOf = (op) => op.candidates.find(({ name }) => name === op.chosen);
-const failed = ({ status }) => TONES[status] === "error";
-
-function speedUp(op) {
-  const [baseline, chosen] = [op.candidates[0]?.us, chosenOf(op)?.us];
-  return baseline && chosen ? baseline / chosen : null;
-}
-
-function speedUpHeading(ops) {
-  const baseline = new Set(ops.map(({ candidates }) => candidates[0].name));
-  return {
-    label: baseline.size === 1 ? `Speed-up vs ${[...baseline]}` : "Speed-up",
-    title: "Of this op alone, against its first candidate. The bars are on a log scale",
-  };
-}
-
-function speedUpCell(ratio, best) {
-  if (ratio == null) return element("td", {}, muted("not timed"));
-  const length = Math.abs(Math.log(ratio)) / Math.log(best);
-  return element("td", {}, element("div.sear-gauge", {}, bar(length, ratio < 1 ? "warning" : "info"), times(ratio)));
-}
-
-function candidateRow({ name, status, reason, error, us }) {
-  return element(
-    ["refused", "skipped"].includes(status) ? "tr.sear-untried" : "tr",
-    {},
-    element("td", {}, name),
-    element("td", {}, element("span.sear-status", { "data-tone": TONES[status] }, status)),
-    numberCell(duration(us)),
-    numberCell(relativeError(error)),
-    element("td.sear-wide", {}, reason),
-  );
-}
-
-function explanation(op) {
-  const columns = ["Candidate", "Status", { label: "Time", class: "sear-number" }, ERROR, "Why"];
-  const settings = [`precision ${op.precision}`, `backend ${op.backend}`, op.source, count(op.calls, "call")];
-  const candidates = table("sear-candidates", columns, element("tbody", {}, op.candidates.map(candidateRow)));
-  return element("tr.sear-explanation", {}, element("td", { colspan: 5 }, candidates, muted(settings.join(" · "))));
-}
-
-function opRows(op, best) {
-  const opener = element("button.sear-opener", { type: "button", "aria-expanded": false }, op.op);
-  const flag = { "data-tone": "error", title: "A candidate was wrong or raised an error, and is not used" };
-  const row = element(
-    "tr.sear-op",
-    {},
-    element("td", {}, opener),
-    element("td.sear-wide", {}, op.key),
-    element("td", {}, op.chosen, op.candidates.some(failed) && element("span.sear-flag", flag, "!")),
-    numberCell(relativeError(chosenOf(op)?.error)),
-    speedUpCell(speedUp(op), best),
-  );
-  row.onclick = () => {
-    const opened = row.nextSibling;
-    opener.setAttribute("aria-expanded", !opened);
-    if (opened) opened.remove();
-    else row.after(explanation(op));
-  };
-  return element("tbody", {}, row);
-}
-
-function opTable(ops) {
-  const best = Math.max(2, ...ops.map(speedUp));
-  const groups = ops.map((op) => opRows(op, best));
-  const nothing = element("p.sear-empty", { hidden: "" }, "No op matches the filter.");
-  const filter = element("input.sear-filter", { type: "search", placeholder: "Filter", "aria-label": "Filter ops" });
-  filter.oninput = () => {
-    const words = filter.value.toLowerCase().split(/\s+/);
-    ops.forEach(({ op, key, chosen }, index) => {
-      groups[index].hidden = !words.every((word) => `${op} ${key} ${chosen}`.toLowerCase().includes(word));
-    });
-    nothing.hidden = groups.some((group) => !group.hidden);
-  };
-  const columns = ["Op", "Shape", "Kernel", ERROR, speedUpHeading(ops)];
-  return { filter, rows: [table("sear-ops", columns, groups), nothing] };
-}
+const FORGOTTEN = "The saved choices were forgotten after this ran, so its kernels will be chosen again.";
+const numeric = (label) => ({ label, class: "sear-number" });
+const empty = (text) => element("p.sear-empty", {}, text);
 
 function folded(summary, items) {
   return items.length > 0 && element("details", {}, element("summary", {}, summary), items);
 }
 
-/** One cause often applies to every block of a model. */
+/** One cause often applies to every block of a model. A note with no block is about the whole model. */
 function blockLines(blocks) {
   const groups = Map.groupBy(blocks, ({ model, instance, status, reason }) =>
     JSON.stringify([model, instance, status, reason]),
@@ -96,32 +21,129 @@ function blockLines(blocks) {
     const [{ model, file, block, status, reason }] = group;
     const which = group.length > 1 ? `${block} and ${group.length - 1} more` : block;
     const title = group.map((each) => each.block).join("\n");
-    const name = element("strong", {}, `${model}${file ? ` (${file})` : ""}, ${which}`);
-    return element("p", { title }, name, `: ${status}. `, muted(sentence(reason)));
+    const name = element("strong", {}, [`${model}${file ? ` (${file})` : ""}`, which].filter(Boolean).join(", "));
+    return element("p", { title }, name, `: ${status}. `, status !== "switched off" && muted(sentence(reason)));
   });
 }
 
-function caveats({ backends, blocks }) {
-  const lacking = Object.entries(backends).filter(([, backend]) => backend.reason);
+function unfusedBlocks(blocks) {
   const unfused = blocks.filter(({ status }) => status !== "fused");
+  return folded(`${count(unfused.length, "part")} not fused`, blockLines(unfused));
+}
+
+function backendCaveat({ backends }) {
+  const lacking = Object.entries(backends).filter(([, backend]) => backend.reason);
+  return folded(`${count(lacking.length, "back end")} missing or limited`, lacking.map(backendNotice));
+}
+
+function figure(value, label, nodes, title) {
+  const state = nodes.length > 0 && nodes.every(({ cached }) => cached) ? " (cached)" : "";
+  return element("div", { title }, element("strong", {}, value), muted(label + state));
+}
+
+function figures({ nodes, peak_vram }, device) {
+  const doing = (work) => nodes.filter((node) => node.work === work && node.seconds != null);
+  const [samplers, decoders, writers] = ["sample", "decode", "generate"].map(doing);
+  const each = (some, field) => [...new Set(some.map((node) => seconds(node[field])))].join(" · ") || seconds(null);
+  const vram = "The most that was in use on the card, by all programs, after any step or node";
+  return element(
+    "div.sear-figures",
+    {},
+    (samplers.length > 0 || !writers.length) &&
+      figure(each(samplers, "seconds_per_step"), "a step", samplers, "The mean of the steps after the first"),
+    writers.length > 0 && figure(each(writers, "seconds_per_step"), "a token", writers),
+    figure(each(decoders, "seconds"), "to decode", decoders),
+    figure(memory(peak_vram), device.type === "cuda" ? "peak VRAM" : "peak VRAM (no CUDA GPU)", peak_vram ? nodes : [], vram),
+  );
+}
+
+function nodeTable({ nodes, models }) {
+  const titles = new Map(models.map(({ node, title }) => [node, title]));
+  const row = ({ display_node, title, cached, tuned, steps, seconds_per_step, peak_vram, ...node }) => {
+    const ranOn = node.models.map((id) => `${titles.get(id)} #${id}`).join(", ") || "No model of Sear's";
+    const notes = [ranOn, tuned && "with kernel tuning", cached && "cached: measured in an earlier prompt"];
+    return element(
+      "tr",
+      {},
+      element("td", {}, title, " ", muted(`#${display_node}`)),
+      numberCell(seconds(node.seconds)),
+      numberCell(steps && `${count(steps, "step")}${seconds_per_step ? ` of ${seconds(seconds_per_step)}` : ""}`),
+      numberCell(memory(peak_vram)),
+      element("td.sear-wide", {}, muted(notes.filter(Boolean).join(" · "))),
+    );
+  };
+  const columns = ["Node", numeric("Time"), numeric("Steps"), numeric("VRAM"), "Ran with"];
+  return table("sear-nodes", columns, element("tbody", {}, nodes.map(row)));
+}
+
+function modelSection({ title, display_node, file, line, tone, blocks, ops, forgotten }, stale) {
+  const name = element("span", {}, element("strong", {}, title), " ", muted(`#${display_node}`));
+  return element(
+    "section.sear-model",
+    {},
+    notice(tone, element("div.sear-split", {}, name, muted(file)), element("p", {}, line)),
+    unfusedBlocks(blocks),
+    ops.length > 0 && [(forgotten || stale) && element("p.sear-note", {}, FORGOTTEN), opTable(ops)],
+  );
+}
+
+function thisPrompt(report, stale) {
+  const { prompt, device } = report;
+  if (!prompt?.nodes.length && !prompt?.models.length) {
+    return empty("Nothing was measured. Connect “after” to the last result. If ComfyUI had that cached, change the seed.");
+  }
   return [
-    folded(`${count(lacking.length, "back end")} missing or limited`, lacking.map(backendNotice)),
-    folded(`${count(unfused.length, "block")} not fused`, blockLines(unfused)),
+    prompt.nodes.length > 0 && [figures(prompt, device), nodeTable(prompt)],
+    prompt.models.length ? backendCaveat(report) : element("p.sear-note", {}, "No Sear loader or Fuse node took part."),
+    prompt.models.map((model) => modelSection(model, stale)),
+    prompt.models.some(({ ops }) => ops.length) && legend(),
   ];
+}
+
+function history(report, stale) {
+  const { ops, blocks, forgotten } = report;
+  const since = forgotten ? "since the saved choices were forgotten" : "since ComfyUI started";
+  return [
+    ops.length > 0 && element("p.sear-note", {}, `${count(ops.length, "op")} of all workflows ${since}. `, stale && FORGOTTEN),
+    backendCaveat(report),
+    unfusedBlocks(blocks),
+    ops.length ? [opTable(ops), legend()] : empty(`No Sear op has run ${since}.`),
+  ];
+}
+
+const PAGES = { "This prompt": thisPrompt, History: history };
+
+/** The page and the filter belong to the panel, and outlast each result. */
+function open() {
+  const body = element("div");
+  const title = element("div.sear-title");
+  const filter = element("input.sear-filter", { type: "search", placeholder: "Filter", "aria-label": "Filter ops" });
+  const buttons = Object.keys(PAGES).map((name) => element("button.sear-button", { type: "button", onclick: () => turnTo(name) }, name));
+  let [page] = Object.keys(PAGES);
+  let shown;
+  let stale = false;
+
+  function turnTo(name) {
+    page = name;
+    for (const button of buttons) button.setAttribute("aria-pressed", button.textContent === page);
+    filterOps(fill(body, PAGES[page](shown, stale)), filter.value);
+  }
+
+  filter.oninput = () => filterOps(body, filter.value);
+  return {
+    header: [title, element("div.sear-pages", {}, buttons), filter],
+    body,
+    draw(report, forgotten) {
+      [shown, stale] = [report, forgotten > report.forgotten];
+      fill(title, element("strong", {}, deviceName(report.device)), " ", muted(deviceDetails(report.device).join(" · ")));
+      turnTo(page);
+    },
+  };
 }
 
 export const REPORT = {
   size: [720, 380],
-  empty: "Connect “after” to a result and run the workflow. Each op's kernel, error and speed-up will show here.",
+  empty: "Connect “after” to a result and run the workflow. Its times, and each op's kernel, will show here.",
   accepts: (result) => Array.isArray(result.ops),
-  draw(report) {
-    const { device, ops } = report;
-    const { filter, rows } = ops.length ? opTable(ops) : {};
-    const details = [...deviceDetails(device), count(ops.length, "op")].join(" · ");
-    const none = "No Sear op has run yet. Connect “after” to the result of a model that Sear loaded or fused.";
-    return {
-      header: [element("div.sear-title", {}, element("strong", {}, deviceName(device)), " ", muted(details)), filter],
-      body: [caveats(report), rows ?? element("p.sear-empty", {}, none)],
-    };
-  },
+  open,
 };

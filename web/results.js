@@ -1,7 +1,7 @@
 // Brings each result to its panel: as it arrives, and again when a tab switch or an undo has rebuilt the nodes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { panelOf, parseResult } from "./panel.js";
+import { panelOf, parseResult, setForgotten } from "./panel.js";
 import { nodesAlong, workflowOf } from "./runs.js";
 
 // ComfyUI gives an output to whichever workflow is open. These arrived while their own was not.
@@ -10,6 +10,11 @@ const waiting = new Map();
 const outputKey = (node) => (node.graph === app.rootGraph ? `${node.id}` : `${node.graph.id}:${node.id}`);
 
 export function followResults(views) {
+  api.addEventListener("sear.forgotten", ({ detail }) => {
+    setForgotten(detail.forgotten);
+    restoreResults(app.nodeOutputs);
+  });
+  api.addEventListener("reconnected", () => setForgotten(0)); // a new process counts from 0
   api.addEventListener("executed", async ({ detail: { prompt_id, display_node, output } }) => {
     if (!views.some((view) => parseResult(view, output))) return;
     const workflow = await workflowOf(prompt_id);

@@ -2,6 +2,7 @@ import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { INSPECTION } from "./inspection.js";
 import { followRuns } from "./live.js";
+import { followOutcomes } from "./outcomes.js";
 import { addPanel, keepWheelForScrolling } from "./panel.js";
 import { REPORT } from "./report.js";
 import { followResults, restoreResults } from "./results.js";
@@ -21,6 +22,7 @@ app.registerExtension({
     keepWheelForScrolling();
     followResults([...VIEWS.values()]);
     followRuns();
+    followOutcomes();
     addSidebarTab();
   },
   nodeCreated(node) {

@@ -9,6 +9,7 @@ const FORGET = "Forget saved choices";
 const body = element("div.sear-sections");
 const outcome = element("div", { role: "status" });
 let status = null;
+let asked = 0;
 
 async function ask(route, options) {
   const response = await api.fetchApi(`/sear/${route}`, options).catch(() => null);
@@ -28,6 +29,20 @@ async function forget() {
     fill(outcome, notice("error", sentence(error.message)));
   }
   await refresh();
+}
+
+/** What Forget answered is true only until the queue or the connection changes. */
+function startOver() {
+  fill(outcome);
+  refresh();
+}
+
+const convert = () => app.extensionManager.command.execute("Sear.Convert");
+const convertButton = element("button.sear-button", { type: "button", onclick: convert }, "Convert to Sear");
+
+function verdictSection({ tone, title, detail, remedy }) {
+  const words = [element("strong", {}, title), element("p", {}, detail), remedy && element("p.sear-remedy", {}, remedy)];
+  return element("section.sear-verdict", {}, notice(tone, words), convertButton);
 }
 
 const forgetButton = element("button.sear-button", { type: "button", onclick: forget }, FORGET);
@@ -59,17 +74,15 @@ function choicesSection({ folder, tuning, problem, others, damaged, saved }) {
 }
 
 async function refresh() {
-  try {
-    status = await ask("status");
-  } catch (error) {
-    status = { error: error.message };
-    fill(body, notice("error", `Sear's status could not be read. ${sentence(error.message)}`));
-    return;
-  }
-  const { version, device, backends, choices } = status;
+  const turn = ++asked;
+  const answer = await ask("status").catch((error) => ({ error: error.message }));
+  if (turn !== asked) return;
+  const { error, version, verdict, device, backends, choices } = (status = answer);
+  if (error) return void fill(body, notice("error", `Sear's status could not be read. ${sentence(error)}`));
   const details = muted(deviceDetails(device).join(" · "));
   fill(
     body,
+    verdictSection(verdict),
     section("Device", element("p", {}, element("strong", {}, deviceName(device)), " ", details)),
     section("Back ends", Object.entries(backends).map(backendNotice)),
     choicesSection(choices),
@@ -82,7 +95,7 @@ const header = element(
   "header",
   {},
   element("h2.sear-title", {}, "Sear ", versionLabel),
-  element("button.sear-button", { type: "button", onclick: refresh }, "Refresh"),
+  element("button.sear-button", { type: "button", onclick: startOver }, "Refresh"),
   copyButton(() => JSON.stringify(status, null, 2)),
 );
 const root = element("div.sear.sear-sidebar", {}, header, body);
@@ -90,8 +103,8 @@ const root = element("div.sear.sear-sidebar", {}, header, body);
 function render(container) {
   if (root.parentNode === container) return;
   fill(container, root);
-  fill(outcome);
-  refresh();
+  fill(body);
+  startOver();
 }
 
 export function addSidebarTab() {
@@ -100,7 +113,7 @@ export function addSidebarTab() {
   tabs.registerSidebarTab({ id: ID, title: "Sear", tooltip, icon: "pi pi-bolt", type: "custom", render });
   // Every pack's tab gets the same container, and ComfyUI does not empty it in between.
   tabs.$subscribe(() => tabs.activeSidebarTabId === ID || root.remove());
-  for (const event of ["execution_success", "execution_error", "execution_interrupted", "reconnected"]) {
-    api.addEventListener(event, () => root.isConnected && refresh());
-  }
+  // Every client gets `status` when the queue changes, whoever filled it, and when the connection is lost or back.
+  api.addEventListener("status", () => root.isConnected && startOver());
+  api.addEventListener("sear.forgotten", () => root.isConnected && refresh());
 }

@@ -1,50 +1,73 @@
-// A box that hangs under a node. It is no widget, so the node keeps its size and its saved form in both renderers.
+// Boxes that hang under a node. They are no widgets, so the node keeps its size and its saved form in both renderers.
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { passWheelToCanvas } from "./panel.js";
 import { nodesAlong, workflowOf } from "./runs.js";
 
-const GAP = 8;
+const GAP = 4;
 const MIN_WIDTH = 300;
 const MIN_SCALE = 0.75; // stays legible when the whole workflow is in view
+const tags = new Set();
+let frame = null;
+
+const settingsOf = (node) => JSON.stringify(node.widgets?.filter((each) => each.serialize !== false).map(({ value }) => value));
+
+// No event covers panning, dragging, resizing and changing graph in both renderers.
+function follow() {
+  frame = tags.size ? requestAnimationFrame(follow) : null;
+  const feet = new Map();
+  tags.forEach((tag) => tag.place(feet));
+}
 
 export class Tag {
-  root = element("div.sear.sear-tag", { hidden: "", onwheel: passWheelToCanvas });
-  #executionId;
-  #workflow = null;
+  root;
+  workflow = null;
+  executionId;
+  #quiet;
+  #type;
+  #settings;
 
-  constructor(promptId, executionId) {
-    this.#executionId = executionId;
-    workflowOf(promptId).then((id) => (this.#workflow = id));
+  /**
+   * A `quiet` one shrinks with its node, and never covers it. One with the node's `type` is about the node as it ran, and
+   * hides while that is bypassed or has other settings.
+   */
+  constructor(promptId, executionId, { quiet = false, type } = {}) {
+    [this.executionId, this.#quiet, this.#type] = [executionId, quiet, type];
+    this.root = element(quiet ? "div.sear.sear-caption" : "div.sear.sear-tag", { hidden: "", onwheel: passWheelToCanvas });
+    workflowOf(promptId).then((id) => (this.workflow = id));
     app.canvas.canvas.after(this.root);
-    this.#follow();
+    tags.add(this);
+    frame ??= requestAnimationFrame(follow);
   }
 
   remove() {
+    tags.delete(this);
     this.root.remove();
   }
 
-  /** The running node, or the subgraph node that holds it, if either is on the canvas. */
-  #anchor() {
-    if (this.#workflow !== app.rootGraph.id) return null;
-    return nodesAlong(this.#executionId).find((node) => node?.graph === app.canvas.graph);
+  #holds(path) {
+    const node = path.at(-1);
+    if (node?.comfyClass !== this.#type || path.some(({ mode }) => mode !== window.LiteGraph.ALWAYS)) return false;
+    return (this.#settings ??= settingsOf(node)) === settingsOf(node);
   }
 
-  // No event covers panning, dragging, resizing and changing graph in both renderers.
-  #follow = () => {
-    if (!this.root.isConnected) return;
-    requestAnimationFrame(this.#follow);
-    const node = this.#anchor();
+  /** Under the node, or the subgraph node that holds it. `feet` has, for each node, where the last box under it ends. */
+  place(feet) {
+    const path = this.workflow === app.rootGraph.id ? nodesAlong(this.executionId) : [];
+    const node = (!this.#type || this.#holds(path)) && path.find((each) => each?.graph === app.canvas.graph);
     this.root.toggleAttribute("hidden", !node);
     if (!node) return;
+    this.root.classList.toggle("sear-within", node !== path.at(-1));
     const { ds, canvas } = app.canvas;
     const [left, top, width, height] = node.getBounding();
     const [x, nodeTop] = ds.convertOffsetToCanvas([left, top]);
-    const scale = Math.max(ds.scale, MIN_SCALE);
-    // It slides up over a node whose foot is out of view.
-    const lowest = Math.max(nodeTop, canvas.clientHeight - this.root.offsetHeight * scale - GAP);
-    const y = Math.min(nodeTop + (height + GAP) * ds.scale, lowest);
+    const scale = this.#quiet ? ds.scale : Math.max(ds.scale, MIN_SCALE);
     this.root.style.width = `${Math.max((width * ds.scale) / scale, MIN_WIDTH)}px`;
+    const own = this.root.offsetHeight * scale;
+    const below = (feet.get(node) ?? nodeTop + height * ds.scale) + GAP * ds.scale;
+    // It slides up over a node whose foot is out of view.
+    const y = this.#quiet ? below : Math.min(below, Math.max(nodeTop, canvas.clientHeight - own - GAP));
     this.root.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
-  };
+    if (own) feet.set(node, Math.max(y + own, below));
+  }
 }

@@ -1,4 +1,4 @@
-"""Websocket events about the running node, for the client that queued it. docs/api.md lists their fields."""
+"""Websocket events about the running prompt, for the client that queued it. docs/api.md lists their fields."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -13,21 +13,18 @@ TEXT_INTERVAL = 0.05  # seconds; an event a token would cost a fast model its sp
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 
 
-def send(event: str, **fields: Any) -> None:
-    server, context = compat.running_server(), get_executing_context()
+def send_to_client(event: str, **fields: Any) -> None:
+    server = compat.running_server()
     # A prompt may be queued without a client, and then ComfyUI would send its text to all of them.
-    if server is not None and context is not None and server.client_id is not None:
-        shown = get_progress_state().dynprompt.get_display_node_id(context.node_id)
-        where = {"prompt_id": context.prompt_id, "node": context.node_id, "display_node": shown}
-        server.send_sync(event, where | fields, server.client_id)
+    if server is not None and server.client_id is not None:
+        server.send_sync(event, fields, server.client_id)
 
 
-def show_text(text: str) -> None:
-    """ComfyUI's front end puts it on the node, and makes links of some of it, so it must hold no user's text."""
-    server, context = compat.running_server(), get_executing_context()
-    if server is not None and context is not None and server.client_id is not None:
+def send(event: str, **fields: Any) -> None:
+    """About the running node."""
+    if compat.running_server() is not None and (context := get_executing_context()) is not None:
         shown = get_progress_state().dynprompt.get_display_node_id(context.node_id)
-        server.send_progress_text(text, shown, server.client_id)
+        send_to_client(event, prompt_id=context.prompt_id, node=context.node_id, display_node=shown, **fields)
 
 
 def show_tuning(op: str, key: str, step: str, done: int, total: int) -> None:

@@ -8,15 +8,20 @@ from aiohttp import web
 from ... import __version__
 from ...dispatch import DISPATCHER
 from .. import bridge, compat
-from . import static
+from . import errors, static, verdict
 
 SCHEMA = 1
 
 
 def status() -> dict[str, Any]:
-    report = bridge.report()
+    report = DISPATCHER.report(bridge.device())
     state = {"device": report["device"], "backends": report["backends"], "choices": DISPATCHER.saved(bridge.device())}
-    return {"schema": SCHEMA, "version": __version__, **state}
+    return {
+        "schema": SCHEMA,
+        "version": __version__,
+        "verdict": verdict.of(report["device"], report["backends"]),
+        **state,
+    }
 
 
 def _refusal(code: int, message: str) -> web.Response:
@@ -42,7 +47,18 @@ async def clear_choices(_: web.Request) -> web.Response:
     except OSError as error:
         remedy = "Make its folder writable, or set SEAR_CACHE_DIR to another one and restart ComfyUI."
         return _refusal(500, f"The saved choice {error.filename} cannot be deleted ({error.strerror}). {remedy}")
+    compat.running_server().send_sync("sear.forgotten", {"forgotten": DISPATCHER.clearings})
     return web.json_response({"schema": SCHEMA, "removed": removed})
+
+
+async def explain_error(request: web.Request) -> web.Response:
+    try:
+        error = await request.json()
+        node, kind, message = (str(error[name]) for name in ("node_type", "exception_type", "exception_message"))
+        explained = errors.explain(node, kind, message, [str(line) for line in error["traceback"]])
+    except (ValueError, KeyError, TypeError):
+        return _refusal(400, "The body must be the data of one of ComfyUI's execution_error events.")
+    return web.json_response({"schema": SCHEMA, "explained": explained})
 
 
 def register() -> None:
@@ -50,4 +66,5 @@ def register() -> None:
         server.routes.get("/sear/status")(get_status)
         server.routes.get("/sear/report")(get_report)
         server.routes.post("/sear/cache/clear")(clear_choices)
+        server.routes.post("/sear/explain")(explain_error)
         static.register(server.routes)

@@ -125,4 +125,3 @@ def install(patcher: Any, replacements: Iterable[Replacement], notes: Notes) -> 
         if reason is None:
             patch = ScopedPatch(patcher.model.get_submodule(replacement.path), replacement, notes)
             patcher.add_object_patch(replacement.key, patch)
-    notes.show()

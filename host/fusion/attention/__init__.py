@@ -112,7 +112,6 @@ class FusedAttention:
             bypassed = override.expected and not override.called
             refusal = "does not go through ComfyUI's attention functions" if bypassed else override.refusal
             self._notes.add(PART, Refusal(refusal) if refusal else None, detail)
-        self._notes.show()
 
     def around_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         options = args[5] if len(args) > 5 else kwargs.get("transformer_options")

@@ -39,7 +39,7 @@ def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool, also_off
         found = []
     replacements = [_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps)]
     off = [path for path, adapter in found if not adapter.wanted(steps)]
-    FusedBlocks(replacements, off + also_off, notes).install(patcher)
+    FusedBlocks(replacements, off + also_off, notes, reason).install(patcher)
 
 
 def fuse(

@@ -11,6 +11,7 @@ from typing import Any
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch.nn import Module
 
+from ....dispatch.records import BlockNote
 from ... import compat
 from .. import refusals
 from ..notes import Notes
@@ -53,8 +54,11 @@ def _start_last(executor: Any, *args: Any, **kwargs: Any) -> Any:
 class FusedBlocks:
     """Shared by a patcher and its clones, also those with a module tree of their own, as for another GPU."""
 
-    def __init__(self, replacements: Sequence[Replacement], switched_off: Sequence[str], notes: Notes) -> None:
-        self.replacements, self._switched_off, self._notes = replacements, switched_off, notes
+    def __init__(
+        self, replacements: Sequence[Replacement], switched_off: Sequence[str], notes: Notes, nothing: str | None
+    ) -> None:
+        """`nothing` says why the model has no block to fuse."""
+        self.replacements, self._switched_off, self._notes, self._nothing = replacements, switched_off, notes, nothing
         # The same patch serves a block in every run: torch.compile would take a new one for a change.
         self._patches: weakref.WeakKeyDictionary[Module, _BlockPatch] = weakref.WeakKeyDictionary()
         self._running: weakref.WeakKeyDictionary[Module, list[_BlockPatch]] = weakref.WeakKeyDictionary()
@@ -73,7 +77,15 @@ class FusedBlocks:
         for replacement in self.replacements:
             reason = refusals.to_installing(patcher, replacement)
             self._notes.add(replacement.path, Refusal(reason) if reason else None)
-        self._notes.show()
+
+    def outcome(self) -> list[BlockNote]:
+        """For this clone, as of its last run. The notes are shared with clones that have other settings."""
+        notes = self._notes
+        whole = [notes.about("", Refusal(self._nothing))] if self._nothing else []
+        off = [notes.about(path, Refusal("is switched off", "switched off")) for path in self._switched_off]
+        if compat.is_training():
+            return whole + [notes.about(each.path, Refusal("is being trained")) for each in self.replacements] + off
+        return whole + [note for path, note in notes.blocks.items() if path and path not in self._switched_off] + off
 
     def _start(self, patcher: Any) -> None:
         self._take_off(model := patcher.model)
@@ -92,17 +104,13 @@ class FusedBlocks:
             running.append(patch)
             patch.review()
             vars(block)[replacement.method] = patch
-        self._notes.show()
 
     def _stop(self, patcher: Any) -> None:
-        if self._take_off(patcher.model):
-            self._notes.show()
+        self._take_off(patcher.model)
 
-    def _take_off(self, model: Module) -> bool:
-        running = self._running.pop(model, [])
-        for patch in running:
+    def _take_off(self, model: Module) -> None:
+        for patch in self._running.pop(model, []):
             patch.retire()
             block, method = patch.block, patch.replacement.method
             if block is not None and vars(block).get(method) is patch:
                 del vars(block)[method]
-        return bool(running)

@@ -25,9 +25,7 @@ def _in_fused_run(method: Callable[..., Any], around: Callable[..., Any] | None 
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             return method(vae, *args, **kwargs)
         with fused_run(), torch.no_grad():
-            result = around(method, vae, *args, **kwargs) if around else method(vae, *args, **kwargs)
-        vae.sear_notes.show()
-        return result
+            return around(method, vae, *args, **kwargs) if around else method(vae, *args, **kwargs)
 
     return scoped
 
@@ -86,7 +84,6 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
     notes = fresh_notes(vae.patcher, type(vae.first_stage_model).__name__ if isinstance(match, str) else match[0])
     if isinstance(match, str):
         notes.add("", Refusal(match))
-        notes.show()
         return vae
 
     fused = copy.copy(vae)
