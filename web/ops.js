@@ -69,7 +69,7 @@ export function opTable(ops) {
   return element("div.sear-filtered", {}, rows, element("p.sear-note", { hidden: "" }, "No op matches the filter."));
 }
 
-export const legend = () => element("p.sear-note.sear-legend", {}, LEGEND);
+export const legend = () => element("p.sear-note", {}, LEGEND);
 
 /** Keeps, in every table of ops below `root`, the rows that have all the words. */
 export function filterOps(root, text) {

@@ -76,15 +76,16 @@ function nodeTable({ nodes, models }) {
   return table("sear-nodes", columns, element("tbody", {}, nodes.map(row)));
 }
 
-function modelSection({ title, display_node, file, line, tone, blocks, ops, forgotten }, stale) {
-  const name = element("span", {}, element("strong", {}, title), " ", muted(`#${display_node}`));
-  return element(
-    "section.sear-model",
-    {},
-    notice(tone, element("div.sear-split", {}, name, muted(file)), element("p", {}, line)),
-    unfusedBlocks(blocks),
-    ops.length > 0 && [(forgotten || stale) && element("p.sear-note", {}, FORGOTTEN), opTable(ops)],
-  );
+const nodeName = ({ title, display_node }) => [element("strong", {}, title), " ", muted(`#${display_node}`)];
+
+function modelSection({ file, line, tone, blocks, ...node }) {
+  const heading = element("div.sear-split", {}, element("span", {}, nodeName(node)), muted(file));
+  return element("section.sear-model", {}, notice(tone, heading, element("p", {}, line)), unfusedBlocks(blocks));
+}
+
+function opSection({ ops, forgotten, ...node }, stale) {
+  const heading = element("h3", {}, nodeName(node), muted(` · ${count(ops.length, "op")}`));
+  return element("section.sear-model", {}, heading, (forgotten || stale) && element("p.sear-note", {}, FORGOTTEN), opTable(ops));
 }
 
 function thisPrompt(report, stale) {
@@ -92,11 +93,12 @@ function thisPrompt(report, stale) {
   if (!prompt?.nodes.length && !prompt?.models.length) {
     return empty("Nothing was measured. Connect “after” to the last result. If ComfyUI had that cached, change the seed.");
   }
+  const withOps = prompt.models.filter(({ ops }) => ops.length);
   return [
     prompt.nodes.length > 0 && [figures(prompt, device), nodeTable(prompt)],
     prompt.models.length ? backendCaveat(report) : element("p.sear-note", {}, "No Sear loader or Fuse node took part."),
-    prompt.models.map((model) => modelSection(model, stale)),
-    prompt.models.some(({ ops }) => ops.length) && legend(),
+    prompt.models.map(modelSection),
+    withOps.length > 0 && [legend(), withOps.map((model) => opSection(model, stale))],
   ];
 }
 
@@ -107,7 +109,7 @@ function history(report, stale) {
     ops.length > 0 && element("p.sear-note", {}, `${count(ops.length, "op")} of all workflows ${since}. `, stale && FORGOTTEN),
     backendCaveat(report),
     unfusedBlocks(blocks),
-    ops.length ? [opTable(ops), legend()] : empty(`No Sear op has run ${since}.`),
+    ops.length ? [legend(), opTable(ops)] : empty(`No Sear op has run ${since}.`),
   ];
 }
 

@@ -10,7 +10,19 @@ const MIN_SCALE = 0.75; // stays legible when the whole workflow is in view
 const tags = new Set();
 let frame = null;
 
-const settingsOf = (node) => JSON.stringify(node.widgets?.filter((each) => each.serialize !== false).map(({ value }) => value));
+/** Of a widget of the last node in `path`, which the subgraph node around it may have taken over. */
+function valueOf(path, widget) {
+  const [around, node] = [path.at(-2), path.at(-1)];
+  const link = node.graph.getLink(node.getSlotFromWidget(widget)?.link);
+  const promoted = link?.originIsIoNode && around.getWidgetFromSlot(around.inputs[link.origin_slot]);
+  return promoted ? valueOf(path.slice(0, -1), promoted) : widget.value;
+}
+
+/** Without seeds, which ComfyUI changes by itself. */
+function settingsOf(path) {
+  const chosen = (path.at(-1).widgets ?? []).filter((each) => each.serialize !== false && !each.linkedWidgets?.length);
+  return JSON.stringify(chosen.map((widget) => valueOf(path, widget)));
+}
 
 // No event covers panning, dragging, resizing and changing graph in both renderers.
 function follow() {
@@ -46,9 +58,9 @@ export class Tag {
   }
 
   #holds(path) {
-    const node = path.at(-1);
-    if (node?.comfyClass !== this.#type || path.some(({ mode }) => mode !== window.LiteGraph.ALWAYS)) return false;
-    return (this.#settings ??= settingsOf(node)) === settingsOf(node);
+    if (path.at(-1)?.comfyClass !== this.#type || path.some(({ mode }) => mode !== window.LiteGraph.ALWAYS)) return false;
+    const settings = settingsOf(path);
+    return (this.#settings ??= settings) === settings;
   }
 
   /** Under the node, or the subgraph node that holds it. `feet` has, for each node, where the last box under it ends. */

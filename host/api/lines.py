@@ -1,5 +1,6 @@
 """Words the line that each Sear node shows after a run."""
 
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -38,10 +39,6 @@ def _libraries(ops: Sequence[Choice]) -> list[str]:
     return sorted({_LIBRARIES.get(name) or _LIBRARIES.get(name.partition(".")[0], name) for name in names})
 
 
-def _why(note: BlockNote) -> str:
-    return f"{note.block}: {note.reason}"
-
-
 def _fusion(origin: Origin, blocks: Sequence[BlockNote], ran: bool) -> Iterator[Line]:
     noun = "blocks" if origin.kind == "diffusion_model" else "parts"
     whole = next((note for note in blocks if not note.block), None)
@@ -49,15 +46,13 @@ def _fusion(origin: Origin, blocks: Sequence[BlockNote], ran: bool) -> Iterator[
     if whole is not None:
         yield Line(f"{whole.model} {whole.reason}", "info")
     elif not blocks:
-        cause = "backend is torch" if origin.backend == "torch" else "fuse is off"
-        yield Line(f"Not fused: {cause}", "info")
-        return
+        yield Line("not fused: backend is torch" if origin.backend == "torch" else "not fused", "info")
     else:
         fused = sum(note.status == "fused" for note in blocks)
         count = f"{fused} of {len(blocks)} {noun} {'fused' if ran else 'to fuse'}"
         if refused:
             lost = any(note.status == "passed through" for note in refused)
-            yield Line(f"{count} ({_why(refused[0])})", "warning" if lost else "info")
+            yield Line(f"{count} ({refused[0].block}: {refused[0].reason})", "warning" if lost else "info")
         else:
             yield Line(count)
     if origin.switched_off:
@@ -90,7 +85,10 @@ def _parts(origin: Origin, use: Use | None, record: Record | None) -> Iterator[L
             fused = note.status == "fused"
             yield Line("one CUDA graph a token") if fused else Line(f"no CUDA graph ({note.reason})", "info")
     if others and not _libraries(others):
-        yield Line(f"plain PyTorch only{_why_plain(others)}", "info" if origin.backend == "torch" else "warning")
+        yield Line(
+            f"plain PyTorch only{_why_plain(others)}",
+            "warning" if any(op.backend != "torch" for op in others) else "info",
+        )
     elif use and origin.kind == "text_encoder":
         yield Line(f"layers on {_listed(_libraries(others))}") if others else Line("ComfyUI's own layers", "info")
     if use and use.resident is not None and use.resident < MOSTLY * origin.bytes:
@@ -100,11 +98,10 @@ def _parts(origin: Origin, use: Use | None, record: Record | None) -> Iterator[L
 
 
 def _why_plain(ops: Sequence[Choice]) -> str:
-    if all(op.backend == "torch" for op in ops):
-        return ""
-    op = max((op for op in ops if op.backend != "torch"), key=lambda op: op.calls)
-    lost = next((each for each in op.candidates[1:] if each.status != "refused"), op.candidates[-1])
-    return f" ({lost.name.partition('.')[0]} {lost.reason})" if len(op.candidates) > 1 else ""
+    """What most often kept Sear's own kernels out. Some are refused on any card, so those tried come first."""
+    ours = [each for op in ops if op.backend != "torch" for each in op.candidates if each.name.startswith("triton")]
+    tried = [each for each in ours if each.status != "refused"]
+    return f" (Triton {statistics.mode(each.reason for each in tried or ours)})" if ours else ""
 
 
 def _joined(parts: Sequence[Line]) -> Line:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -158,10 +159,14 @@ def watch_node(node: Any) -> None:
     if v3 and "fingerprint_inputs" not in vars(node):
         node.fingerprint_inputs = classmethod(lambda cls, **_: False)
     _wrap(node, "fingerprint_inputs" if v3 else "IS_CHANGED", lambda *_: prompts.follow())
+    run = "execute" if v3 else node.FUNCTION
+    switches = [name for name, each in inspect.signature(getattr(node, run)).parameters.items() if each.default is True]
 
     def after_run(result: Any, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
         prompts.follow()
+        # A switch that is off by default has not been switched off.
+        inputs = {name: value for name, value in inputs.items() if value is not False or name in switches}
         if kind := _KINDS.get(next(iter(node.RETURN_TYPES), "")):
             _returned(kind, result[0], (*args, *inputs.values()), inputs)
 
-    _wrap(node, "execute" if v3 else node.FUNCTION, after_run)
+    _wrap(node, run, after_run)

@@ -1,7 +1,7 @@
 """Follows each prompt that has a Sear node, through one of ComfyUI's progress handlers.
 
-A node that ComfyUI has cached does not run, so its record is that of the run which made its result. Like ComfyUI's cache,
-the records go by a node's inputs and not by its id, which other workflows have too.
+A node that ComfyUI has cached does not run, so its record is that of the run which made its result. Like ComfyUI's
+cache, the records go by a node's inputs and not by its id, which other workflows have too.
 """
 
 import collections

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 from ...dispatch import DISPATCHER
 from ...dispatch.records import BlockNote, Choice
 from . import lines, prompts
 from .prompts import Prompt
-from .records import Origin, Record, Use
+from .records import ModelKind, Origin, Record, Use
 
 
 def _node(prompt: Prompt, node_id: str, record: Record, makers: dict[str, str]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def of_latest() -> dict[str, Any] | None:
     passed_on = {source.signature for origin, _ in uses for source in origin.sources}
     passed_on -= {origin.signature for origin, _ in uses}
     said, models = lines.of_nodes(records), []
-    for signature, node_id in makers.items():
+    for signature, node_id in sorted(makers.items(), key=lambda maker: get_args(ModelKind).index(made[maker[1]].kind)):
         if signature not in passed_on:
             own = [use for origin, use in uses if origin.signature == signature]
             line = {"line": said[node_id].text, "tone": said[node_id].tone}

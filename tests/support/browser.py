@@ -23,7 +23,7 @@ OURS = re.compile(r"sear(?!ch)|/extensions/(?!core/)|/scripts/|/api/jobs/|/x$|De
 TRANSLATED_HELP = "/en.md"  # asked for ahead of any pack's plain page
 MODEL = "flux.gguf" if os.name == "nt" else f"{MARKUP}.gguf"  # Windows allows no such name
 DENSE_MODEL = "flux.safetensors"
-TIMEOUT_MS = 120_000
+TIMEOUT_MS = 30_000
 SETTINGS = {
     "Comfy.TutorialCompleted": True,
     "Comfy.Minimap.Visible": False,

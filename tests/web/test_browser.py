@@ -49,6 +49,16 @@ def assert_hangs_under(ui, kind, box=None):
     assert 0 <= box["y"] - bottom < 20 and box["x"] < right <= box["x"] + box["width"] + 2
 
 
+def set_widget(ui, kind, name, value):
+    ui.on_node(
+        kind, f"void (node.widgets.find(({{ name }}) => name === {json.dumps(name)}).value = {json.dumps(value)})"
+    )
+
+
+def into_subgraph(ui, kind, title):
+    ui.on_node(kind, f"void (app.rootGraph.convertToSubgraph(new Set([node])).node.title = '{title}')")
+
+
 def open_sidebar(ui):
     ui.page.get_by_role("button", name="Sear: back ends").click()
     return ui.page.locator(".sear-sidebar")
@@ -81,7 +91,9 @@ def test_nodes_are_found_by_alias_wired_run_saved_and_reopened(ui, renderer):
     assert [row[:2] for row in rows] == [[each["type"], str(each["tensors"])] for each in types]
     assert rows[0][3] == f"{types[0]['bytes'] / 1e6:.1f} MB" and page.locator(".sear img").count() == 0
     assert page.evaluate("navigator.clipboard") is None and ui.copied_by(panel) == text
-    expect(page.get_by_text("No Sear op has run yet")).to_be_visible()
+    expect(page.get_by_text("Nothing was measured")).to_be_visible()
+    page.get_by_role("button", name="History").click()
+    expect(page.get_by_text("No Sear op has run since the saved choices were forgotten")).to_be_visible()
 
     page.evaluate("void app.extensionManager.command.execute('Comfy.SaveWorkflow')")
     page.get_by_role("dialog").get_by_role("textbox").fill(renderer)
@@ -130,7 +142,11 @@ def test_a_model_that_is_not_fused_says_so_on_its_node_and_saves_the_same_settin
     before = ui.on_node("SearFuseModel", "node.serialize().widgets_values")
     ui.finish()
     path.unlink()
-    expect(ui.page.get_by_text("Sear: MiniMaxH3Model has no block that Sear fuses.")).to_be_visible()
+    expect(ui.page.locator(".sear-caption").filter(has_text="Fuse Model")).to_contain_text(
+        "MiniMaxH3Model has no block"
+    )
+    ui.page.locator(".sear-panel").get_by_text("1 part not fused").last.click()
+    expect(ui.page.get_by_text(f"MiniMaxH3Model ({name}): passed through. Has no block")).to_be_visible()
     assert ui.on_node("SearFuseModel", "node.serialize().widgets_values") == before
 
 
@@ -176,6 +192,10 @@ def test_tuning_shows_is_cancelled_and_ends_in_the_report_and_the_sidebar(ui):
     assert ui.on_node("KSampler", "node.serialize().size") == form["size"]
 
     report, panel = json.loads(text), page.locator(".sear-panel")
+    expect(panel.locator(".sear-nodes")).to_contain_text("with kernel tuning")
+    expect(panel.get_by_text("It is not the gain over stock ComfyUI")).to_be_visible()
+    expect(panel.locator(".sear-op")).to_have_count(len(report["prompt"]["models"][0]["ops"]))
+    panel.get_by_role("button", name="History").click()
     expect(panel.locator(".sear-op")).to_have_count(len(report["ops"]))
     for op, (name, key, kernel, error, gain) in zip(report["ops"], cells(panel.locator(".sear-op")), strict=True):
         chosen = next(each for each in op["candidates"] if each["status"] == "chosen")
@@ -201,19 +221,23 @@ def test_tuning_shows_is_cancelled_and_ends_in_the_report_and_the_sidebar(ui):
     saved = status["choices"]["saved"]
     assert at_cancel < len(saved)
     expect(sidebar.get_by_role("listitem")).to_contain_text([choice["key"] for choice in saved])
-    for backend, notice in zip(status["backends"].values(), sidebar.locator(".sear-notice").all(), strict=True):
+    for backend, notice in zip(status["backends"].values(), sidebar.locator(".sear-notice").all()[1:], strict=True):
         told = notice.text_content().lower()
         assert all((backend[field] or "").lower() in told for field in ("version", "reason", "remedy"))
         assert ("not available" in told) != backend["available"]
     assert json.loads(ui.copied_by(sidebar)) == status
     expect(forget(ui)).to_have_text(f"Forgot {len(saved)} saved choices.")
     expect(sidebar.get_by_role("listitem")).to_have_count(0)
+    expect(panel).to_contain_text("The saved choices were forgotten after this ran")
     assert ui.server.request("/sear/status")["choices"]["saved"] == []
 
     page.route("**/sear/status", lambda route: route.abort(), times=1)
     sidebar.get_by_role("button", name="Refresh").click()
     expect(sidebar).to_contain_text("ComfyUI does not answer")
     assert "/sear/status" in ui.complaints.pop()
+    ui.server.run(flatten(node(INSPECT, file_name="diffusion_models/cut.gguf"))[0])  # from another client
+    expect(sidebar.locator(".sear-notice").first).to_contain_text(status["verdict"]["title"])
+    expect(sidebar).not_to_contain_text("Forgot ")
 
 
 def test_a_long_report_scrolls_filters_and_resizes_and_markup_in_it_stays_text(ui):
@@ -229,6 +253,7 @@ def test_a_long_report_scrolls_filters_and_resizes_and_markup_in_it_stays_text(u
     report["backends"]["triton"].update(available=False, reason=f"needs {MARKUP}", remedy=f"Install {MARKUP}")
     ui.lay_out(flatten(node(REPORT))[0], SearKernelReport=[0, 0])
     page.evaluate("text => (app.nodeOutputs = { 1: { text: [text] } })", json.dumps(report))
+    panel.get_by_role("button", name="History").click()
     expect(panel.locator(".sear-op")).to_have_count(300)
     assert ui.on_node(REPORT, "[...node.size]") == [720, 380]
 
@@ -270,7 +295,7 @@ def test_text_streams_on_its_node_through_subgraphs_and_tab_switches(ui):
     graph, _ = flatten(node("PreviewAny", source=held), node(REPORT, after=held))
     graph["1"]["inputs"]["prompt"] += page.evaluate("app.rootGraph.id")  # so that ComfyUI has nothing cached
     ui.lay_out(graph, TextGenerate=[0, 0], SearKernelReport=[480, 60])
-    ui.on_node("TextGenerate", "void (app.rootGraph.convertToSubgraph(new Set([node])).node.title = 'Writer')")
+    into_subgraph(ui, "TextGenerate", "Writer")
     ui.queue()
     page.wait_for_function("app.rootGraph.getNodeById(app.runningNodeId)?.type === 'Hold'", polling=100)
     expect(tag).to_be_visible()
@@ -283,9 +308,7 @@ def test_text_streams_on_its_node_through_subgraphs_and_tab_switches(ui):
     assert_hangs_under(ui, "TextGenerate")
     ui.command("Comfy.Graph.ExitSubgraph")
 
-    open_sidebar(ui)
-    expect(forget(ui)).to_contain_text("A prompt is running")
-    assert "409" in ui.complaints.pop()
+    expect(open_sidebar(ui)).to_be_visible()
     page.evaluate(
         """() => {
           const tabs = app.extensionManager.sidebarTab;
@@ -310,7 +333,138 @@ def test_text_streams_on_its_node_through_subgraphs_and_tab_switches(ui):
     ui.settle()
     assert page.evaluate("app.rootGraph.nodes.every((node) => !node.widgets[0].element.querySelector('table'))")
     ui.command("Workspace.PreviousOpenedWorkflow")
-    expect(page.locator(".sear-op")).to_have_count(len(json.loads(result(entry, "ops"))["ops"]))
+    (writer,) = json.loads(result(entry, "ops"))["prompt"]["models"]
+    expect(page.locator(".sear-op")).to_have_count(len(writer["ops"]))
+    expect(page.locator(".sear-caption:visible")).to_contain_text(writer["line"])
+
+
+def test_lines_and_the_report_follow_a_fuse_node_that_is_on_cached_switched_off_and_bypassed(ui):
+    page, panel, lines = ui.page, ui.page.locator(".sear-panel"), ui.page.locator(".sear-caption:visible")
+    model = node("SearFuseModel", model=node("UNETLoader", unet_name=DENSE_MODEL))
+    latent = sampler(model, models.MINIATURE_TEXT_WIDTH, node("EmptySD3LatentImage", width=32, height=32), tokens=1)
+    latent["inputs"] |= {"seed": uuid.uuid4().int % 2**32, "control_after_generate": "fixed"}
+    picture = node("VAEDecode", samples=latent, vae=node("MiniatureVAE", family="sd", known=True))
+    ui.lay_out(flatten(node(REPORT, after=picture))[0], SearFuseModel=[0, 0], SearKernelReport=[400, 60])
+    ui.on_node("SearFuseModel", f"void (node.title = '{MARKUP}')")
+    form = ui.on_node("SearFuseModel", "node.serialize()")
+
+    def run():
+        prompt = json.loads(result(ui.finish(), "ops"))["prompt"]
+        return *prompt["nodes"], prompt["models"]
+
+    sampling, decoding, (fused,) = run()
+    expect(lines.locator("span")).to_have_text(fused["line"])
+    assert_hangs_under(ui, "SearFuseModel", lines.bounding_box())
+    expect(panel.locator(".sear-model .sear-notice")).to_contain_text(
+        [f"{MARKUP} #{fused['node']}{DENSE_MODEL}{fused['line']}"]
+    )
+    shown = [figure.split() for figure in panel.locator(".sear-figures strong").all_text_contents()[:2]]
+    seconds = [float(number) / {"s": 1, "ms": 1e3, "µs": 1e6}[unit] for number, unit in shown]
+    assert seconds == pytest.approx([sampling["seconds_per_step"], decoding["seconds"]], rel=0.01)
+    assert ui.on_node("SearFuseModel", "node.serialize()") == form and page.locator(".sear img").count() == 0
+
+    panel.get_by_role("searchbox").fill("rms_rope")
+    run()
+    expect(panel.locator(".sear-figures")).to_contain_text("a step (cached)")
+    expect(panel.get_by_role("searchbox")).to_have_value("rms_rope")
+    expect(panel.locator(".sear-op:visible")).to_have_count(sum(op["op"] == "rms_rope" for op in fused["ops"]))
+    expect(lines.locator("span")).to_have_text(fused["line"])
+
+    for switch in ("rope", "elementwise"):
+        set_widget(ui, "SearFuseModel", switch, False)
+    expect(lines).to_have_count(0)
+    run()
+    for place in (lines, panel):
+        expect(place).to_contain_text("0 of 2 blocks fused, rope and elementwise switched off")
+
+    ui.on_node("SearFuseModel", "void (node.mode = 4)")
+    expect(lines).to_have_count(0)
+    assert run()[-1] == []
+    expect(panel).to_contain_text("No Sear loader or Fuse node took part")
+    expect(panel.locator(".sear-op")).to_have_count(0)
+    panel.get_by_role("button", name="History").click()
+    expect(panel.locator(".sear-op:visible").first).to_contain_text("rms_rope")
+
+
+def test_an_error_and_then_a_line_show_at_a_loader_whose_file_a_subgraph_has_promoted(ui):
+    page, error, line = ui.page, ui.page.locator(".sear-error"), ui.page.locator(".sear-caption:visible")
+    graph, _ = flatten(node("PreviewAny", source=node("SearLoadDiffusionModel", unet_name="cut.gguf")))
+    ui.lay_out(graph, SearLoadDiffusionModel=[0, 0])
+    into_subgraph(ui, "SearLoadDiffusionModel", "Models")
+    ui.on_node(
+        "Models",
+        """void ((inner) => node.subgraph.addInput("unet_name", "COMBO").connect(
+          inner.inputs.find(({ name }) => name === "unet_name"), inner))(node.subgraph.nodes[0])""",
+    )
+    ui.finish()
+    expect(error.locator("p")).to_have_text([re.compile("^'cut.gguf' is incomplete"), re.compile("^Download it again")])
+    expect(error).to_be_visible()
+    assert_hangs_under(ui, "Models")
+
+    set_widget(ui, "Models", "unet_name", MODEL)
+    expect(error).to_be_hidden()
+    assert ui.finish()["status"]["completed"]
+    expect(error).to_have_count(0)
+    expect(line).to_have_text(
+        re.compile("^Sear Load Diffusion Model: 2 of 2 blocks to fuse, .*not run yet$"), use_inner_text=True
+    )
+    ui.on_node("Models", "app.canvas.openSubgraph(node.subgraph, node)")
+    expect(line).to_have_text(re.compile("^2 of 2 blocks to fuse"), use_inner_text=True)
+    ui.command("Comfy.Graph.ExitSubgraph")
+    ui.command("Comfy.NewBlankWorkflow")
+    expect(line).to_have_count(0)
+    ui.command("Workspace.PreviousOpenedWorkflow")
+    expect(line).to_have_count(1)
+    assert page.locator(".sear img").count() == 0
+
+
+def test_cancel_keeps_the_text_until_it_is_hidden(ui):
+    page, tag = ui.page, ui.page.locator(".sear-tag")
+    prompt = page.evaluate("app.rootGraph.id")
+    text = text_node(node("SearLoadLanguageModel", model_name="writer.gguf"), prompt, 12)
+    ui.lay_out(flatten(node("PreviewAny", source=node("Hold", value=text)))[0], TextGenerate=[0, 0])
+    ui.queue()
+    page.wait_for_function("app.rootGraph.getNodeById(app.runningNodeId)?.type === 'Hold'", polling=100)
+    streamed = tag.locator(".sear-text").text_content()
+
+    sidebar = open_sidebar(ui)
+    expect(forget(ui)).to_contain_text("A prompt is running")
+    assert "409" in ui.complaints.pop()
+    ui.finish(page.get_by_label("Cancel current run").click)
+    expect(sidebar).not_to_contain_text("A prompt is running")
+    ui.page.get_by_role("button", name="Sear: back ends").click()
+
+    expect(tag).to_contain_text("Generated text (cancelled)")
+    assert streamed and tag.locator(".sear-text").text_content() == streamed
+    tag.get_by_role("button", name="Hide").click()
+    expect(tag).to_have_count(0)
+
+
+def test_the_sidebar_opens_with_the_verdict_and_offers_to_convert(ui):
+    sidebar, verdict = open_sidebar(ui), ui.server.request("/sear/status")["verdict"]
+    expect(sidebar.locator("section").first).to_contain_text(verdict["title"] + verdict["detail"])
+    assert verdict["state"] == ("on" if GPU else "off")
+    # The stand-in serves one press.
+    ui.page.evaluate(
+        """() => {
+          const { commands } = app.extensionManager.command, id = "Sear.Convert";
+          if (!commands.some((each) => each.id === id)) app.registerExtension({ name: id, commands: [{ id, function() {} }] });
+          const command = app.extensionManager.command.commands.find((each) => each.id === id), real = command.function;
+          command.function = () => ([window.converted, command.function] = [true, real]);
+          window.converted = false;
+        }"""
+    )
+    sidebar.get_by_role("button", name="Convert to Sear").click()
+    ui.page.wait_for_function("converted")
+
+
+def test_a_lora_is_called_one_once(ui):
+    path = weights.write_lora(ui.server.folder("loras") / "style.safetensors", models.flux(miniature=True))
+    ui.command("Comfy.RefreshNodeDefinitions")
+    ui.lay_out(flatten(node(INSPECT, file_name=f"loras/{path.name}"))[0], SearInspectModel=[0, 0])
+    ui.finish()
+    path.unlink()
+    expect(ui.page.locator(".sear-panel dd").first).to_have_text("LoRA")
 
 
 def test_a_loader_that_was_saved_without_fuse_opens_with_it_on(ui):

@@ -1,13 +1,9 @@
 """The /sear routes and the websocket events of a running ComfyUI."""
 
-import asyncio
 import json
-import urllib.error
-import urllib.request
 import uuid
 from pathlib import Path
 
-import aiohttp
 import pytest
 
 import comfy_sear
@@ -15,36 +11,8 @@ from comfy_sear.bench import models, weights
 from support import GPU
 from support.generation import text_node
 from support.language import miniature
+from support.listening import ask, listen
 from support.workflows import flatten, node, sampler
-
-
-def ask(server, route, method="GET"):
-    request = urllib.request.Request(server.url + route, method=method)
-    try:
-        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
-    except urllib.error.HTTPError as refusal:
-        response = refusal
-    with response:
-        return response.status, json.loads(response.read()) if "json" in response.headers["Content-Type"] else None
-
-
-def listen(server, graph, on_event=lambda kind: None, earlier=None):
-    """Every event of one prompt, through a client that shares no code with ours. `earlier` is queued by no client."""
-
-    async def collect():
-        client, seen = uuid.uuid4().hex, []
-        async with aiohttp.ClientSession(server.url) as http, http.ws_connect(f"/ws?clientId={client}") as socket:
-            assert not earlier or (await http.post("/prompt", json={"prompt": earlier})).ok
-            assert (await http.post("/prompt", json={"prompt": graph, "client_id": client})).ok
-            async for message in socket:
-                binary = message.type == aiohttp.WSMsgType.BINARY
-                event = {"type": "binary", "data": message.data} if binary else message.json()
-                if event["type"] == "executing" and event["data"]["node"] is None:
-                    return seen
-                seen.append((event["type"], event["data"]))
-                on_event(event["type"])
-
-    return asyncio.run(asyncio.wait_for(collect(), 300))
 
 
 def picture(server, steps=1):
@@ -60,8 +28,8 @@ def test_a_model_that_is_not_fused_says_so_on_the_node(server):
     weights.write_gguf(server.place("diffusion_models", name), models.miniature_h3(), "Q8_0")
     model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=name))
     graph, (fusing, _) = flatten(model, node("SearKernelReport", after=model))
-    (shown,) = [data for kind, data in listen(server, graph) if kind == "binary"]
-    assert shown[8:].decode() == f"{fusing}Sear: MiniMaxH3Model has no block that Sear fuses."
+    shown = {line["node"]: line["text"] for line in dict(listen(server, graph))["sear.lines"]["lines"]}
+    assert shown[fusing].startswith("MiniMaxH3Model has no block that Sear fuses, ")
     assert ask(server, "/sear/report")[1]["blocks"][-1]["file"] == name
 
 

@@ -14,7 +14,6 @@ from comfy_extras import nodes_custom_sampler, nodes_model_merging, nodes_train
 
 from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER, Settings
-from comfy_sear.host.api import events
 from comfy_sear.host.fusion import adapters
 from comfy_sear.host.fusion.dit import families
 from comfy_sear.host.load import diffusion
@@ -31,12 +30,10 @@ UNKNOWN = ["MiniMax H3", "Z-Image", "SD3", "SD 1.5", "SDXL"]
 
 
 @pytest.fixture
-def said(monkeypatch, caplog):
-    """Gives all that Sear has logged or shown on a node."""
-    shown = []
-    monkeypatch.setattr(events, "show_text", shown.append)
+def said(caplog):
+    """Gives all that Sear has logged."""
     caplog.set_level(logging.INFO, "sear")
-    return lambda: shown + [record.getMessage() for record in caplog.records if record.name == "sear"]
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "sear"]
 
 
 @pytest.mark.parametrize("name", miniatures.FAMILIES)
@@ -61,7 +58,9 @@ def test_a_family_whose_adapter_does_not_fit_this_comfyui_is_named(packed_file, 
         adapters, "load", lambda package: ([], {"flux": "no such class"} if package is families else {})
     )
     load(packed_file)
-    assert len(said()) == 2 and all("unless it is of the flux family" in text for text in said())
+    assert len(said()) == 1 and all(
+        "unless it is of the flux family" in text for text in (*said(), notes("passed through")[""])
+    )
 
 
 @pytest.mark.parametrize("inputs", [{"fuse": False}, {"backend": "torch"}], ids=["fuse off", "backend torch"])
