@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     if target.suffix.lower() == ".png":
         return fail(f"{target} is a picture's name, and the result is a workflow: name a .json file")
     try:
-        workflow = workflows.read(source).workflow
+        workflow = workflows.read(source)
     except workflows.BadInput as error:
         return fail(f"{source} {error}")
     try:
