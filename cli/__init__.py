@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import benchmark, convert, doctor, inspection, install, run
+from . import benchmark, compare, convert, doctor, inspection, install, run
 from .common import escaped
 
-COMMANDS = (run, convert, doctor, install, inspection, benchmark)
+COMMANDS = (run, compare, convert, doctor, install, inspection, benchmark)
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,11 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_parser(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     flags: list[str] = []
-    if words[:1] == ["run"] and "--" in words:  # argparse would take ComfyUI's flags for more workflows
+    runs_workflows = words[:1] in (["run"], ["compare"])
+    if runs_workflows and "--" in words:  # argparse would take ComfyUI's flags for more workflows
         words, flags = words[: words.index("--")], words[words.index("--") + 1 :]
     options, strays = parser.parse_known_args(words, argparse.Namespace(comfyui_flags=flags))
     if strays:
-        advice = f". {run.ORDER}" if words[0] == "run" else ""
+        advice = f". {run.ORDER}" if runs_workflows else ""
         commands.choices.get(words[0], parser).error(f"unrecognized arguments: {' '.join(strays)}{advice}")
     status: int = options.command(options)
     return status

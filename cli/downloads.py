@@ -9,6 +9,7 @@ from typing import Any
 from ..headless.client import Client, Refused, ServerError, Silent, Workflow
 from ..headless.companion.folder import Folder
 from ..headless.companion.outputs import listed_files, name_of, texts
+from .workflows import is_link
 
 ANSWERS = re.compile(r"[0-9A-Z]+")  # each of which is a result by itself: a count, a grade or a choice
 
@@ -87,7 +88,7 @@ def _may_get_a_list(node_id: str, workflow: Workflow, classes: Mapping[str, Any]
         if (node := workflow.get(pending.pop())) is None:  # made by another node, as the workflow ran
             return True
         for link in node["inputs"].values():
-            if isinstance(link, list) and len(link) == 2 and isinstance(link[0], str) and link[0] in workflow:
+            if is_link(link) and link[0] in workflow:
                 source = classes.get(workflow[link[0]]["class_type"])
                 if source is None or dict(enumerate(source["output_is_list"])).get(link[1]):
                     return True

@@ -115,7 +115,7 @@ def apply(
             )
         declaration = known[override.input]
         unlisted = node["class_type"] in OWN_CHOICES or names_a_file(node, declaration)
-        value = override.value if unlisted and _options(declaration) is not None else _convert(override, declaration)
+        value = override.value if unlisted and options_of(declaration) is not None else _convert(override, declaration)
         if strict and not unlisted and value != node["inputs"].get(override.input):
             _check_limits(override, value, declaration)
         result = changed(result, [(override.node, override.input, value)])
@@ -150,7 +150,7 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
         if (key := _choice(text, keys)) not in keys:
             raise override.refusal(f"{override.input} has no choice {text!r}. {_hint(text, [*map(str, keys)])}")
         return key
-    if (options := _options(declaration)) is not None:
+    if (options := options_of(declaration)) is not None:
         return _choice(text, options)
     if kind in ("INT", "FLOAT") and GROUPED.fullmatch(text):
         return int(re.sub(r"\D", "", text))
@@ -186,13 +186,13 @@ def details(declaration: Sequence[Any]) -> dict[str, Any]:
     return declaration[1] if len(declaration) > 1 and isinstance(declaration[1], dict) else {}
 
 
-def _options(declaration: Sequence[Any]) -> list[Any] | None:
+def options_of(declaration: Sequence[Any]) -> list[Any] | None:
     kind = declaration[0]
     return kind if isinstance(kind, list) else details(declaration).get("options", []) if kind == "COMBO" else None
 
 
 def _check_limits(override: Override, value: Any, declaration: Sequence[Any]) -> None:
-    limits, options = details(declaration), _options(declaration)
+    limits, options = details(declaration), options_of(declaration)
     if declaration[0] in ("INT", "FLOAT"):
         if value < limits.get("min", value):
             raise override.refusal(f"{override.input} is at least {limits['min']}")

@@ -69,11 +69,21 @@ class Faults:
 
 
 class Plan:
-    """As it is made, it checks what can be checked without ComfyUI."""
+    """As it is made, it checks what can be checked without ComfyUI.
 
-    def __init__(self, names: Sequence[str], settings: Sequence[str], sweeps: Sequence[str], table: Table | None):
-        self._settings, self._sweeps, self._table = settings, sweeps, table
-        self._varies = bool(sweeps or table)
+    With `repeats_vary`, an input that is set several times is swept over those values.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        settings: Sequence[str],
+        sweeps: Sequence[str],
+        table: Table | None,
+        repeats_vary: bool = False,
+    ) -> None:
+        self._settings, self._sweeps, self._table, self._repeats_vary = settings, sweeps, table, repeats_vary
+        self._varies = bool(sweeps or table or repeats_vary)
         self.noun = "job" if self._varies else "workflow"
         self._paths = list(workflows.expand(names))
         self._workflows: dict[int, dict[str, Any]] = {}
@@ -122,10 +132,11 @@ class Plan:
         workflow, table, most = self._workflows[source], self._table, len(faults) + MOST_FAULTS
         settings = [overrides.locate(workflow, text, f"--set {text}") for text in self._settings]
         sweeps = [overrides.locate(workflow, text, f"--sweep {text}") for text in self._sweeps]
+        settings, repeated = _split_repeats(settings) if self._repeats_vary else (settings, [])
         header = table.header(workflow) if table else None
-        targets = [*settings, *(header.columns.values() if header else ()), *sweeps]
+        targets = [*settings, *(header.columns.values() if header else ()), *sweeps, *(each[0] for each in repeated)]
         overrides.refuse_repeats(targets)
-        choices = [_choices(sweep) for sweep in sweeps]
+        choices = [*map(_choices, sweeps), *repeated]
         notes = self._notes(header)
         for row in table.rows(header) if table and header else [None]:
             noted = {head: row.cells[index] for index, head in notes.items() if row and index < len(row.cells)}
@@ -203,6 +214,14 @@ class Plan:
 
 def _check_roughly(workflow: Mapping[str, Any], variation: Variation) -> None:
     overrides.apply(workflow, variation.overrides, {})
+
+
+def _split_repeats(settings: Sequence[Override]) -> tuple[list[Override], list[list[Override]]]:
+    by_input: dict[tuple[str, str], list[Override]] = {}
+    for setting in settings:
+        by_input.setdefault((setting.node, setting.input), []).append(setting)
+    groups = by_input.values()
+    return [each[0] for each in groups if len(each) == 1], [each for each in groups if len(each) > 1]
 
 
 def _choices(sweep: Override) -> list[Override]:

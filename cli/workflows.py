@@ -62,10 +62,13 @@ def leading_to_outputs(workflow: Mapping[str, Any], object_info: Mapping[str, An
     used = [key for key, node in workflow.items() if object_info.get(node["class_type"], {}).get("output_node", True)]
     for node_id in used:
         for value in workflow[node_id]["inputs"].values():
-            is_link = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
-            if is_link and value[0] in workflow and value[0] not in used:
+            if is_link(value) and value[0] in workflow and value[0] not in used:
                 used.append(value[0])
     return used
+
+
+def is_link(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str)
 
 
 def _embedded(png: bytes) -> str | bytes:

@@ -170,7 +170,7 @@ class SearLoadVAE(io.ComfyNode):
                     options=list(vae_loader.PARTS),
                     default="default",
                     optional=True,
-                    tooltip="Leave it at default. audio takes the second VAE of an LTX 2 checkpoint, the one for sound.",
+                    tooltip="Leave it at default. audio takes the VAE for sound from an LTX 2 checkpoint.",
                 ),
             ],
             outputs=[io.Vae.Output(tooltip="For VAE Decode and VAE Encode. It needs no Sear Fuse VAE.")],

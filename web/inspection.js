@@ -1,5 +1,5 @@
 import { bar, element, facts, fill, muted, notice, numberCell, table } from "./dom.js";
-import { amount, count, fileSize, sentence } from "./format.js";
+import { amount, count, fileSize, memory, sentence } from "./format.js";
 
 const numeric = (label) => ({ label, class: "sear-number" });
 
@@ -24,6 +24,12 @@ function rotationText({ block, matrices, embedding }) {
   return `Hadamard, in blocks of ${block}, on ${matrices} matrices${embedding ? " and the embedding" : ""}`;
 }
 
+function vramText({ weights, card, fits }) {
+  const need = `${(weights / 2 ** 30).toFixed(2)} GiB for the weights`;
+  const verdict = fits ? "fit, with room for a picture" : "do not fit beside a picture, so part of them is streamed";
+  return card ? `${need}. In this card's ${memory(card)} they ${verdict}` : need;
+}
+
 function typeTable(types) {
   const total = types.reduce((sum, { bytes }) => sum + bytes, 0);
   const row = ({ type, tensors, parameters, bytes }) =>
@@ -39,7 +45,7 @@ function typeTable(types) {
   return table("sear-types", columns, element("tbody", {}, types.map(row)));
 }
 
-function details({ format, bytes, shards, label, contents, tensors, parameters, types, rotation, warnings, fault }) {
+function details({ format, bytes, shards, label, contents, tensors, parameters, types, rotation, warnings, vram, fault }) {
   const totals = format && [format, fileSize(bytes), count(tensors, "tensor"), `${amount(parameters)} parameters`];
   return [
     fault && faultNotice(fault),
@@ -47,6 +53,7 @@ function details({ format, bytes, shards, label, contents, tensors, parameters, 
     facts(
       ...contents.flatMap(contentFacts),
       ["File", totals?.join(" · ")],
+      ["VRAM", vram && vramText(vram)],
       ["Shards", shards.length && shards.map((name) => element("p", {}, name))],
       ["Label", label],
       ["Rotation", rotation && rotationText(rotation)],

@@ -24,6 +24,12 @@ def safe_name(name: str) -> str:
     return UNSAFE.sub("_", name)
 
 
+def place_in(folder: Path, name: str) -> Path:
+    """Inside the folder, whatever the name holds."""
+    parts = [safe_name(part) for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")]
+    return folder.joinpath(*parts or ["_"])
+
+
 def _claim(parent: Path, stem: str, suffix: str, create: Callable[[Path], None]) -> Path:
     """Create the first of stem, stem-2, stem-3... that is free. Creating is the test, so two runs never share one."""
     parent.mkdir(parents=True, exist_ok=True)
@@ -108,8 +114,6 @@ class Folder:
         self.files.remove(path)
 
     def _add(self, name: str, create: Callable[[Path], None]) -> Path:
-        """Inside this folder, whatever the name holds."""
-        parts = [safe_name(part) for part in re.split(r"[/\\]", name) if part not in ("", ".", "..")]
-        wanted = self.make().joinpath(*parts or ["_"])
+        wanted = place_in(self.make(), name)
         self.files.append(path := _claim(wanted.parent, wanted.stem, wanted.suffix, create))
         return path

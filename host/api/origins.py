@@ -132,7 +132,7 @@ def _returned(kind: ModelKind, model: Any, given: Sequence[Any], inputs: dict[st
             _mark(model, origin)
 
 
-def _wrap(node: Any, name: str, after: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
+def _wrap(node: Any, name: str, after: Callable[[Any, tuple[Any, ...], dict[str, Any]], object]) -> None:
     """Where the method is defined, since one of ComfyUI-GGUF's nodes inherits from another."""
     owner = next(each for each in node.__mro__ if name in vars(each))
     member = vars(owner)[name]

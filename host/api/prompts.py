@@ -118,7 +118,7 @@ class Prompt:
         if node_id not in self._reached and node_id not in self.records:
             self._reached.add(node_id)
             record = _earlier.get(self.signature(node_id))
-            self._reach_from(node_id, record and record.prompt_id)
+            self._reach_from(node_id, record.prompt_id if record else None)
             if record is not None:
                 self._keep(node_id, record)
                 self._reach_makers(record)

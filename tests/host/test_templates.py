@@ -7,15 +7,16 @@ import re
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
 from comfy_sear.headless.scratch_install import Server, WorkflowError
 from support import GPU, ROOT, converted, template_models
 from support.workflows import fusion_states, node
 
 FOLDER = ROOT / "example_workflows"
-NAMES = ["bonsai_prompt_writer", "flux_gguf_lora", "minimax_h3_video", "wan_fused_vae"]
+NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
 TITLE_BAR = 30  # drawn above a node's position
-TINY = {"width": 64, "height": 64, "length": 5, "steps": 2, "max_length": 6}
+TINY = {"width": 64, "height": 64, "frames_number": 9, "steps": 2, "max_length": 6}
 each_template = pytest.mark.parametrize("name", NAMES)
 
 
@@ -33,6 +34,11 @@ def model_paths(server, ui):
         folder = server.base / "models" / model["directory"]
         folder.mkdir(parents=True, exist_ok=True)
         yield folder / model["name"]
+
+
+def place_picture(server):
+    """ComfyUI comes with one of this name."""
+    Image.effect_mandelbrot((64, 64), (-2, -1, 1, 1), 20).convert("RGB").save(server.base / "input/example.png")
 
 
 @pytest.fixture(scope="module")
@@ -73,14 +79,16 @@ def test_every_node_on_offer_has_search_aliases_and_a_page_on_all_its_inputs(our
 def test_the_template_browser_lists_only_the_ui_forms(server):
     (listed,) = server.request("/workflow_templates").values()
     assert sorted(listed) == sorted(path.stem for path in (FOLDER / "api").iterdir()) == NAMES
+    assert len({(FOLDER / f"{name}.jpg").read_bytes() for name in NAMES}) == len(NAMES) > 0
 
 
 @each_template
 def test_comfyui_accepts_a_template_once_its_downloads_are_in_place(server, name):
     ui, api = forms(name)
-    with pytest.raises(WorkflowError, match="is not a GGUF or safetensors file"):
+    with pytest.raises(WorkflowError, match="Value not in list"):
         server.run(api)
     paths = list(model_paths(server, ui))
+    place_picture(server)
     try:
         for path in paths:
             path.touch(exist_ok=False)
@@ -105,8 +113,8 @@ def test_both_forms_hold_the_same_graph(info, name):
         assert item["type"].startswith("Sear") or not described["python_module"].startswith("custom_nodes")
         wired = {slot["name"]: links[slot["link"]] for slot in item["inputs"] if slot["link"]}
         assert wired == {field: value for field, value in given.items() if isinstance(value, list)}
-        # The UI also keeps a seed's control, and an empty text where a link replaces it.
-        values = [value for value in item.get("widgets_values", []) if value not in ("randomize", "")]
+        # The UI also keeps a seed's control, an upload button, and an empty text where a link replaces it.
+        values = [value for value in item.get("widgets_values", []) if value not in ("randomize", "fixed", "image", "")]
         assert values == [value for field, value in given.items() if field not in wired]
     titles = [item["_meta"]["title"] for item in api.values()]
     assert len(set(titles)) == len(titles), "a title must pick out one node"
@@ -133,11 +141,13 @@ def test_no_nodes_overlap(name):
         assert (end <= other_start).any() or (other_end <= start).any(), (one, other)
 
 
-@pytest.fixture(scope="module")
-def small_server(tmp_path_factory):
+@pytest.fixture
+def small_server(tmp_path, name):
     flags, environment = [] if GPU else ["--cpu"], {"TRITON_INTERPRET": "0"}
-    with Server(tmp_path_factory.mktemp("templates"), flags, [ROOT / "tests/support/small_h3.py"], environment) as up:
-        up.run({"shrink": node("ShrinkH3")})
+    extra = [ROOT / f"tests/support/{each}.py" for each in ("small_h3", "small_models")]
+    with Server(tmp_path, flags, extra, environment) as up:
+        up.run({"shrink": node("ShrinkH3") if "h3" in name else node("ShrinkModels", with_t5=False)})
+        place_picture(up)
         yield up
 
 
@@ -148,6 +158,9 @@ def small_server(tmp_path_factory):
     [
         ("flux_gguf_lora", 1, 0, {"Flux", "SD/Flux"}),
         ("wan_fused_vae", 5, 0, {"WanModel", "Wan 2.1"}),
+        ("wan22_video", 5, 0, {"WanModel", "Wan 2.1"}),
+        ("qwen_image_edit", 1, 0, {"QwenImageTransformer2DModel", "Wan 2.1"}),
+        ("ltx2_video", 9, 1, {"LTXAVModel", "LTX"}),
         ("minimax_h3_video", 5, 1, {"MiniMax H3"}),
         ("bonsai_prompt_writer", 1, 0, {"SD/Flux"}),
     ],
@@ -155,10 +168,12 @@ def small_server(tmp_path_factory):
 def test_a_template_runs_on_random_models(small_server, name, frames, sounds, fused):
     ui, api = forms(name)
     for path in model_paths(small_server, ui):
-        if not path.exists():
-            template_models.WRITERS[path.name](path)
+        template_models.WRITERS[path.name](path)
     for item in api.values():
-        item["inputs"] |= {field: value for field, value in TINY.items() if field in item["inputs"]}
+        if item["class_type"] == "FluxKontextImageScale":  # to a megapixel, whatever it is given
+            item |= node("ImageScaleBy", **item["inputs"], upscale_method="area", scale_by=1)
+        tiny = TINY | {"length": frames} | ({"steps": 4} if "end_at_step" in item["inputs"] else {})
+        item["inputs"] |= {field: value for field, value in tiny.items() if field in item["inputs"]}
     outputs = {api[key]["_meta"]["title"]: output for key, output in small_server.run(api).items()}
 
     (saved,) = outputs["Save"]["images"]

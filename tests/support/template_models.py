@@ -2,17 +2,15 @@
 
 import json
 import shutil
-from pathlib import Path
 from unittest import mock
 
-import comfy.clip_model
 import comfy.ldm.minimax.audio_vae
 import comfy.text_encoders.minimax
 import safetensors.torch
 import torch
 
 from comfy_sear.bench import models, vaes, weights
-from support import converted, diffusion, language, small_h3
+from support import converted, diffusion, language, official_models, small_h3
 
 
 def _dense(path, shapes):
@@ -20,13 +18,12 @@ def _dense(path, shapes):
     safetensors.torch.save_file(values, path)
 
 
-def _vae(family, miniature=False):
-    return lambda path: safetensors.torch.save_file(vaes.weights(vaes.FAMILIES[family], miniature), path)
+def _vae(family, config=None):
+    return official_models.writer(lambda: official_models.vae(family), config)
 
 
-def _clip_l(path):
-    config = json.loads(Path(comfy.clip_model.__file__).with_name("sd1_clip_config.json").read_text())
-    _dense(path, models.declared_shapes(comfy.clip_model.CLIPTextModel, config))
+def _packed(shapes, architecture, **options):
+    return lambda path: weights.write_gguf(path, shapes, "Q4_K", architecture, **options)
 
 
 def _umt5(path):
@@ -68,18 +65,25 @@ def _qwen3(path):
     language.miniature(path.parent, "qwen3", name=path.name, type_name="Q8_0", tied=True, **sizes)
 
 
-WRITERS = {
-    "flux1-dev-Q4_K_S.gguf": lambda path: weights.write_gguf(path, models.flux(miniature=True), "Q4_K", "flux"),
+LTX, QWEN = official_models.LTX, official_models.QWEN
+WRITERS = official_models.WRITERS | {
+    "flux1-dev-Q4_K_S.gguf": _packed(models.flux(miniature=True), "flux"),
     "flux_realism_lora.safetensors": lambda path: weights.write_lora(path, models.flux(miniature=True)),
     "t5-v1_1-xxl-encoder-Q5_K_M.gguf": lambda path: weights.write_gguf(path, models.miniature_t5(), "Q5_K"),
-    "clip_l.safetensors": _clip_l,
-    "ae.safetensors": _vae("sd"),
-    "wan2.1-t2v-14b-Q4_K_M.gguf": lambda path: weights.write_gguf(path, models.wan(miniature=True), "Q4_K", "wan"),
+    "wan2.1-t2v-14b-Q4_K_M.gguf": _packed(models.wan(miniature=True), "wan"),
+    "Wan2.2-T2V-A14B-HighNoise-Q4_K_M.gguf": _packed(models.wan(miniature=True), "wan"),
+    "Wan2.2-T2V-A14B-LowNoise-Q4_K_M.gguf": _packed(models.wan(miniature=True), "wan"),
+    "qwen-image-edit-2511-Q4_K_M.gguf": _packed(QWEN.shapes, "qwen_image"),
+    "ltx-2-19b-distilled_Q4_K_M.gguf": _packed(
+        LTX.shapes, "ltxv", metadata={"config": json.dumps({"transformer": LTX.config})}
+    ),
+    "ltx-2-19b-embeddings_connector_distill_bf16.safetensors": official_models.writer(official_models.ltx_projection),
+    "LTX2_video_vae_bf16.safetensors": _vae("ltx", official_models.VIDEO),
+    "LTX2_audio_vae_bf16.safetensors": official_models.writer(official_models.ltx_audio_vae, official_models.AUDIO),
     "umt5-xxl-encoder-Q5_K_M.gguf": _umt5,
-    "wan_2.1_vae.safetensors": _vae("wan2.1"),
     "minimax_h3_fl2va_pruned-Q4_K.gguf": _h3,
     "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors": _h3_encoder,
-    "minimax_h3_video_vae_fp16.safetensors": _vae("h3", miniature=True),
+    "minimax_h3_video_vae_fp16.safetensors": _vae("h3"),
     "minimax_h3_audio_vae_fp32.safetensors": _h3_audio_vae,
     "Ternary-Bonsai-2-27B-PTQ1_0.gguf": _bonsai,
     "z_image_turbo-Q5_K_M.gguf": _z_image,

@@ -87,6 +87,7 @@ def test_nodes_are_found_by_alias_wired_run_saved_and_reopened(ui, renderer):
     expect(panel.locator("header strong")).to_have_text(MODEL)
     expect(panel.locator("dd").filter(has_text=MARKUP)).to_have_text(MARKUP)
     expect(panel).to_contain_text("Sear Load Diffusion Model (unet_name, from models/diffusion_models)")
+    expect(panel).to_contain_text(f"{inspection['vram']['weights'] / 2**30:.2f} GiB for the weights")
     rows, types = cells(panel.locator("tbody tr")), inspection["types"]
     assert [row[:2] for row in rows] == [[each["type"], str(each["tensors"])] for each in types]
     assert rows[0][3] == f"{types[0]['bytes'] / 1e6:.1f} MB" and page.locator(".sear img").count() == 0
@@ -142,11 +143,11 @@ def test_a_model_that_is_not_fused_says_so_on_its_node_and_saves_the_same_settin
     before = ui.on_node("SearFuseModel", "node.serialize().widgets_values")
     ui.finish()
     path.unlink()
-    expect(ui.page.locator(".sear-caption").filter(has_text="Fuse Model")).to_contain_text(
+    expect(ui.page.locator(".sear-caption:visible").filter(has_text="Fuse Model")).to_contain_text(
         "MiniMaxH3Model has no block"
     )
     ui.page.locator(".sear-panel").get_by_text("1 part not fused").last.click()
-    expect(ui.page.get_by_text(f"MiniMaxH3Model ({name}): passed through. Has no block")).to_be_visible()
+    expect(ui.page.get_by_text(f"MiniMaxH3Model ({name}): passed through. Has no block").last).to_be_visible()
     assert ui.on_node("SearFuseModel", "node.serialize().widgets_values") == before
 
 
@@ -346,7 +347,8 @@ def test_lines_and_the_report_follow_a_fuse_node_that_is_on_cached_switched_off_
     picture = node("VAEDecode", samples=latent, vae=node("MiniatureVAE", family="sd", known=True))
     ui.lay_out(flatten(node(REPORT, after=picture))[0], SearFuseModel=[0, 0], SearKernelReport=[400, 60])
     ui.on_node("SearFuseModel", f"void (node.title = '{MARKUP}')")
-    form = ui.on_node("SearFuseModel", "node.serialize()")
+    saved = "({ ...node.serialize(), order: null })"  # ComfyUI sorts the nodes as it queues them
+    form = ui.on_node("SearFuseModel", saved)
 
     def run():
         prompt = json.loads(result(ui.finish(), "ops"))["prompt"]
@@ -361,7 +363,7 @@ def test_lines_and_the_report_follow_a_fuse_node_that_is_on_cached_switched_off_
     shown = [figure.split() for figure in panel.locator(".sear-figures strong").all_text_contents()[:2]]
     seconds = [float(number) / {"s": 1, "ms": 1e3, "µs": 1e6}[unit] for number, unit in shown]
     assert seconds == pytest.approx([sampling["seconds_per_step"], decoding["seconds"]], rel=0.01)
-    assert ui.on_node("SearFuseModel", "node.serialize()") == form and page.locator(".sear img").count() == 0
+    assert ui.on_node("SearFuseModel", saved) == form and page.locator(".sear img").count() == 0
 
     panel.get_by_role("searchbox").fill("rms_rope")
     run()
@@ -444,18 +446,10 @@ def test_the_sidebar_opens_with_the_verdict_and_offers_to_convert(ui):
     sidebar, verdict = open_sidebar(ui), ui.server.request("/sear/status")["verdict"]
     expect(sidebar.locator("section").first).to_contain_text(verdict["title"] + verdict["detail"])
     assert verdict["state"] == ("on" if GPU else "off")
-    # The stand-in serves one press.
-    ui.page.evaluate(
-        """() => {
-          const { commands } = app.extensionManager.command, id = "Sear.Convert";
-          if (!commands.some((each) => each.id === id)) app.registerExtension({ name: id, commands: [{ id, function() {} }] });
-          const command = app.extensionManager.command.commands.find((each) => each.id === id), real = command.function;
-          command.function = () => ([window.converted, command.function] = [true, real]);
-          window.converted = false;
-        }"""
-    )
     sidebar.get_by_role("button", name="Convert to Sear").click()
-    ui.page.wait_for_function("converted")
+    dialog = ui.page.get_by_role("dialog", name="Convert to Sear")
+    expect(dialog).to_contain_text("There is nothing to convert")
+    dialog.get_by_role("button", name="Close").click()
 
 
 def test_a_lora_is_called_one_once(ui):
@@ -473,7 +467,8 @@ def test_a_loader_that_was_saved_without_fuse_opens_with_it_on(ui):
     saved["nodes"][0] |= {"widgets_values": [MODEL, "fast", "triton"], "inputs": []}
     ui.page.evaluate("saved => app.loadGraphData(saved)", saved)
     (loader,) = ui.prompt().values()
-    assert loader["inputs"] == {"unet_name": MODEL, "precision": "fast", "backend": "triton", "fuse": True}
+    added = {"fuse": True, "weight_dtype": "default"}
+    assert loader["inputs"] == {"unet_name": MODEL, "precision": "fast", "backend": "triton", **added}
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -484,3 +479,5 @@ def test_a_template_opens_as_its_api_form(ui, name):
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
     assert ui.prompt() == json.loads((ROOT / f"example_workflows/api/{name}.json").read_text(encoding="utf-8"))
     assert ui.on_node(REPORT, "node.widgets[0].element.textContent").startswith("Connect")
+    assert not page.evaluate("app.canvas.low_quality"), "at this zoom the canvas draws no text"
+    assert "searTemplate" not in ui.saved_form()["extra"]

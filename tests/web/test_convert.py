@@ -141,7 +141,7 @@ TINY = {"width": 128, "height": 64, "length": 9, "frames_number": 9, "steps": 2,
 def results(server, prompt):
     """The decoded frames, and the kernel report. The sizes are cut down, and switches for LoRAs turned on."""
     prompt = json.loads(json.dumps({key: each for key, each in prompt.items() if each["class_type"][:4] != "Save"}))
-    for key, each in prompt.items():
+    for each in prompt.values():
         inputs = each["inputs"]
         inputs |= {name: value for name, value in TINY.items() if name in inputs}
         if each["class_type"] == "KSamplerAdvanced":  # one step for each of Wan 2.2's two models
