@@ -85,7 +85,11 @@ def test_every_row_is_checked_before_the_first_runs(run, out, tmp_path):
 
 
 def test_a_workflow_that_is_rejected_for_every_row_is_given_up(run, out, tmp_path):
-    lost = {"vae": node("VAELoader", vae_name="lost.safetensors"), "save": node("PreviewAny", source=["vae", 0])}
+    lost = {
+        "vae": node("VAELoader", vae_name="lost.safetensors"),
+        "encode": node("VAEEncode", pixels=["blank", 0], vae=["vae", 0]),
+        "save": node("PreviewAny", source=["encode", 0]),
+    }
     workflows = write(tmp_path / "bad.json", **picture() | lost), write(tmp_path / "good.json", **picture())
     errors = run(*workflows, "--sweep=blank.color=1,2,3,4,5,6,7", status=1)
     assert [job["status"] for job in jobs(out).values()] == ["failed"] * MOST_REJECTIONS + ["finished"] * 7
