@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import benchmark, doctor, inspection, install, run
+from . import benchmark, doctor, inspection, install, quantize, run
 from .common import escaped
 
-COMMANDS = (run, doctor, install, inspection, benchmark)
+COMMANDS = (run, doctor, install, inspection, quantize, benchmark)
 
 
 class Parser(argparse.ArgumentParser):

@@ -36,7 +36,11 @@ class Grid:
         """The levels. It may overwrite `values`."""
         if self.codebook is None:
             return values.round_().clamp_(*self.levels)
-        return self._table(values)[self.codes(values)]
+        # The levels are integers, so all values within one half-step share theirs, and a look-up saves the search.
+        least, most = self.levels
+        halves = torch.arange(2 * least, 2 * most + 1, device=values.device) / 2
+        at = values.mul_(2).ceil_().nan_to_num_().clamp_(2 * least, 2 * most).sub_(2 * least).int()
+        return self._table(values)[self.codes(halves)].index_select(0, at.flatten()).view_as(at)
 
     def codes(self, values: Tensor) -> Tensor:
         """Of the nearest levels, counted from the least."""

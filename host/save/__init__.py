@@ -1,0 +1,1 @@
+"""Saving a MODEL as GGUF, and gathering the importance that guides it."""
