@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import hashlib
+import io
 import json
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -18,6 +20,7 @@ Listener = Callable[[str, dict[str, Any]], None]
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=300)
 POLL_SECONDS = 1
 CANCEL_SECONDS = 5
+REJECTED = "the workflow was rejected"
 
 
 class ServerError(RuntimeError):
@@ -46,6 +49,7 @@ class WorkflowError(RuntimeError):
 class Result:
     outputs: dict[str, Any]  # by node id; a workflow that failed has those of the nodes that finished
     error: WorkflowError | None = None
+    prompt_id: str | None = None  # if it is in the server's history
 
 
 def label(workflow: Workflow, node_id: str) -> str:
@@ -77,6 +81,28 @@ class Client:
             async for chunk in response.content.iter_any():
                 target.write(chunk)
 
+    async def upload(self, name: str, content: bytes, kind: str) -> str:
+        """Into the "input" or "temp" folder, where it replaces nothing. Returns the name for a node's input."""
+        subfolder, _, filename = name.rpartition("/")
+        form = aiohttp.FormData({"subfolder": subfolder, "type": kind}, quote_fields=False)
+        form.add_field("image", io.BytesIO(content), filename=filename)
+        stored = (await self.request("/upload/image", form))["name"]
+        return f"{subfolder}/{stored}" + ("" if kind == "input" else f" [{kind}]")
+
+    async def input_digest(self, name: str) -> str | None:
+        """The SHA-256 of the file that a node's input names, if the server has it."""
+        subfolder, _, filename = name.replace("\\", "/").rpartition("/")
+        query, digest = {"filename": filename, "subfolder": subfolder, "type": "input"}, hashlib.sha256()
+        try:
+            async with self._response("/view", query=query) as response:
+                async for chunk in response.content.iter_any():
+                    digest.update(chunk)
+        except Refused as refusal:
+            if refusal.status in (403, 404):  # outside its folder, or absent
+                return None
+            raise
+        return digest.hexdigest()
+
     async def run(self, workflow: Workflow, listener: Listener = lambda event, data: None) -> Result:
         """Queue the workflow and wait for it. If the caller is cancelled, so is this prompt, and no other."""
         prompt_id = str(uuid.uuid4())  # ours, so that it can be cancelled before the server has answered
@@ -91,7 +117,7 @@ class Client:
             except Refused as refusal:
                 if refusal.status != 400 or b'"node_errors"' not in refusal.body:
                     raise
-                return Result({}, _invalid("the workflow was rejected", workflow, json.loads(refusal.body)))
+                return Result({}, _invalid(REJECTED, workflow, json.loads(refusal.body)))
             except (asyncio.CancelledError, KeyboardInterrupt):
                 with contextlib.suppress(ServerError, asyncio.TimeoutError):
                     await asyncio.wait_for(self.request(f"/api/jobs/{prompt_id}/cancel", {}), CANCEL_SECONDS)
@@ -99,7 +125,7 @@ class Client:
         if entry is None:
             return Result({}, WorkflowError("cancelled: it was removed from the server's queue"))
         skipped = _invalid("some outputs were left out", workflow, accepted) if accepted["node_errors"] else None
-        return Result(entry["outputs"], _stopped(workflow, entry["status"]["messages"]) or skipped)
+        return Result(entry["outputs"], _stopped(workflow, entry["status"]["messages"]) or skipped, prompt_id)
 
     async def _follow(self, socket: aiohttp.ClientWebSocketResponse, prompt_id: str, listener: Listener) -> Any:
         """The prompt's entry in the history, or None if it left the queue without running."""
@@ -126,7 +152,8 @@ class Client:
         self, route: str, body: Any = None, query: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         method, address = "GET" if body is None else "POST", self._url + route
-        async with self._session() as session, session.request(method, address, json=body, params=query) as response:
+        sent = {"data" if isinstance(body, aiohttp.FormData) else "json": body, "params": query}
+        async with self._session() as session, session.request(method, address, **sent) as response:
             if not response.ok:
                 message = f"{self.name} answered {route} with {response.status} {response.reason}"
                 raise Refused(message, response.status, await response.read())
