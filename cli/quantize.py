@@ -56,6 +56,7 @@ def _run(options: argparse.Namespace) -> int:
     from ..gguf import ModelFileError
     from ..gguf.making import imatrix, mixes
     from ..gguf.making.make import make
+    from ..ops.quantize import quantize
 
     if options.type is not None and options.type not in mixes.MIXES:
         return fail(f"there is no type '{options.type}'. Choose from {', '.join(mixes.names())}.")
@@ -65,7 +66,7 @@ def _run(options: argparse.Namespace) -> int:
     try:
         importance = None if options.imatrix is None else imatrix.read(options.imatrix)
         model = _model(options.input, options.type)
-        made = make(model, options.output, options.type or options.fit, importance, device, progress.show)
+        made = make(model, options.output, options.type or options.fit, importance, device, quantize, progress.show)
     except (ModelFileError, OSError) as error:
         return fail(str(error))
     except torch.cuda.OutOfMemoryError:

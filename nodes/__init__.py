@@ -10,6 +10,7 @@ from .inspection import SearInspectModel
 from .language import SearLoadLanguageModel
 from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE
 from .report import SearKernelReport
+from .saving import SearCalibrate, SearImportance, SearSaveGGUF
 
 
 class SearExtension(ComfyExtension):
@@ -31,4 +32,7 @@ class SearExtension(ComfyExtension):
             SearFuseModel,
             SearKernelReport,
             SearInspectModel,
+            SearSaveGGUF,
+            SearCalibrate,
+            SearImportance,
         ]

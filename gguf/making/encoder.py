@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ..errors import ModelFileError
 from ..types.blocks import STORED_TYPES, dequantize
-from ..types.quantizers import QUANTIZERS, quantize
+from ..types.quantizers import QUANTIZERS
 from .model import Weight
 
+Quantize = Callable[[Tensor, str, Tensor | None], Tensor]  # as `gguf.quantize`
 SLAB_WEIGHTS = {"cpu": 1 << 20, "gpu": 1 << 24}  # bounds the memory, and on a CPU Cancel waits a second at most
 SAMPLE_WEIGHTS, SAMPLE_ROWS = 1 << 15, 32
 # Nanoseconds a weight on one Xeon core. Only their ratios matter, to the estimate of the time left.
@@ -49,6 +50,7 @@ class Encoder:
     path: str  # the model's
     importance: Mapping[str, Tensor]
     device: torch.device
+    quantize: Quantize
     advance: Callable[[int], None]  # by so much effort
 
     def slabs(self, weight: Weight, type_name: str) -> Iterator[tuple[Tensor, Loss]]:
@@ -75,7 +77,7 @@ class Encoder:
             importance = self.importance.get(weight.name)
             try:
                 columns = None if importance is None else importance.repeat(span)
-                raw = quantize(values.reshape(-1, span * weight.width), type_name, columns)
+                raw = self.quantize(values.reshape(-1, span * weight.width), type_name, columns)
             except ValueError as error:
                 cause = f"has the tensor '{weight.name}', in which {error}"
                 raise ModelFileError(self.path, cause, "choose the type BF16") from error

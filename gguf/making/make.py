@@ -17,7 +17,7 @@ from ..mapped import size_text
 from ..types.blocks import STORED_TYPES
 from ..types.quantizers import QUANTIZERS
 from . import fit, output, patched
-from .encoder import Encoder, Loss, effort, sample
+from .encoder import Encoder, Loss, Quantize, effort, sample
 from .imatrix import Importance
 from .meter import Meter, Status
 from .mixes import MIXES, type_in
@@ -62,6 +62,7 @@ def make(
     goal: str | int,
     importance: Importance | None,
     device: torch.device,
+    quantize: Quantize,
     show: Callable[[Status], None],
 ) -> Made:
     """`goal` is one of `MIXES`, or the most bytes that the file may take."""
@@ -72,7 +73,7 @@ def make(
         raise ModelFileError(model.path, cause, "choose a diffusion model or a text encoder")
     layers = [weight for weight in model.weights if placed[weight.name].grade is not Grade.WIDE]
     columns, meter = importance.of(layers) if importance else {}, Meter(show)
-    encoder, errors = Encoder(model.path, columns, device, meter.advance), {}
+    encoder, errors = Encoder(model.path, columns, device, quantize, meter.advance), {}
 
     def slabs(weight: Weight) -> Iterator[Tensor]:
         total = Loss()

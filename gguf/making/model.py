@@ -73,7 +73,8 @@ def take(tensor: Tensor, rows: Tensor) -> Tensor:
     matrix = tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
     if tensor.is_floating_point() and tensor.itemsize == 1:  # which not every torch can index
         return matrix.view(torch.uint8)[rows].view(tensor.dtype).float()
-    return matrix[rows]
+    first, last = (int(rows[at]) for at in (0, -1))
+    return matrix[first : last + 1] if torch.equal(rows, torch.arange(first, max(first, last + 1))) else matrix[rows]
 
 
 def of_tensor(name: str, tensor: Tensor) -> Weight:

@@ -51,7 +51,7 @@ def _plain(file: ModelFile[Any], name: str) -> Weight:
     info, scale = file.tensors[name], file.scales.get(name)
     if info.type_name in STORED_TYPES and info.type_name not in _DTYPES:
         packed = functools.partial(file.raw, name)
-        weight = Weight(name, info.shape, info.type_name, _blocks(packed(), info.type_name, info.shape), packed)
+        weight = Weight(name, info.shape, info.type_name, block_reader(packed(), info.type_name, info.shape), packed)
     else:
         tensor = _tensor(file, name)
         if name.endswith(".weight") and not tensor.is_floating_point():
@@ -61,7 +61,7 @@ def _plain(file: ModelFile[Any], name: str) -> Weight:
     return weight if scale is None else Weight(name, info.shape, "BF16", _scaled(weight.read, scale, weight.rows))
 
 
-def _blocks(raw: Tensor, type_name: str, shape: tuple[int, ...]) -> Reader:
+def block_reader(raw: Tensor, type_name: str, shape: tuple[int, ...]) -> Reader:
     def read(rows: Tensor) -> Tensor:
         width = STORED_TYPES[type_name].weights(raw.numel()) // shape[0]
         if width % STORED_TYPES[type_name].block_size:  # blocks span its rows

@@ -114,28 +114,47 @@ def _column_weights(importance: Tensor | None, tensor: Tensor) -> Tensor:
     return share.nan_to_num(1).clamp(min=LEAST_IMPORTANCE).to(tensor.device, torch.float32)
 
 
+def packed(found: Blocks, type_name: str) -> Tensor:
+    return torch.cat([part.to(torch.uint8) for part in QUANTIZERS[type_name][1](found)], 1)
+
+
+def encode(values: Tensor, columns: Tensor, type_name: str) -> Tensor:
+    """[N, K], and what each column's squared error counts for, to uint8 [N, row bytes]."""
+    kind, grid = BLOCK_TYPES[type_name], QUANTIZERS[type_name][0]
+    weights, blocks = columns.view(-1, kind.block_size), values.reshape(-1, kind.block_size)
+    out = torch.empty((len(blocks), kind.block_bytes), dtype=torch.uint8, device=values.device)
+    step = CHUNK_WEIGHTS["cpu" if values.is_cpu else "gpu"] // kind.block_size
+    for start in range(0, len(blocks), step):
+        x = blocks[start : start + step].float()
+        places = torch.arange(start, start + len(x), device=x.device) % len(weights)
+        out[start : start + step] = packed(search(grid, x, weights[places]), type_name)
+    return out.view(len(values), kind.nbytes(values.shape[1]))
+
+
 @torch.no_grad()
+def quantize_with(
+    encode: Callable[[Tensor, Tensor, str], Tensor], tensor: Tensor, type_name: str, importance: Tensor | None = None
+) -> Tensor:
+    if type_name not in QUANTIZERS:
+        raise ValueError(f"cannot quantise to {type_name!r}; the types are {', '.join(QUANTIZERS)}")
+    kind, grid = BLOCK_TYPES[type_name], QUANTIZERS[type_name][0]
+    if not tensor.is_floating_point() or not tensor.dim() or tensor.shape[-1] % kind.block_size:
+        given = f"{tensor.dtype} {list(tensor.shape)}"
+        raise ValueError(
+            f"{type_name} takes rows of floats whose length is a multiple of {kind.block_size}, got {given}"
+        )
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = rows.to(torch.bfloat16) if rows.itemsize == 1 else rows  # which holds fp8 exactly, and has its arithmetic
+    if rows.numel() and not (most := float(torch.stack(rows.aminmax()).abs().max())) <= grid.largest:
+        raise ValueError(f"a weight of {most:g} does not fit {type_name}, which holds up to {grid.largest:g}")
+    raw = encode(rows, _column_weights(importance, tensor), type_name)
+    return raw.view(*tensor.shape[:-1], raw.shape[1])
+
+
 def quantize(tensor: Tensor, type_name: str, importance: Tensor | None = None) -> Tensor:
     """A tensor's bytes as a GGUF file stores them: uint8 [..., bytes of a row], on the same device.
 
     `importance` has one number for each column, such as the mean square of the input that the column meets. The
     squared error of each weight, times its column's number, is what is kept small.
     """
-    if type_name not in QUANTIZERS:
-        raise ValueError(f"cannot quantise to {type_name!r}; the types are {', '.join(QUANTIZERS)}")
-    kind, (grid, pack) = BLOCK_TYPES[type_name], QUANTIZERS[type_name]
-    if not tensor.is_floating_point() or not tensor.dim() or tensor.shape[-1] % kind.block_size:
-        given = f"{tensor.dtype} {list(tensor.shape)}"
-        raise ValueError(
-            f"{type_name} takes rows of floats whose length is a multiple of {kind.block_size}, got {given}"
-        )
-    weights, blocks = _column_weights(importance, tensor).view(-1, kind.block_size), tensor.reshape(-1, kind.block_size)
-    out = torch.empty((len(blocks), kind.block_bytes), dtype=torch.uint8, device=tensor.device)
-    step = CHUNK_WEIGHTS["cpu" if tensor.is_cpu else "gpu"] // kind.block_size
-    for start in range(0, len(blocks), step):
-        x = blocks[start : start + step].float()
-        if not (most := float(x.abs().max())) <= grid.largest:
-            raise ValueError(f"a weight of {most:g} does not fit {type_name}, which holds up to {grid.largest:g}")
-        columns = torch.arange(start, start + len(x), device=x.device) % len(weights)
-        out[start : start + step] = torch.cat(pack(search(grid, x, weights[columns])), 1)
-    return out.view(*tensor.shape[:-1], kind.nbytes(tensor.shape[-1]))
+    return quantize_with(encode, tensor, type_name, importance)

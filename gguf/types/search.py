@@ -36,11 +36,15 @@ class Grid:
         """The levels. It may overwrite `values`."""
         if self.codebook is None:
             return values.round_().clamp_(*self.levels)
-        # The levels are integers, so all values within one half-step share theirs, and a look-up saves the search.
         least, most = self.levels
-        halves = torch.arange(2 * least, 2 * most + 1, device=values.device) / 2
         at = values.mul_(2).ceil_().nan_to_num_().clamp_(2 * least, 2 * most).sub_(2 * least).int()
-        return self._table(values)[self.codes(halves)].index_select(0, at.flatten()).view_as(at)
+        return self.nearest_by_half_step(values.device).index_select(0, at.flatten()).view_as(at)
+
+    def nearest_by_half_step(self, device: torch.device) -> Tensor:
+        """A codebook's levels are integers, so all values within a half-step share theirs, and none needs a search."""
+        least, most = self.levels
+        halves = torch.arange(2 * least, 2 * most + 1, device=device) / 2
+        return self._table(halves)[self.codes(halves)]
 
     def codes(self, values: Tensor) -> Tensor:
         """Of the nearest levels, counted from the least."""

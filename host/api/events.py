@@ -27,6 +27,13 @@ def send(event: str, **fields: Any) -> None:
         send_to_client(event, prompt_id=context.prompt_id, node=context.node_id, display_node=shown, **fields)
 
 
+def show_text(text: str) -> None:
+    """In ComfyUI's own box on the running node."""
+    server, context = compat.running_server(), get_executing_context()
+    if server is not None and server.client_id is not None and context is not None:
+        server.send_progress_text(text, context.node_id, server.client_id)
+
+
 def show_tuning(op: str, key: str, step: str, done: int, total: int) -> None:
     send("sear.tuning", op=op, key=key, step=step, done=done, total=total)
 

@@ -55,6 +55,14 @@ class Prompt:
             self._signatures[node_id] = hashlib.sha256(text.encode()).hexdigest()
         return self._signatures[node_id]
 
+    def upstream(self, node_id: str) -> set[str]:
+        found, pending = set[str](), [node_id]
+        while pending:
+            new = set(self._sources(pending.pop()).values()) - found
+            found |= new
+            pending += new
+        return found
+
     def start(self, node_id: str) -> None:
         self.records.pop(node_id, None)  # a node with lazy inputs starts again once it has them
         self._reach_from(node_id, self.id)

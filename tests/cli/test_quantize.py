@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from comfy_sear.gguf.making import encoder, mixes, output
+from comfy_sear.ops import quantize as op
 from support import ROOT, error
 from support.making import command, dense, quantised, save, stranger, types, values
 from support.running import CONTROLS, ESCAPED, is_text
@@ -96,7 +97,7 @@ def test_it_needs_one_type_or_one_size(source, flags):
     ],
 )
 def test_a_wrong_type_or_output_is_refused_before_any_work(source, capsys, monkeypatch, out, kind, words):
-    monkeypatch.delattr(encoder, "quantize")
+    monkeypatch.setattr(op, "quantize", None)
     assert command(source, source.parent / out, "--type", kind) == 1
     assert words in capsys.readouterr().err and not beside(source)
 
@@ -112,8 +113,8 @@ def test_no_file_is_replaced(source, capsys):
 
 def meanwhile(monkeypatch, action):
     """Once the file is being written."""
-    real = encoder.quantize
-    monkeypatch.setattr(encoder, "quantize", lambda *args: (action(), real(*args))[1])
+    real = op.quantize
+    monkeypatch.setattr(op, "quantize", lambda *args: (action(), real(*args))[1])
 
 
 @pytest.mark.parametrize("links", [True, False])
@@ -140,7 +141,7 @@ def test_an_input_that_changes_meanwhile_gives_no_file(source, capsys, monkeypat
 def test_room_on_the_disk_is_checked_first(source, capsys, monkeypatch, flags):
     usage = shutil.disk_usage(source)._replace(free=150_000)
     monkeypatch.setattr(output.shutil, "disk_usage", lambda path: usage)
-    monkeypatch.delattr(encoder, "quantize")
+    monkeypatch.setattr(op, "quantize", None)
     assert command(source, source.with_name("out.gguf"), *flags) == 1
     assert "its disk has 150.0 kB free: make room" in capsys.readouterr().err and not beside(source)
 

@@ -144,6 +144,8 @@ def results(server, prompt):
     for each in prompt.values():
         inputs = each["inputs"]
         inputs |= {name: value for name, value in TINY.items() if name in inputs}
+        if each["class_type"] == "FluxKontextImageScale":  # to a megapixel, whatever it is given
+            each |= node("ImageScaleBy", **inputs, upscale_method="area", scale_by=1)
         if each["class_type"] == "KSamplerAdvanced":  # one step for each of Wan 2.2's two models
             inputs |= {"end_at_step": 1} if inputs["add_noise"] == "enable" else {"start_at_step": 1}
     (decode,) = (key for key, each in prompt.items() if each["class_type"] in ("VAEDecode", "VAEDecodeTiled"))
@@ -179,6 +181,8 @@ def test_on_miniature_models_the_converted_workflow_gives_the_same_frames(editor
     assert expected.std() > 0.02 and error(frames, expected) < 1e-4
     last = max((block["instance"] for block in earlier["blocks"]), default=-1)
     report["blocks"] = [block for block in report["blocks"] if block["instance"] > last]
+    if "2511" in name:  # its reference picture has a timestep of its own, which Sear's blocks do not take
+        report["blocks"] = [block for block in report["blocks"] if "timestep" not in block["reason"]]
     assert fusion_states(report) == {"fused"} and {block["model"] for block in report["blocks"]} == fused
 
 

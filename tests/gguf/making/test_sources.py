@@ -8,7 +8,7 @@ import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from comfy_sear.bench import weights
-from comfy_sear.gguf import quantize
+from comfy_sear.ops.quantize import quantize
 from support import DEVICE, error, oracle_weights, write_file, zero
 from support.diffusion import FAMILIES
 from support.making import PREFIX, command, dense, keys, quantised, save, stranger, types, values

@@ -1,14 +1,42 @@
+import functools
+
 import pytest
 import torch
 
-from comfy_sear.gguf import BLOCK_TYPES, dequantize, quantize
+from comfy_sear.dispatch import Settings
+from comfy_sear.gguf import BLOCK_TYPES, dequantize
 from comfy_sear.gguf.types import quantizers
-from support import DEVICE, assert_same, error, ggml, noise, oracle_decode
+from comfy_sear.ops.quantize import OP, run
+from support import DEVICE, assert_same, assert_triton_ran, error, ggml, noise, ops, oracle_decode, slow
 
 every_type = pytest.mark.parametrize("name", quantizers.QUANTIZERS)
 
 
-def restored(x, name, importance=None):
+# Under the interpreter, one type for each path through the kernel.
+PATHS = ("Q4_1", "Q4_K", "IQ4_XS")
+both_ways = pytest.mark.parametrize(
+    ("quantize", "name"),
+    [
+        slow(way, name, when=way == "triton" and name not in PATHS)
+        for way in ("torch", "triton")
+        for name in quantizers.QUANTIZERS
+    ],
+    indirect=["quantize"],
+)
+
+
+@pytest.fixture
+def quantize(request):
+    kernel = OP.named(request.param).run
+    return functools.partial(quantizers.quantize_with, lambda x, *rest: kernel(x.contiguous(), *rest))
+
+
+@pytest.fixture
+def restored(quantize):
+    return functools.partial(round_trip, quantize)
+
+
+def round_trip(quantize, x, name, importance=None):
     return dequantize(quantize(x, name, importance), name, x.shape, torch.float32)
 
 
@@ -16,8 +44,8 @@ def ggmls(x, name):
     return ggml.dequantize(ggml.quantize(x.cpu(), name), name)
 
 
-@every_type
-def test_gguf_py_and_ggml_decode_the_bytes_as_sear_does(name):
+@both_ways
+def test_gguf_py_and_ggml_decode_the_bytes_as_sear_does(name, quantize):
     x = noise(24, 512) * noise(24, 1, seed=1).exp() * noise(512, seed=2).mul(0.5).exp()
     raw = quantize(x, name)
     ours = dequantize(raw, name, x.shape, torch.float32).cpu()
@@ -27,17 +55,17 @@ def test_gguf_py_and_ggml_decode_the_bytes_as_sear_does(name):
     assert error(ours, x) <= error(ggmls(x, name), x)
 
 
-@every_type
-def test_zero_blocks_stay_zero_and_constant_ones_nearly_constant(name):
+@both_ways
+def test_zero_blocks_stay_zero_and_constant_ones_nearly_constant(name, restored):
     x = torch.tensor([0.0, -0.0, 1.0, -1.0, 0.37, -7.3, 250.0], device=DEVICE)[:, None].repeat(1, 256)
     x[4, 32:64] = 0
     got = restored(x, name)
     assert not got[:2].any() and ((got - x).abs() <= 1e-3 * x.abs().amax(1, keepdim=True)).all()
 
 
-@every_type
+@both_ways
 @pytest.mark.parametrize("size", [1e4, -1e4, 3e5])
-def test_a_huge_outlier_is_kept_and_leaves_the_other_blocks_alone(name, size):
+def test_a_huge_outlier_is_kept_and_leaves_the_other_blocks_alone(name, size, restored):
     x = noise(1, 512) / 50
     plain = restored(x, name)
     x[0, 7] = size
@@ -48,9 +76,9 @@ def test_a_huge_outlier_is_kept_and_leaves_the_other_blocks_alone(name, size):
     assert error(got, x) < 31**0.5 * each and torch.equal(got[:, 256:], plain[:, 256:])
 
 
-@every_type
+@both_ways
 @pytest.mark.parametrize("size", [1e-4, 1e-6, 1e-30])
-def test_weights_whose_scale_is_below_the_normal_fp16_numbers(name, size):
+def test_weights_whose_scale_is_below_the_normal_fp16_numbers(name, size, restored):
     x = noise(8, 256) * size
     assert error(restored(x, name), x) <= min(error(ggmls(x, name), x), 1)
 
@@ -61,21 +89,22 @@ def test_a_weight_that_the_type_cannot_hold_is_an_error(name, value, words):
     x = noise(2, 256)
     x[1, 200] = value
     with pytest.raises(ValueError, match=f"a weight of {words} does not fit {name}"):
-        quantize(x, name)
+        quantizers.quantize(x, name)
 
 
-@every_type
-def test_the_bytes_depend_on_the_values_alone(name, monkeypatch):
+@both_ways
+def test_the_bytes_depend_on_the_values_alone(name, monkeypatch, quantize):
     x, importance = noise(2, 3, 768).bfloat16(), noise(768, seed=1).exp()
     expected, before = quantize(x.float(), name, importance), x.clone()
     monkeypatch.setattr(quantizers, "CHUNK_WEIGHTS", {"cpu": 512, "gpu": 512})
     strided = x.transpose(0, 2).contiguous().transpose(0, 2)
     assert torch.equal(quantize(strided, name, importance.cpu().double() * 4), expected) and torch.equal(x, before)
-    assert expected.shape == (2, 3, BLOCK_TYPES[name].nbytes(768)) and quantize(x[:0], name).shape[:2] == (0, 3)
+    assert expected.shape == (2, 3, BLOCK_TYPES[name].nbytes(768))
+    assert quantizers.quantize(x[:0], name).shape[:2] == (0, 3)
 
 
-@every_type
-def test_importance_moves_the_error_to_the_other_columns_but_loses_none(name):
+@both_ways
+def test_importance_moves_the_error_to_the_other_columns_but_loses_none(name, restored):
     x, importance = noise(32, 256), (torch.arange(256, device=DEVICE) % 8 == 0).float()
     importance[224:] = 0
     plain, weighted, kept = restored(x, name), restored(x, name, importance), importance > 0
@@ -98,4 +127,17 @@ def test_importance_moves_the_error_to_the_other_columns_but_loses_none(name):
 )
 def test_arguments_that_do_not_fit(tensor, name, importance, message):
     with pytest.raises(ValueError, match=message):
-        quantize(tensor, name, importance)
+        quantizers.quantize(tensor, name, importance)
+
+
+@every_type
+@pytest.mark.parametrize("weighted", [slow(False), True])
+def test_the_kernel_is_chosen_and_loses_as_little_as_torch(name, weighted, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    x, columns = noise(7, 768) * noise(768, seed=2).mul(0.5).exp(), noise(768, seed=1).mul(weighted).exp()
+    on_triton = functools.partial(quantizers.quantize_with, functools.partial(run, Settings(backend="triton")))
+    errors = [
+        ((round_trip(each, x, name, columns) - x).square() * columns).sum() for each in (on_triton, quantizers.quantize)
+    ]
+    assert_triton_ran(ops())
+    assert errors[0] < 1.005 * errors[1]
