@@ -5,7 +5,7 @@ from pathlib import Path
 
 SUITES = (
     "steps", "flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels", "attention",
-    "lookup", "startup",
+    "lookup", "startup", "quantize",
 )  # fmt: skip
 STEP_MODELS = ("flux", "flux-int8", "flux-compiled", "qwen", "z-image", "krea2", "sdxl", "wan", "h3", "ltx2")
 VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")

@@ -33,10 +33,10 @@ def test_the_benchmark(suite, tmp_path):
     for row in results["rows"]:
         assert row["work"] in done.stdout
         assert bool(row["ops"]) != row["work"].endswith(
-            ("int8 file", "blocks compiled")
-        )  # nothing of Sear's runs there
+            ("int8 file", "blocks compiled", "file to file")
+        )  # nothing of Sear's runs there, or not in this process
         assert row["ratio"] == pytest.approx(row["ours_ms"] / row["baseline_ms"])
-        assert row["suite"] in ("lookup", "startup") or row["ceiling_ms"] > 0
+        assert row["suite"] in ("lookup", "startup", "quantize") or row["ceiling_ms"] > 0
     drawn = [row for row in results["rows"] if row["suite"] in chart.SUITES]
     svg = ElementTree.parse(tmp_path / "a.svg")
     widths = [float(bar.get("width")) for bar in svg.findall("{*}rect")[1:]]

@@ -229,5 +229,6 @@ def encode(values: Tensor, columns: Tensor, type_name: str) -> Tensor:
     table = grid.nearest_by_half_step(values.device) if grid.codebook else None
     programs = -(-values.numel() // TILE_WEIGHTS)
     _launch(type_name)((programs, 1), units, integers, levels, values, columns, table, blocks, len(columns) // size)
-    found = search.Blocks(*units.chunk(2, 1), *integers.long().chunk(2, 1), grid.codes(levels.float()))
+    scales, minima = integers.long().chunk(2, 1)
+    found = search.Blocks(units[:, :1], units[:, 1:], scales, minima, grid.codes(levels.float()))
     return packed(found, type_name).view(len(values), -1)

@@ -36,12 +36,12 @@ class Inputs(NamedTuple):
     """Of one layer."""
 
     squares: Tensor  # each column's sum
-    count: float
+    rows: float
 
 
 def _spelled(name: str) -> str:
     name = language_names.rename(language_names.TABLES["llama"], name) or name
-    return functools.reduce(lambda name, rule: re.sub(*rule, name), _SPELLINGS, name)
+    return functools.reduce(lambda name, rule: re.sub(rule[0], rule[1], name), _SPELLINGS, name)
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Importance:
             if not (inputs.squares.isfinite() & (inputs.squares >= 0)).all():
                 cause = f"has importance for '{weight.name}' that is negative or not finite"
                 raise ModelFileError(self.path, cause, "calibrate again, with the model in bf16 or float32")
-            if inputs.count > 0 and inputs.squares.any():
-                found[weight.name] = inputs.squares.double() / inputs.count
+            if inputs.rows > 0 and inputs.squares.any():
+                found[weight.name] = inputs.squares.double() / inputs.rows
         if not found:
             raise ModelFileError(self.path, "has importance for none of the model's layers", _REMEDY)
         return found
@@ -109,10 +109,10 @@ def write(path: Path, layers: Mapping[str, Inputs], calls: int) -> Path:
         "general.type": text("imatrix"),
         "imatrix.datasets": (["ComfyUI"], kinds.ARRAY, kinds.STRING),
         "imatrix.chunk_count": (calls, kinds.UINT32, None),
-        "imatrix.chunk_size": (max(int(max(each.count for each in layers.values())) // calls, 1), kinds.UINT32, None),
+        "imatrix.chunk_size": (max(int(max(each.rows for each in layers.values())) // calls, 1), kinds.UINT32, None),
     }
     for name, inputs in sorted(layers.items()):
-        for suffix, values in ((_SUMS, inputs.squares.float()), (_COUNTS, torch.tensor([float(inputs.count)]))):
+        for suffix, values in ((_SUMS, inputs.squares.float()), (_COUNTS, torch.tensor([float(inputs.rows)]))):
             entries.append(output.Entry(name + suffix, (len(values),), "F32", values.nbytes, [values].copy))
     with output.draft_for(path) as draft:
         output.write(draft, "", keys, entries)

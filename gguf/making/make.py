@@ -73,7 +73,8 @@ def make(
         raise ModelFileError(model.path, cause, "choose a diffusion model or a text encoder")
     layers = [weight for weight in model.weights if placed[weight.name].grade is not Grade.WIDE]
     columns, meter = importance.of(layers) if importance else {}, Meter(show)
-    encoder, errors = Encoder(model.path, columns, device, quantize, meter.advance), {}
+    encoder = Encoder(model.path, columns, device, quantize, meter.advance)
+    errors: dict[str, float] = {}
 
     def slabs(weight: Weight) -> Iterator[Tensor]:
         total = Loss()
@@ -124,7 +125,9 @@ def _fitted(model: Model, path: Path, most: int, placed: Mapping[str, Place], en
         "Measuring", measuring + _effort(model, {name: types[len(types) // 2] for name, types in options.items()})
     )
     return fit.spend(
-        most - least, weights, {name: fit.errors(encoder, weights[name], options[name]) for name in weights}
+        most - least,
+        weights,
+        {name: fit.costs(encoder, weights[name], placed[name], options[name]) for name in weights},
     )
 
 

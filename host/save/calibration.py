@@ -38,7 +38,7 @@ class _Sums:
 
 def _added(sums: dict[str, Inputs], name: str, more: Inputs) -> None:
     if (known := sums.get(name)) is not None:
-        more = Inputs(known.squares.to(more.squares.device) + more.squares, known.count + more.count)
+        more = Inputs(known.squares.to(more.squares.device) + more.squares, known.rows + more.rows)
     sums[name] = more
 
 
@@ -126,8 +126,8 @@ def importance_of(patcher: Any) -> Importance:
     if not layers:
         remedy = "connect the result of a sampler that uses it as after. If it is, change that sampler's seed"
         raise ValueError(f"nothing was sampled with this model from Sear Calibrate: {remedy}")
-    if name := next((name for name, inputs in layers.items() if not inputs.squares.isfinite().all()), None):
-        raise ValueError(f"the inputs of '{name}' were not finite: calibrate with the model in bf16 or float32")
+    if bad := next((name for name, inputs in layers.items() if not inputs.squares.isfinite().all()), None):
+        raise ValueError(f"the inputs of '{bad}' were not finite: calibrate with the model in bf16 or float32")
     prefix = os.path.join("importance", name_of(patcher).replace("%", "_"))
     folder, stem, number, *_ = folder_paths.get_save_image_path(prefix, folder_paths.get_output_directory())
     calls = max(sum(sums.calls for sums in samplers), 1)

@@ -87,7 +87,9 @@ def _config(model: Any, tensors: Mapping[str, Tensor], path: str) -> str | None:
         found, config = (found, None) if differences(with_config) == stated else (with_config, config)
     # Most families have one way of sampling, and their config then answers EPS whatever that is.
     same = type(found) is type(model.model_config)
-    if not same or (type(found).model_type is not BASE.model_type and found.model_type(tensors, "") != model.model_type):
+    if not same or (
+        type(found).model_type is not BASE.model_type and found.model_type(tensors, "") != model.model_type
+    ):
         raise ModelFileError(path, "would not be recognised as the same model once it is saved", FROM_ITS_FILE)
     return config
 

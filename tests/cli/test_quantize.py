@@ -72,6 +72,13 @@ def test_fit_gives_bits_to_a_tensor_that_is_hard_to_quantise(source):
     assert kinds["tower.0.grow.weight"] == "Q2_K" and mixes.bits(kinds["tower.1.grow.weight"]) >= 4.25
 
 
+def test_one_huge_row_does_not_make_a_tensor_look_easy(source):
+    spiky = TENSORS["tower.0.grow.weight"].clone()
+    spiky[0, 0] = 1000
+    kinds = types(quantised(save(source, TENSORS | {"tower.0.grow.weight": spiky}), "--fit", "185kB"))
+    assert mixes.bits(kinds["tower.0.grow.weight"]) >= 4.25
+
+
 def test_a_size_too_small_is_refused_with_the_least_that_works(source, capsys):
     assert command(source, source.with_name("out.gguf"), "--fit", "0") == 1 and not beside(source)
     least = int(

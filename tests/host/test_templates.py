@@ -157,6 +157,7 @@ def small_server(tmp_path, name):
     "name, frames, sounds, fused",
     [
         ("flux_gguf_lora", 1, 0, {"Flux", "SD/Flux"}),
+        ("make_gguf", 1, 0, {"Flux", "SD/Flux"}),
         ("wan_fused_vae", 5, 0, {"WanModel", "Wan 2.1"}),
         ("wan22_video", 5, 0, {"WanModel", "Wan 2.1"}),
         ("qwen_image_edit", 1, 0, {"QwenImageTransformer2DModel", "Wan 2.1"}),
@@ -181,7 +182,9 @@ def test_a_template_runs_on_random_models(small_server, name, frames, sounds, fu
         pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)])
         assert len(file.streams.audio) == sounds
     assert pixels.shape == (frames, 64, 64, 3) and pixels.std() > 5
-    report = json.loads(outputs["Sear Kernel Report"]["text"][0])
+    report = small_server.request("/sear/report")
+    if name == "make_gguf":
+        assert outputs["Sear Save GGUF"]["text"][0].startswith("flux1-dev-realism-Q4_K_M.gguf: ")
     if name == "qwen_image_edit":  # its reference picture has a timestep of its own, which Sear's blocks do not take
         report["blocks"] = [block for block in report["blocks"] if "timestep" not in block["reason"]]
     assert fusion_states(report) == {"fused"} and fused <= {block["model"] for block in report["blocks"]}

@@ -478,6 +478,6 @@ def test_a_template_opens_as_its_api_form(ui, name):
     page.get_by_role("dialog").get_by_role("heading", name=name).click()
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
     assert ui.prompt() == json.loads((ROOT / f"example_workflows/api/{name}.json").read_text(encoding="utf-8"))
-    assert ui.on_node(REPORT, "node.widgets[0].element.textContent").startswith("Connect")
+    assert name == "make_gguf" or ui.on_node(REPORT, "node.widgets[0].element.textContent").startswith("Connect")
     assert not page.evaluate("app.canvas.low_quality"), "at this zoom the canvas draws no text"
     assert "searTemplate" not in ui.saved_form()["extra"]

@@ -38,8 +38,8 @@ def test_the_sums_are_those_of_each_layers_inputs_and_the_picture_stays(name, mo
         if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
             axis, inputs = -1 if isinstance(layer, torch.nn.Linear) else 1, found.layers[f"{path}.weight"]
             rows = torch.cat([x.movedim(axis, -1).flatten(0, -2) for x in seen[path]]).cpu()
-            means = (inputs.squares / inputs.count).view(layer.weight.shape[1], -1)
-            assert inputs.count == len(rows) and error(means, rows.square().mean(0)[:, None].expand_as(means)) < 1e-4
+            means = (inputs.squares / inputs.rows).view(layer.weight.shape[1], -1)
+            assert inputs.rows == len(rows) and error(means, rows.square().mean(0)[:, None].expand_as(means)) < 1e-4
             assert means.numel() == layer.weight[0].numel()
 
     made = saving.save(plain, "Q4_0", "", found)

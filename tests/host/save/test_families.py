@@ -65,3 +65,15 @@ def test_comfyui_gguf_loads_it(made, family, monkeypatch):
     assert error(diffusion.sample(loaded, family), expected) < 5e-3  # it decodes in float16
     with pytest.raises(ValueError, match="another pack's own format"):
         saving.save(loaded, "Q4_0", "", None)
+
+
+@pytest.mark.parametrize("name", diffusion.DIFFUSERS_NAMES)
+def test_diffusers_names_become_comfyuis(name, tmp_path):
+    family, source = (
+        diffusion.FAMILIES[name],
+        save(tmp_path / "in.safetensors", dense(diffusion.diffusers_shapes(name))),
+    )
+    path = quantised(source, "--type", "BF16")
+    assert types(path).keys() == family.shapes.keys()
+    expected = diffusion.sample(comfy.sd.load_diffusion_model(str(source)), family)
+    assert error(diffusion.sample(diffusion.load(path), family), expected) < 1e-4
