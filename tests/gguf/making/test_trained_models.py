@@ -74,4 +74,4 @@ def test_fit_with_importance_beats_q4_k_m_of_the_same_size(name, tmp_path):
     weighted, _ = error_of("weighted.gguf", "Q4_K_M", Importance("", seen))
     fitted, fitted_size = error_of("fitted.gguf", size, Importance("", seen))
     print(f"{name}: Q4_K_M {plain:.2%}, with importance {weighted:.2%}, and --fit with importance {fitted:.2%}")
-    assert fitted_size <= size and fitted < 0.85 * plain and weighted < plain
+    assert fitted_size <= size and fitted < weighted < plain
