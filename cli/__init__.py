@@ -6,10 +6,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from . import benchmark, compare, convert, doctor, inspection, install, run
+from . import benchmark, compare, convert, doctor, inspection, install, quantize, run
 from .common import escaped
 
-COMMANDS = (run, compare, convert, doctor, install, inspection, benchmark)
+COMMANDS = (run, compare, convert, quantize, doctor, install, inspection, benchmark)
 
 
 class Parser(argparse.ArgumentParser):
