@@ -27,8 +27,11 @@ class Miniature:
         """A patcher. The weights are exact in bfloat16, and so the same in every dtype."""
         cls, holder = pkgutil.resolve_name(f"comfy.ldm.{self.cls}"), torch.nn.Module()
         model = holder.diffusion_model = cls(**self.arguments, dtype=dtype, operations=comfy.ops.disable_weight_init)
-        for key, weight in model.named_parameters():
+        for key, weight in model.requires_grad_(False).named_parameters():
             weight.data.copy_(random_dense(key, weight.shape).bfloat16())
+        for key, buffer in model.named_buffers():
+            if key.endswith("inv_freq"):  # H3's come from its file
+                buffer.copy_(torch.linspace(1, 0.01, len(buffer)))
         vars(model).update(self.attributes)
         return comfy.model_patcher.ModelPatcher(holder, device, device)
 
@@ -85,10 +88,18 @@ LTX_2: dict[str, Any] = {
 }
 LTX_2.update(audio_cross_attention_dim=64, audio_attention_head_dim=32, apply_gated_attention=True)
 LTX_2.update(connector_attention_head_dim=12, connector_num_attention_heads=2, connector_num_layers=0)
+LUMINA: dict[str, Any] = {"in_channels": 16, "dim": 256, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 4}
+LUMINA.update(multiple_of=32, ffn_dim_multiplier=1.0, qk_norm=True, cap_feat_dim=48, axes_dims=[16, 24, 24])
+Z_IMAGE = {**LUMINA, "z_image_modulation": True, "pad_tokens_multiple": 4}
+KREA = {"features": 256, "txtdim": 24, "txtlayers": 2, "txtheads": 1, "txtkvheads": 1, "heads": 4, "kvheads": 2}
+KREA.update(multiplier=1, layers=2)
+H3 = {"hidden_size": 128, "num_layers": 2, "token_refiner_num_layers": 1, "num_attention_heads": 2, "text_dim": 48}
+H3.update(ffn_hidden_size=128, time_embed_hidden_size=64, time_embed_dim=32)
 AT_ZERO = {"ref_latents_method": "index_timestep_zero"}  # reference images then have a modulation of their own
 IMAGE, CLIP = (2, 16, 4, 6), (2, 16, 2, 4, 6)
 _FLUX, _WAN, _LTX = "flux.model:Flux", "wan.model:WanModel", "lightricks.model:LTXVModel"
 _HUNYUAN, _QWEN = "hunyuan_video.model:HunyuanVideo", "qwen_image.model:QwenImageTransformer2DModel"
+_LUMINA, _KREA = "lumina.model:NextDiT", "krea2.model:SingleStreamDiT"
 _FRAME, _NO_MASK = (2, 16, 1, 4, 6), {"attention_mask": None}
 
 MODELS = {
@@ -100,6 +111,12 @@ MODELS = {
     "Hunyuan Video": Miniature(_HUNYUAN, HUNYUAN, CLIP, {"y": (2, 32)}),
     "Hunyuan Video from an image": Miniature(_HUNYUAN, HUNYUAN, CLIP, {"y": (2, 32), "guiding_frame_index": (1,)}),
     "Qwen-Image": Miniature(_QWEN, QWEN, _FRAME, {"attention_mask": (2, 5)}),
+    "Qwen-Image-Edit": Miniature(_QWEN, QWEN, _FRAME, {"ref_latents": [(2, 16, 1, 4, 4)], **AT_ZERO}),
+    "Z-Image": Miniature(_LUMINA, Z_IMAGE, IMAGE, {"num_tokens": 5}),
+    "Lumina 2": Miniature(_LUMINA, {**LUMINA, "n_kv_heads": 2}, IMAGE, {"num_tokens": 5}),
+    "Krea 2": Miniature(_KREA, KREA, IMAGE),
+    "Krea 2 with a reference": Miniature(_KREA, KREA, IMAGE, {"ref_latents": [(2, 16, 4, 8)], **AT_ZERO}),
+    "MiniMax H3": Miniature("minimax.model:MiniMaxH3Model", H3, [(1, 24, 2, 4, 4), (1, 32, 2, 3)]),
     "Wan": Miniature(_WAN, WAN, CLIP),
     "Wan with a timestep for each frame": Miniature(_WAN, WAN, CLIP, {"timestep": (2, 2)}),
     "Wan from an image": Miniature(_WAN, {**WAN, "model_type": "i2v"}, CLIP, {"clip_fea": (2, 3, 1280)}),

@@ -42,9 +42,11 @@ def _describe(call: AddNorm) -> Traits:
     for name, tensor in extras.items():
         if tensor is not None and not broadcasts(tensor, call.x):
             raise ValueError(f"a {name} of {tensor.dtype} {list(tensor.shape)} does not fit {call.x.dtype} {[b, s, c]}")
-    weighted = call.scale is not None and not call.plus_one
+    if call.weight is not None and (call.centred or call.weight.shape != (c,)):
+        raise ValueError(f"a weight of {list(call.weight.shape)} is not that of an RMSNorm of {c}")
+    weighted = call.weight is not None or (call.scale is not None and not call.plus_one)
     layout = {
-        UNIT_STEP: unit_step(*call[:5]),
+        UNIT_STEP: unit_step(*call[:5], call.weight),
         LAYER_NORM if call.centred else RMS_NORM: True,
         MODULATED: not weighted,
         ALIGNED: aligned(call.x, call.scale, call.shift),
@@ -54,8 +56,8 @@ def _describe(call: AddNorm) -> Traits:
         call.x.dtype,
         {"width": c, "tokens": b * s, "elements": b * s * c},
         holding(layout),
-        present(**extras),
-        call.x.numel() * call.x.element_size(),
+        present(**extras, weight=call.weight),
+        call.x.numel() * (call.x if call.weight is None else call.weight).element_size(),
     )
 
 
@@ -68,6 +70,7 @@ def _probe(call: AddNorm) -> Probe:
     total = call.x[b, s].double() + rows(call.branch, 0) * rows(call.gate, 1)
     y = total - total.mean(1, keepdim=True) if call.centred else total
     y = y / (y.square().mean(1, keepdim=True) + call.eps).sqrt()
+    y = y if call.weight is None else y * call.weight
     y = y * (rows(call.scale, 1 - call.plus_one) + call.plus_one) + rows(call.shift, 0)
     if call.branch is None:
         return Probe(y, lambda normed: normed[b, s])
@@ -94,7 +97,8 @@ def example(make: Inputs, dtype: torch.dtype = torch.float16) -> AddNorm:
 
 def _variants(make: Inputs, size: int) -> dict[str, AddNorm]:
     stream, row = (make.noise(1, tokens, 5120, dtype=torch.float16) for tokens in (size, 1))
-    return {"Wan": AddNorm(stream, stream, row, row, row, plus_one=True)}
+    wan = AddNorm(stream, stream, row, row, row, plus_one=True)
+    return {"Wan": wan, "Krea 2": wan._replace(centred=False, weight=make.noise(5120))}
 
 
 OP = Op(
@@ -105,7 +109,7 @@ OP = Op(
         Candidate(
             "triton",
             triton_launcher("transformer.add_norm_triton", "add_norm"),
-            Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=EPILOGUES),
+            Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=(*EPILOGUES, "weight")),
             workspace=2,
         ),
         _kitchen("adaln", LAYER_NORM),

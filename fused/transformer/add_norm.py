@@ -21,6 +21,7 @@ class AddNorm(NamedTuple):
     eps: float = 1e-6
     centred: bool = True  # LayerNorm, not RMSNorm
     plus_one: bool = False  # multiply by 1 + scale
+    weight: Tensor | None = None  # [C], of an RMSNorm that is then modulated. One in float32 makes the norm float32
 
     def empty_outputs(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape) for _ in range(1 if self.branch is None else 2)]
@@ -36,12 +37,15 @@ def add_norm(call: AddNorm) -> list[Tensor]:
         x = summed(x, branch, gate)
     if scale is not None and call.plus_one:
         scale = 1 + scale
-    if not call.centred and scale is not None and scale.numel() == x.shape[2]:
+    if call.weight is not None:
+        y = F.rms_norm(x.to(call.weight.dtype), x.shape[2:], call.weight, call.eps).to(x.dtype)
+    elif not call.centred and scale is not None and scale.numel() == x.shape[2]:
         y, scale = F.rms_norm(x, x.shape[2:], scale.flatten(), call.eps), None
     else:
         y = (F.layer_norm if call.centred else F.rms_norm)(x, x.shape[2:], eps=call.eps)
-    if scale is not None:
-        y = y * scale if shift is None else torch.addcmul(shift, y, scale)
-    elif shift is not None:
-        y = y + shift
+    if scale is not None and shift is not None and call.weight is None:
+        y = torch.addcmul(shift, y, scale)
+    else:  # the models that have a weight round the product too, and a block's trial compares with them
+        y = y if scale is None else y * scale
+        y = y if shift is None else y + shift
     return [y.contiguous()] if branch is None else [y.contiguous(), x]

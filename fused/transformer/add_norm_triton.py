@@ -41,6 +41,7 @@ def add_norm_kernel(
     shift: tl.tensor,
     shift_b: tl.tensor,
     shift_s: tl.tensor,
+    weight: tl.tensor,
     eps: tl.tensor,
     S: tl.tensor,
     C: tl.tensor,
@@ -63,6 +64,8 @@ def add_norm_kernel(
     if CENTRED:
         y = tl.where(c < C, y - tl.sum(y) / C, 0.0)
     y *= tl.rsqrt(tl.sum(y * y) / C + eps)
+    if weight is not None:
+        y *= tl.load(weight + c, mask=c < C, other=0).to(tl.float32)
     if scale is not None:
         y *= _row(scale, scale_b, scale_s, b, s, c, C) + (1.0 if PLUS_ONE else 0.0)
     if shift is not None:
@@ -88,5 +91,5 @@ def add_norm(call: AddNorm) -> list[Tensor]:
     """Every tensor's last stride is 1."""
     (b, s, c), outputs = call.x.shape, call.empty_outputs()
     inputs = [part for tensor in call[:5] for part in _broadcast(tensor)]
-    _launch(c, call.centred, call.plus_one)((b * s, 1), *[*outputs, None][:2], *inputs, call.eps, s, c)
+    _launch(c, call.centred, call.plus_one)((b * s, 1), *[*outputs, None][:2], *inputs, call.weight, call.eps, s, c)
     return outputs

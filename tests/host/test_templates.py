@@ -162,8 +162,8 @@ def small_server(tmp_path, name):
         ("wan22_video", 5, 0, {"WanModel", "Wan 2.1"}),
         ("qwen_image_edit", 1, 0, {"QwenImageTransformer2DModel", "Wan 2.1"}),
         ("ltx2_video", 9, 1, {"LTXAVModel", "LTX"}),
-        ("minimax_h3_video", 5, 1, {"MiniMax H3"}),
-        ("bonsai_prompt_writer", 1, 0, {"SD/Flux"}),
+        ("minimax_h3_video", 5, 1, {"MiniMaxH3Model", "MiniMax H3"}),
+        ("bonsai_prompt_writer", 1, 0, {"NextDiT", "SD/Flux"}),
     ],
 )
 def test_a_template_runs_on_random_models(small_server, name, frames, sounds, fused):
@@ -185,6 +185,4 @@ def test_a_template_runs_on_random_models(small_server, name, frames, sounds, fu
     report = small_server.request("/sear/report")
     if name == "make_gguf":
         assert outputs["Sear Save GGUF"]["text"][0].startswith("flux1-dev-realism-Q4_K_M.gguf: ")
-    if name == "qwen_image_edit":  # its reference picture has a timestep of its own, which Sear's blocks do not take
-        report["blocks"] = [block for block in report["blocks"] if "timestep" not in block["reason"]]
     assert fusion_states(report) == {"fused"} and fused <= {block["model"] for block in report["blocks"]}

@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 from comfy_sear.bench import models, weights
 from support import GPU, ROOT
 from support.browser import BROWSER, DENSE_MODEL, MARKUP, MODEL
+from support.diffusion import FAMILIES
 from support.generation import text_node
 from support.workflows import flatten, node, sampler
 
@@ -136,7 +137,7 @@ def test_a_fault_is_shown_and_outlasts_an_undo_and_the_node_has_help(ui):
 
 def test_a_model_that_is_not_fused_says_so_on_its_node_and_saves_the_same_settings(ui, renderer):
     name = f"{uuid.uuid4().hex}.gguf"
-    path = weights.write_gguf(ui.server.folder("diffusion_models") / name, models.miniature_h3(), "Q8_0")
+    path = weights.write_gguf(ui.server.folder("diffusion_models") / name, FAMILIES["SD3"].shapes, "Q8_0")
     ui.command("Comfy.RefreshNodeDefinitions")
     model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=name))
     ui.lay_out(flatten(node(REPORT, after=model))[0], SearFuseModel=[0, 0], SearKernelReport=[500, 0])
@@ -144,10 +145,12 @@ def test_a_model_that_is_not_fused_says_so_on_its_node_and_saves_the_same_settin
     ui.finish()
     path.unlink()
     expect(ui.page.locator(".sear-caption:visible").filter(has_text="Fuse Model")).to_contain_text(
-        "MiniMaxH3Model has no block"
+        "OpenAISignatureMMDITWrapper has no block"
     )
     ui.page.locator(".sear-panel").get_by_text("1 part not fused").last.click()
-    expect(ui.page.get_by_text(f"MiniMaxH3Model ({name}): passed through. Has no block").last).to_be_visible()
+    expect(
+        ui.page.get_by_text(f"OpenAISignatureMMDITWrapper ({name}): passed through. Has no block").last
+    ).to_be_visible()
     assert ui.on_node("SearFuseModel", "node.serialize().widgets_values") == before
 
 

@@ -181,8 +181,6 @@ def test_on_miniature_models_the_converted_workflow_gives_the_same_frames(editor
     assert expected.std() > 0.02 and error(frames, expected) < 1e-4
     last = max((block["instance"] for block in earlier["blocks"]), default=-1)
     report["blocks"] = [block for block in report["blocks"] if block["instance"] > last]
-    if "2511" in name:  # its reference picture has a timestep of its own, which Sear's blocks do not take
-        report["blocks"] = [block for block in report["blocks"] if "timestep" not in block["reason"]]
     assert fusion_states(report) == {"fused"} and {block["model"] for block in report["blocks"]} == fused
 
 

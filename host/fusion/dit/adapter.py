@@ -24,5 +24,6 @@ class BlockAdapter:
     patches: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     options: tuple[str, ...] = ()  # the other keys of `transformer_options` that it honours
     ignored: tuple[type, ...] = ()  # subclasses that have nothing to fuse
+    weight_centre: float = 1  # of the trial's made-up weights; 0 for a family whose norms add the 1 themselves
     unsupported: Callable[[Any], str | None] = unsupported_norm  # asked of the block and the bypassed modules
     declines: Callable[[Any, Arguments], str | None] = lambda block, arguments: None  # asked on each call

@@ -16,6 +16,7 @@ from ....ops import activate, add_norm, rms_rope
 from ..weights import norm_vectors
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps  # what an RMSNorm without one uses, also in half precision
+FP16_MAX = torch.finfo(torch.float16).max
 _NORMS = (comfy.ops.disable_weight_init.RMSNorm, comfy.ops.disable_weight_init.LayerNorm)
 
 
@@ -24,6 +25,10 @@ def unsupported_norm(module: Any) -> str | None:
     if isinstance(module, (torch.nn.RMSNorm, torch.nn.LayerNorm)) and not isinstance(module, _NORMS):
         return "is not one of ComfyUI's layers"
     return "is no norm" if isinstance(module, torch.nn.Identity) else None
+
+
+def finite_(x: Tensor) -> Tensor:
+    return x.nan_to_num_(0.0, FP16_MAX, -FP16_MAX) if x.dtype == torch.float16 else x
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Steps:
         """Whether `normalise_` can take this table for q and k of [B, S, heads, D]. If not, the host's RoPE has to."""
         return self.rope and table is not None and rms_rope.table_fits(table, shape) and 2 * table.shape[3] == shape[3]
 
+    def rms_rope_(self, call: RmsRope) -> None:
+        self._run(rms_rope, self.rope, *call)
+
     def normalise_(
         self, q: Tensor, k: Tensor | None, norms: tuple[Any, ...], table: Tensor | None, interleaved: bool = True
     ) -> None:
@@ -52,7 +60,7 @@ class Steps:
             return
         q_scale, k_scale = norm_vectors(norms[0], q)[0], None if k is None else norm_vectors(norms[1], k)[0]
         eps, across = FLOAT32_EPS if norms[0].eps is None else norms[0].eps, norms[0].normalized_shape[0] > q.shape[3]
-        self._run(rms_rope, self.rope, *RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
+        self.rms_rope_(RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
 
     def modulated(
         self,
@@ -64,18 +72,22 @@ class Steps:
         gate: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """norm(x + branch * gate) * (1 + scale) + shift, and that sum. The norm is a LayerNorm or an RMSNorm."""
-        x = x if x.stride(2) == 1 else x.contiguous()  # video models hand their first block a transposed view
-        weight, bias = (None if vector is None else vector.view(1, 1, -1) for vector in norm_vectors(norm, x))
-        if weight is not None and (scale is not None or shift is not None):
-            # Folding the two into one would round the norm's weights again.
-            normed, x = self.modulated(norm, x, branch=branch, gate=gate)
-            normed = normed if scale is None else normed * (1 + scale)
-            return normed if shift is None else normed + shift, x
-        if weight is not None:
-            scale, shift = weight, bias
+        weight, bias = norm_vectors(norm, x)
         eps, centred = FLOAT32_EPS if norm.eps is None else norm.eps, isinstance(norm, torch.nn.LayerNorm)
-        call = AddNorm(x, branch, gate, scale, shift, eps, centred, weight is None)
-        extras = [tensor for tensor in (branch, gate, scale, shift) if tensor is not None]
+        if weight is not None and scale is None and shift is None:
+            vectors = weight.view(1, 1, -1), None if bias is None else bias.view(1, 1, -1)
+            return self.add_norm(AddNorm(x, branch, gate, *vectors, eps, centred))
+        if weight is None or not centred:
+            return self.add_norm(AddNorm(x, branch, gate, scale, shift, eps, centred, True, weight))
+        normed, x = self.modulated(norm, x, branch=branch, gate=gate)
+        normed = normed if scale is None else normed * (1 + scale)
+        return normed if shift is None else normed + shift, x
+
+    def add_norm(self, call: AddNorm) -> tuple[Tensor, Tensor]:
+        if call.x.stride(2) != 1:  # video models hand their first block a transposed view
+            call = call._replace(x=call.x.contiguous())
+        x, branch = call[:2]
+        extras = [tensor for tensor in call[1:5] if tensor is not None]
         if all(add_norm.broadcasts(tensor, x) for tensor in extras) and (branch is None or branch.shape == x.shape):
             outputs: list[Tensor] = self._run(add_norm, self.elementwise, *call)
         else:
@@ -86,3 +98,9 @@ class Steps:
         """All are [B, S, columns], slices of contiguous tensors."""
         rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in (out, x, factor))
         self._run(activate, self.elementwise, *rows, function)
+
+    def swiglu(self, gate: Tensor, value: Tensor) -> Tensor:
+        """It may overwrite `gate`."""
+        out = gate if gate.is_contiguous() else gate.new_empty(gate.shape)
+        self.activate_(out, None if out is gate else gate, value, "silu")
+        return out

@@ -110,7 +110,7 @@ def _try(adapter: BlockAdapter, steps: Steps, block: Module, source: Source) -> 
     for dtype, tolerance in TOLERANCES.items():
         noise = Noise(dtype)
         try:
-            model = twin(block, noise)
+            model = twin(block, noise, adapter.weight_centre)
             examples = list(_examples(adapter, model, noise))
         except Exception as error:
             return Refusal(f"is built differently in this ComfyUI ({type(error).__name__}: {str(error)[:200]})")

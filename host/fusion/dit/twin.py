@@ -59,7 +59,7 @@ def is_setting(value: Any) -> bool:
     return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, (int, float, str, type(None)))
 
 
-def twin(module: Module, noise: Noise) -> Module:
+def twin(module: Module, noise: Noise, centre: float) -> Module:
     if is_linear(module):
         return _SparseLinear(module, noise)
     copy = object.__new__(type(module))
@@ -72,10 +72,10 @@ def twin(module: Module, noise: Noise) -> Module:
         elif not hasattr(type(module), name):  # or else the class's own method shows through
             vars(copy)[name] = None if is_patch(module, name, value) else value
     for name, weight in module._parameters.items():
-        made = None if weight is None else torch.nn.Parameter(1 + noise(*weight.shape) / 4, requires_grad=False)
+        made = None if weight is None else torch.nn.Parameter(centre + noise(*weight.shape) / 4, requires_grad=False)
         copy._parameters[name] = made
     copy._buffers.update({name: None if buffer is None else buffer.cpu() for name, buffer in module._buffers.items()})
     copy._modules.update(
-        {name: None if child is None else twin(child, noise) for name, child in module._modules.items()}
+        {name: None if child is None else twin(child, noise, centre) for name, child in module._modules.items()}
     )
     return copy

@@ -71,6 +71,20 @@ def test_add_norm_matches_float64(name, case, dtype, request):
     assert torch.equal(x, before)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("wide", [False, True], ids=["Z-Image", "Krea 2"])
+@pytest.mark.parametrize("name", ["torch", "triton"])
+def test_a_weighted_norm_is_modulated(name, wide, dtype):
+    x, branch = (noise(2, 5, 200, dtype=dtype, seed=seed) for seed in range(2))
+    gate, scale, shift = noise(2, 1, 600, dtype=dtype, seed=2).chunk(3, 2)
+    weight = 1 + noise(200, dtype=torch.float32 if wide else dtype, seed=3) / 2
+    normed, total = ADD_NORMS[name](AddNorm(x, branch, gate, scale, shift, 1e-5, False, True, weight))
+    expected = (
+        F.rms_norm(x.double() + branch.double() * gate, (200,), weight.double(), 1e-5) * (1 + scale.double()) + shift
+    )
+    assert normed.dtype == total.dtype == dtype and error(normed, expected) < tolerance(dtype)
+
+
 @pytest.mark.parametrize(
     "change, winner, refusal",
     [

@@ -9,6 +9,7 @@ import pytest
 import comfy_sear
 from comfy_sear.bench import models, weights
 from support import GPU
+from support.diffusion import FAMILIES
 from support.generation import text_node
 from support.language import miniature
 from support.listening import ask, listen
@@ -25,11 +26,11 @@ def picture(server, steps=1):
 
 def test_a_model_that_is_not_fused_says_so_on_the_node(server):
     name = f"{uuid.uuid4().hex} %s.gguf"
-    weights.write_gguf(server.place("diffusion_models", name), models.miniature_h3(), "Q8_0")
+    weights.write_gguf(server.place("diffusion_models", name), FAMILIES["SD3"].shapes, "Q8_0")
     model = node("SearFuseModel", model=node("SearLoadDiffusionModel", unet_name=name))
     graph, (fusing, _) = flatten(model, node("SearKernelReport", after=model))
     shown = {line["node"]: line["text"] for line in dict(listen(server, graph))["sear.lines"]["lines"]}
-    assert shown[fusing].startswith("MiniMaxH3Model has no block that Sear fuses, ")
+    assert shown[fusing].startswith("OpenAISignatureMMDITWrapper has no block that Sear fuses, ")
     assert ask(server, "/sear/report")[1]["blocks"][-1]["file"] == name
 
 

@@ -24,7 +24,12 @@ from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 ADAPTERS = adapters.load(families)[0]
-every_adapter = pytest.mark.parametrize("case", ADAPTERS, ids=lambda adapter: adapter.block.__name__, indirect=True)
+every_adapter = pytest.mark.parametrize(
+    "case",
+    ADAPTERS,
+    ids=lambda adapter: f"{adapter.block.__module__.split('.')[2]}.{adapter.block.__name__}",
+    indirect=True,
+)
 
 
 class Case:
@@ -162,7 +167,7 @@ def test_each_helper_may_be_wrapped_by_a_pack(case):
             count = len(seen)
             step(case.ours, case.name)
         assert len(seen) == 2 * count and f"{namespace['__name__']}.{name}" in case.reasons().pop()
-    assert helpers or case.cls.__name__ == "QwenImageTransformerBlock"
+    assert helpers or case.cls.__module__.endswith(("qwen_image.model", "krea2.model"))
 
 
 @every_adapter
@@ -184,7 +189,7 @@ def test_any_child_may_be_renamed(case):
     for name in names:
         with pytest.MonkeyPatch.context() as monkeypatch:
             rewrite(monkeypatch, case.cls.forward, lambda text: re.sub(rf"self\.{name}\b", "self.renamed", text))  # noqa: B023
-            for block in case.blocks.values():
+            for block in (each for each in case.blocks.values() if name in each._modules):
                 monkeypatch.setitem(block._modules, "renamed", block._modules[name])
                 monkeypatch.delitem(block._modules, name)
             case.ours = dit.fuse(case.stock, backend="torch")

@@ -18,6 +18,9 @@ from support import DEVICE, GPU, HALVES, assert_triton_ran, error, noise, ops
 from support.blocks import build, step
 from support.vaes import calls, notes
 
+FAMILIES = ["Flux", "Qwen-Image-Edit", "Wan", "Z-Image", "Krea 2 with a reference", "MiniMax H3"]
+ON_THE_INTERPRETER = [*FAMILIES, "Hunyuan Video", "LTX, split-half"]
+
 
 def test_every_adapter_imports_and_has_a_model_here():
     (known, faults), modules = adapters.load(families), [m for name in MODELS for m in build(name).model.modules()]
@@ -33,7 +36,7 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
         assert error(step(ours, name), expected) < 1e-5
         count = calls()
         assert torch.equal(step(stock, name), expected) and calls() == count
-    assert not [op for op in ops("rms_rope") if ", 0 rotated" in op["key"]]
+    assert not [op for op in ops("rms_rope") if ", 0 rotated" in op["key"]] or name.startswith(("Krea", "Mini"))
     assert ops("rms_rope") and notes("fused") and not notes("passed through") and not stock.object_patches
 
 
@@ -42,18 +45,17 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
     [
         ("Hunyuan3D", []),
         ("VACE", ["vace_blocks.0"]),
-        ("Qwen-Image-Edit", ["transformer_blocks.0", "transformer_blocks.1"]),
     ],
 )
 def test_a_model_that_uses_known_blocks_in_its_own_way(name, left):
     stock = build(name)
     assert error(step(dit.fuse(stock), name), step(stock, name)) < 1e-5
-    assert ops("rms_rope") and bool(ops("add_norm")) == (name != "Qwen-Image-Edit")
+    assert ops("rms_rope") and ops("add_norm")
     assert list(notes("passed through")) == [f"diffusion_model.{path}" for path in left]
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name", MODELS if GPU else ["Flux", "Hunyuan Video", "Qwen-Image", "Wan", "LTX, split-half"])
+@pytest.mark.parametrize("name", MODELS if GPU else ON_THE_INTERPRETER)
 def test_the_triton_kernels_stay_within_strict(name, dtype, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     reference, stock = step(build(name), name), build(name, dtype)
@@ -62,7 +64,7 @@ def test_the_triton_kernels_stay_within_strict(name, dtype, monkeypatch):
     assert not notes("passed through")
 
 
-@pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "Wan", "LTX"])
+@pytest.mark.parametrize("name", [*FAMILIES, "LTX"])
 @pytest.mark.parametrize("off, on", [("rope", "add_norm"), ("elementwise", "rms_rope")])
 def test_each_switch_stops_its_own_kernels(name, off, on):
     stock = build(name)
@@ -87,7 +89,8 @@ def wan_patches():
 
 
 @pytest.mark.parametrize(
-    "name, patches", [("Flux", joint_patches), ("Qwen-Image", joint_patches), ("Wan", wan_patches)]
+    "name, patches",
+    [("Flux", joint_patches), ("Qwen-Image", joint_patches), ("Krea 2", joint_patches), ("Wan", wan_patches)],
 )
 def test_attention_patches_see_what_they_see_in_stock(name, patches):
     stock = build(name)
@@ -121,13 +124,15 @@ def test_an_unknown_model_passes_through():
     assert dit.fuse(other).is_clone(other) and notes("passed through")[""] == "has no block that Sear fuses"
 
 
-@pytest.mark.parametrize("name", ["Flux", "Qwen-Image", "Wan", "LTX"])
+@pytest.mark.parametrize("name", [*FAMILIES, "LTX"])
 def test_fused_blocks_compile_without_a_graph_break(name):
     stock = build(name)
     expected, ours, seen = step(stock, name), dit.fuse(stock), []
     model = stock.model.diffusion_model
     block = next(
-        blocks for key in ("single_blocks", "blocks", "transformer_blocks") if (blocks := getattr(model, key, None))
+        blocks
+        for key in ("single_blocks", "blocks", "transformer_blocks", "layers")
+        if (blocks := getattr(model, key, None))
     )[0]
     torch.compiler.reset()
     block.compile(backend=lambda graph, inputs: seen.append(graph.code) or graph, fullgraph=True)
@@ -151,3 +156,17 @@ def test_the_trials_take_no_vram(monkeypatch):
     ours = dit.fuse(build("Flux", torch.bfloat16))
     comfy.model_management.load_models_gpu([ours])
     assert measure.with_peak(ours.pre_run)[1] == 0 and len(trial._outcomes) == 2 and not notes("passed through")
+
+
+def test_h3_with_a_modulation_for_each_token_runs_comfyuis_block():
+    """A later ComfyUI gives a masked video one."""
+    stock, given = build("MiniMax H3"), []
+    ours, block = dit.fuse(stock), stock.model.diffusion_model.blocks[0]
+
+    def by_token(_, args):
+        given[:] = [(start, stop, torch.arange(stop - start, device=DEVICE) % 3) for start, stop, _ in args[2]]
+        return *args[:2], given, *args[3:]
+
+    block.register_forward_pre_hook(by_token)
+    assert error(step(ours, "MiniMax H3"), step(stock, "MiniMax H3")) < 1e-5 and given
+    assert list(notes("passed through")) == ["diffusion_model.blocks.0"]

@@ -14,14 +14,8 @@ from torch import Tensor
 from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
-from ..steps import Steps, unsupported_norm
+from ..steps import Steps, finite_, unsupported_norm
 from ..twin import Noise
-
-FP16_MAX = torch.finfo(torch.float16).max
-
-
-def _finite(x: Tensor) -> Tensor:
-    return x.nan_to_num_(0.0, FP16_MAX, -FP16_MAX) if x.dtype == torch.float16 else x
 
 
 def _add_(x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
@@ -94,7 +88,7 @@ def double(
     of_txt, of_img = attended[:, : txt.shape[1]], attended[:, txt.shape[1] :]
     img = finish(img, block.img_attn.proj(of_img), block.img_norm2, block.img_mlp, img_mods, modulation_dims_img)
     txt = finish(txt, block.txt_attn.proj(of_txt), block.txt_norm2, block.txt_mlp, txt_mods, modulation_dims_txt)
-    return img, _finite(txt)
+    return img, finite_(txt)
 
 
 def single(
@@ -119,7 +113,7 @@ def single(
     else:
         gate, value = hidden.chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
         steps.activate_(joined[..., width:], gate, value, "silu")
-    return _finite(_add_(x, block.linear2(joined), mod.gate, modulation_dims))
+    return finite_(_add_(x, block.linear2(joined), mod.gate, modulation_dims))
 
 
 def _unsupported(module: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Qwen-Image's blocks."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import comfy.ldm.qwen_image.model as stock
@@ -10,6 +11,7 @@ from torch import Tensor
 from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
+from ..parts import block_parts, gated, in_parts, spans_of
 from ..steps import Steps
 from ..twin import Noise
 
@@ -54,23 +56,26 @@ def block(
     encoder_hidden_states_mask: Tensor | None,
     temb: Tensor,
     image_rotary_emb: Any,
-    timestep_zero_index: None,
+    timestep_zero_index: int | None,
     transformer_options: Any,
 ) -> Any:
     img, txt = hidden_states, encoder_hidden_states
+    spans = spans_of(img, timestep_zero_index)
     # A shift, a scale and a gate for the attention, and then for the MLP.
-    img_mod, txt_mod = [mod(temb)[:, None].chunk(6, dim=2) for mod in (block.img_mod, block.txt_mod)]
+    img_mods = [rows[:, None].chunk(6, dim=2) for rows in block.img_mod(temb).chunk(len(spans))]
+    txt_mod = block.txt_mod(temb.chunk(len(spans))[0])[:, None].chunk(6, dim=2)
+    first, second, last = block_parts(spans, [(mod[1], mod[0], mod[2], mod[4], mod[3], mod[5]) for mod in img_mods])
     of_img, of_txt = block.attn(
-        hidden_states=steps.modulated(block.img_norm1, img, img_mod[1], img_mod[0])[0],
+        hidden_states=in_parts(partial(steps.modulated, block.img_norm1), img, first)[0],
         encoder_hidden_states=steps.modulated(block.txt_norm1, txt, txt_mod[1], txt_mod[0])[0],
         encoder_hidden_states_mask=encoder_hidden_states_mask,
         image_rotary_emb=image_rotary_emb,
         transformer_options=transformer_options,
     )
-    of_img, img = steps.modulated(block.img_norm2, img, img_mod[4], img_mod[3], of_img, img_mod[2])
+    of_img, img = in_parts(partial(steps.modulated, block.img_norm2), img, second, of_img)
     of_txt, txt = steps.modulated(block.txt_norm2, txt, txt_mod[4], txt_mod[3], of_txt, txt_mod[2])
     txt = torch.addcmul(txt, block.txt_mlp(of_txt), txt_mod[5])
-    return txt, torch.addcmul(img, block.img_mlp(of_img), img_mod[5])
+    return txt, gated(img, block.img_mlp(of_img), last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:
@@ -84,10 +89,10 @@ def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:
 
 
 def _block_examples(block: Any, noise: Noise) -> Iterator[Arguments]:
-    """None has a `timestep_zero_index`, with which reference images have a modulation of their own."""
     whole, *changes = _attention_examples(block.attn, noise)
     yield {**whole, "temb": noise(2, block.dim), "timestep_zero_index": None}
     yield from changes
+    yield {"temb": noise(4, block.dim), "timestep_zero_index": 3}
 
 
 PATCHES = {"attn1_patch": lambda q, k, v, **_: {"q": q.roll(1, -1)}}

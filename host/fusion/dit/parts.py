@@ -1,0 +1,60 @@
+"""A stream whose tokens have several modulations, such as a picture's and its reference images'."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....fused.transformer.add_norm import summed
+
+Span = tuple[int, int]
+
+
+class Part(NamedTuple):
+    """Some of a stream's tokens, which have a modulation of their own. The vectors are [B or 1, 1, C]."""
+
+    start: int
+    stop: int
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    gate: Tensor | None = None
+
+
+def spans_of(x: Tensor, first_reference: int | None) -> list[Span]:
+    """The host puts the references' timesteps after the others, in a batch of twice the size."""
+    return [(0, x.shape[1])] if first_reference is None else [(0, first_reference), (first_reference, x.shape[1])]
+
+
+def block_parts(spans: Sequence[Span], modulations: Sequence[Sequence[Tensor]]) -> tuple[list[Part], ...]:
+    """For before the attention, between it and the MLP, and after. A span has a scale, a shift and a gate for each."""
+    pairs = list(zip(spans, modulations, strict=True))
+    return (
+        [Part(*span, each[0], each[1]) for span, each in pairs],
+        [Part(*span, each[3], each[4], each[2]) for span, each in pairs],
+        [Part(*span, gate=each[5]) for span, each in pairs],
+    )
+
+
+def in_parts(
+    modulated: Callable[..., tuple[Tensor, Tensor]], x: Tensor, parts: Sequence[Part], branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`Steps.modulated` with its norm given, for parts that cover the stream.
+
+    The longest part's modulation is applied to all tokens and the others are done again, which moves less than a join.
+    """
+    longest = max(parts, key=lambda part: part.stop - part.start)
+    normed, total = modulated(x, longest.scale, longest.shift, branch, longest.gate)
+    for part in parts:
+        if part is not longest and part.stop > part.start:
+            at = slice(part.start, part.stop)
+            own = modulated(x[:, at], part.scale, part.shift, None if branch is None else branch[:, at], part.gate)
+            normed[:, at] = own[0]
+            if branch is not None:
+                total[:, at] = own[1]
+    return normed, total
+
+
+def gated(x: Tensor, branch: Tensor, parts: Sequence[Part]) -> Tensor:
+    sums = [summed(x[:, p.start : p.stop], branch[:, p.start : p.stop], p.gate) for p in parts]
+    return sums[0] if len(sums) == 1 else torch.cat(sums, dim=1)
