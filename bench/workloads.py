@@ -64,7 +64,7 @@ def qwen_image(miniature: bool) -> Workload:
 
 def z_image(miniature: bool) -> Workload:
     sampler = Sampler((1, 16, *_side(miniature)), 2560, IMAGE_STEPS, _tokens(miniature, 128))
-    return Workload(models.z_image(miniature), (Work("Z-Image, 1024x1024", sampler),))
+    return Workload(models.z_image(miniature), (Work("Z-Image, 1024x1024", sampler),), fused=True)
 
 
 def krea_2(miniature: bool) -> Workload:
@@ -72,7 +72,7 @@ def krea_2(miniature: bool) -> Workload:
     text_width = shapes["txtfusion.projector.weight"][1] * shapes["txtmlp.1.weight"][1]  # several layers' states
     sampler = Sampler((1, 16, 1, *_side(miniature)), text_width, IMAGE_STEPS, _tokens(miniature, 128))
     scales = tuple(name for name in shapes if name.endswith(".scale"))
-    return Workload(shapes, (Work("Krea 2, 1024x1024", sampler),), zero_centred=scales)
+    return Workload(shapes, (Work("Krea 2, 1024x1024", sampler),), fused=True, zero_centred=scales)
 
 
 def sdxl(miniature: bool) -> Workload:
@@ -98,7 +98,7 @@ def minimax_h3(miniature: bool) -> Workload:
         (1, 24, *video), shapes["condition_proj.weight"][1], 3, _tokens(miniature, 128), (1, 32, 2, sound)
     )
     name, short = f"MiniMax H3, {layers} of 50 layers, 124x768x1344", _shortened(sampler, (1, 32, 2, 8))
-    return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.77, 0.59)),))
+    return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.77, 0.59)),), fused=True)
 
 
 def ltx_2(miniature: bool) -> Workload:

@@ -49,6 +49,11 @@ def handed_over(host: ModuleType, *tensors: Tensor) -> list[Any]:
     return [tensor if container is None else container(tensor) for tensor in tensors]
 
 
+def ltx2_normalises_video_once(host: ModuleType) -> bool:
+    """Then a block's sound attends to the video from before the video attended to it. From 0.33, to that after."""
+    return "vx_norm3" in inspect.unwrap(host.BasicAVTransformerBlock.forward).__code__.co_varnames
+
+
 def attention_functions(names: Iterable[str]) -> dict[str, Callable[..., Any]]:
     """Those of them that exist."""
     host = sys.modules["comfy.ldm.modules.attention"]

@@ -72,7 +72,11 @@ def prefixed(code="pass", parameter=None):
     def edit(text):
         tree = ast.parse(text)
         (function,) = tree.body
-        function.body[:0] = ast.parse(code.format(x=function.args.args[:2][-1].arg)).body
+        first = function.args.args[:2][-1]
+        lines = code.format(x=first.arg)
+        if first.annotation and ast.unparse(first.annotation).startswith("Tuple"):  # LTX 2's video and sound
+            lines = f"_video, _sound = {first.arg}\n{code.format(x='_video')}\n{first.arg} = _video, _sound"
+        function.body[:0] = ast.parse(lines).body
         if parameter:
             function.args.args.append(ast.arg(parameter))
             function.args.defaults.append(ast.Constant(None))

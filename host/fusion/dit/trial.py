@@ -37,6 +37,7 @@ def _kind(value: Any) -> Hashable:
 
 def _features(adapter: BlockAdapter, arguments: Arguments) -> list[Feature]:
     first = next(iter(arguments.values()))
+    first = first[0] if isinstance(first, (tuple, list)) else first
     features: list[Feature] = [("dtype", first.dtype if isinstance(first, Tensor) else None)]
     for name, value in arguments.items():
         features.append((name, value is None if name in adapter.passed_on else _kind(value)))
@@ -91,7 +92,8 @@ def _verdict(adapter: BlockAdapter, steps: Steps, block: Module, example: Argume
     except Exception as error:
         return f"is built differently in this ComfyUI ({type(error).__name__}: {str(error)[:200]})"
     if [result.shape for result in results] == [each.shape for each in expected] and asked_of_ours == asked:
-        before = [example[name] for name in adapter.streams] or [0] * len(results)
+        given = (example[name] for name in adapter.streams)
+        before = [part for each in given for part in (each if isinstance(each, tuple) else [each])] or [0] * len(results)
         pairs = zip(results, expected, before, strict=True)
         if all((ours - theirs).norm() <= tolerance * (theirs - stream).norm() for ours, theirs, stream in pairs):
             return None

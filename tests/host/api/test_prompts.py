@@ -9,6 +9,7 @@ import safetensors.torch
 
 from comfy_sear.bench import models, weights
 from support import GPU, oracle_weights
+from support.diffusion import FAMILIES
 from support.generation import text_node
 from support.language import miniature
 from support.listening import ask, listen
@@ -132,7 +133,7 @@ def test_a_cached_run_gives_the_figures_that_made_its_result_also_under_other_id
 
 
 def test_another_workflows_warning_stays_out_though_its_nodes_had_the_same_ids(server, flux):
-    other = weights.write_gguf(flux.with_name(f"h3-{flux.name}"), models.miniature_h3(), "Q8_0")
+    other = weights.write_gguf(flux.with_name(f"sd3-{flux.name}"), FAMILIES["SD3"].shapes, "Q8_0")
     run = Run(server, node(FUSE, model=node(LOADER, unet_name=other.name)))
     assert run.lines[FUSE].endswith("not run yet") and run.models[FUSE]["blocks"][0]["status"] == "passed through"
     run = Run(server, sampled(node(FUSE, model=node(LOADER, unet_name=flux.name))))

@@ -19,7 +19,7 @@ from support.blocks import build, step
 from support.vaes import calls, notes
 
 FAMILIES = ["Flux", "Qwen-Image-Edit", "Wan", "Z-Image", "Krea 2 with a reference", "MiniMax H3"]
-ON_THE_INTERPRETER = [*FAMILIES, "Hunyuan Video", "LTX, split-half"]
+ON_THE_INTERPRETER = [*FAMILIES, "Hunyuan Video", "LTX 2.3"]
 
 
 def test_every_adapter_imports_and_has_a_model_here():

@@ -26,7 +26,7 @@ from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("float32_models", "exact_float32")
 BLOCK = "diffusion_model.single_blocks.0"
-UNKNOWN = ["MiniMax H3", "Z-Image", "SD3", "SD 1.5", "SDXL"]
+UNKNOWN = ["SD3", "SD 1.5", "SDXL"]
 
 
 @pytest.fixture
