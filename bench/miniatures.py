@@ -122,7 +122,9 @@ MODELS = {
     "Wan from an image": Miniature(_WAN, {**WAN, "model_type": "i2v"}, CLIP, {"clip_fea": (2, 3, 1280)}),
     "Mage-Flow": Miniature("mage_flow.model:MageFlowTransformer2DModel", {**QWEN, "in_channels": 16}, IMAGE),
     "LTX 2, with sound": Miniature("lightricks.av_model:LTXAVModel", LTX_2, [CLIP, (2, 8, 3, 16)]),
-    "LTX 2.3": Miniature("lightricks.av_model:LTXAVModel", LTX_2 | {"cross_attention_adaln": True}, [CLIP, (2, 8, 3, 16)]),
+    "LTX 2.3": Miniature(
+        "lightricks.av_model:LTXAVModel", LTX_2 | {"cross_attention_adaln": True}, [CLIP, (2, 8, 3, 16)]
+    ),
     "LTX": Miniature(_LTX, LTX, CLIP, _NO_MASK),
     "LTX, split-half": Miniature(_LTX, LTX, CLIP, _NO_MASK, {"split_positional_embedding": True}),
 }

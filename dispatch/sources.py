@@ -18,6 +18,8 @@ FILES = (
     "gguf/types/blocks.py",
     "gguf/types/codebooks.py",
     "gguf/types/decoders.py",
+    "gguf/types/quantizers.py",
+    "gguf/types/search.py",
 )
 # Leaves out bytecode and prose, hidden files and folders, and the copies that editors and file managers make.
 _SOURCE = re.compile(r"(\w[\w.-]*/)*\w[\w.-]*\.(py|cu|cuh|ptx|c|cc|cpp|h|hpp|inc|inl|hip)")

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import Settings
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..dispatch.policy import Settings
 from ..fused.runtime import triton_launcher
 from ..gguf.types.blocks import BLOCK_TYPES, dequantize
 from ..gguf.types.quantizers import CHUNK_WEIGHTS, QUANTIZERS, encode, quantize_with

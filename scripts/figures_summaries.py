@@ -9,16 +9,12 @@ FLUX = "Flux.1 step, 1024x1024, "
 BF16 = "stock, bf16"
 # What to call a row and its baseline, then its suite and its name.
 STEPS = (
-    ("Flux.1 at 1024², Q8_0", BF16, "flux", FLUX + "Q8_0, strict"),
-    ("Flux.1 at 1024², Q4_K", BF16, "flux", FLUX + "Q4_K, strict"),
-    ("The same with Sear Fuse Model", BF16, "dit", FLUX + "Q4_K, strict, fused"),
-    ("And with `fast` on the loader", BF16, "dit", FLUX + "Q4_K, fast, fused"),
+    ("Flux.1 at 1024², Q8_0, with `fuse` off", BF16, "flux", FLUX + "Q8_0, strict"),
+    ("Flux.1 at 1024², Q4_K, with `fuse` off", BF16, "flux", FLUX + "Q4_K, strict"),
     ("Flux.1 at 1024², bf16 with Sear Fuse Model", BF16, "dit", FLUX + "dense, fused"),
     ("Flux.1 at 1024², Q4_K with four LoRAs", "Sear, no LoRA", "flux", "Flux.1 step, 4 .*LoRAs, Q4_K, strict"),
     ("Flux.1 at 1024², Q4_K, with VRAM for half of it", "stock, fp8, same VRAM", "streamed", ".*, fp8"),
-    ("Flux.1 at 512², Q4_K", BF16, "flux", "Flux.1 step, 512x512, Q4_K, strict"),
-    ("Wan 14B, 33 frames of 832x480, Q4_K with Sear Fuse Model", "stock, 16 bits", "dit", "Wan .*Q4_K, strict, fused"),
-    ("And with `fast` on the loader", "stock, 16 bits", "dit", "Wan .*Q4_K, fast, fused"),
+    ("Flux.1 at 512², Q4_K, with `fuse` off", BF16, "flux", "Flux.1 step, 512x512, Q4_K, strict"),
     ("Encoding a prompt with Qwen3-8B, Q4_K", BF16, "encoder", ".*, strict"),
     ("The same with `fast`", BF16, "encoder", ".*, fast"),
 )
@@ -31,25 +27,31 @@ def _all(rows: list[Row], suite: str, work: str, kind: str = "default") -> list[
     return found
 
 
+def _from_the_loader(rows: list[Row]) -> list[Row]:
+    """The rows of `steps`, or until those are published, the ones that have fused blocks and ComfyUI's attention."""
+    pattern = r"(Flux\.1|Wan 14B|MiniMax H3).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)"
+    if found := [row for row in of_kind(rows, "default", "steps") if re.fullmatch(pattern, row["work"])]:
+        return found
+    found = _all(rows, "dit", f"{pattern}, fused")
+    return [row | {"work": row["work"].replace(" step", "").replace("fused", "with `attention` off")} for row in found]
+
+
 def _headline(rows: list[Row]) -> str:
-    flux, small = (_all(rows, "flux", f"Flux.1 step, {side}x{side}, Q4_K, strict")[0] for side in (1024, 512))
-    fused, fast = (_all(rows, "dit", f"{FLUX}Q4_K, {precision}, fused")[0] for precision in ("strict", "fast"))
+    flux, steps = _all(rows, "flux", FLUX + "Q4_K, strict")[0], _from_the_loader(rows)
     theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
     vaes, texts = _all(rows, "vae", ".*"), _all(rows, "language", ".*, decode")
     first = _all(rows, "startup", "Flux.*first run")[0]
     speed_ups = [1 / row["ratio"] for row in vaes]
     peak, stock_peak = (number(flux, name, ".1f") for name in ("peak_gib", "baseline_peak_gib"))
     lines = {
-        "Flux.1 step at 1024², Q4_K": f"{flux['ratio']:.2f}x the time of the bf16 model, in {peak} GiB instead of "
-        f"{stock_peak}. ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
-        "The same with Sear Fuse Model": f"{fused['ratio']:.2f}x",
-        "And with `precision` at `fast` on the loader": f"{fast['ratio']:.2f}x",
-        "Flux.1 step at 512², Q4_K": f"{small['ratio']:.2f}x",
+        **{f"A step of {row['work']}": f"{row['ratio']:.2f}x the time of the 16-bit model" for row in steps},
+        "Flux.1 at 1024², Q4_K, with `fuse` off": f"{flux['ratio']:.2f}x, in {peak} GiB instead of {stock_peak}. "
+        f"ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
         "Image and video VAEs": f"{min(speed_ups):.1f} to {max(speed_ups):.1f} times as fast as stock",
         **{f"Text from {row['work'].removesuffix(', decode')}": f"{row['tokens_per_s']:.0f} tokens/s" for row in texts},
         "The first Flux image": f"{added_s(first):.0f} s longer, once, to compile and time kernels",
     }
-    used = [flux, small, fused, fast, *vaes, *texts, first, theirs]
+    used = [*steps, flux, *vaes, *texts, first, theirs]
     return f"{table({'Work': work, 'Sear': words} for work, words in lines.items())}\n\n{source(used)}"
 
 
@@ -64,7 +66,7 @@ def _steps(rows: list[Row]) -> str:
         }
 
     named = [_all(rows, suite, work)[0] | {"work": ours, "baseline": theirs} for ours, theirs, suite, work in STEPS]
-    return captioned(named, cells)
+    return captioned([*(row | {"baseline": "stock, 16 bits"} for row in _from_the_loader(rows)), *named], cells)
 
 
 def _vaes(rows: list[Row]) -> str:

@@ -121,7 +121,9 @@ def test_nothing_assumes_posix():
         for call in (node for node in syntax(path) if isinstance(node, ast.Call)):
             function, keywords = ast.unparse(call.func), {keyword.arg for keyword in call.keywords}
             binary = any(isinstance(arg, ast.Constant) and re.fullmatch("[rwax]b", str(arg.value)) for arg in call.args)
-            opens = re.fullmatch(r"(.*\.)?open", function) and not re.search(r"tarfile|opener|Image|^os\.", function)
+            opens = re.fullmatch(r"(.*\.)?open", function) and not re.search(
+                r"tarfile|opener|Image|^(os|av)\.", function
+            )
             if function.endswith(("read_text", "write_text")) or (opens and not binary):
                 assert "encoding" in keywords, f"{path}:{call.lineno}"
 

@@ -18,8 +18,6 @@ from ..runtime.launch_triton import Launch, await_inputs
 
 TILE_WEIGHTS = 1024
 REFITS, FP16_MAX, FP16_STEP = (tl.constexpr(each) for each in (search.REFITS, search.FP16_MAX, search.FP16_STEP))
-Pair = tuple[tl.tensor, tl.tensor]
-Triple = tuple[tl.tensor, tl.tensor, tl.tensor]
 
 
 @triton.jit
@@ -73,7 +71,7 @@ def _error(x: tl.tensor, w: tl.tensor, scale: tl.tensor, minimum: tl.tensor, lev
 @triton.jit
 def _least_squares(
     x: tl.tensor, w: tl.tensor, a: tl.tensor, b: tl.tensor, MINIMA: tl.constexpr, WHOLE: tl.constexpr
-) -> Triple:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The p and q for which `p * a - q * b` is closest to x, and the p for a q of 0."""
     aa = _sum(w * a * a, WHOLE)
     alone = _over(_sum(w * a * x, WHOLE), aa)
@@ -88,7 +86,9 @@ def _least_squares(
 
 
 @triton.jit
-def _refitted(x: tl.tensor, w: tl.tensor, levels: tl.tensor, MINIMA: tl.constexpr, GROUPS: tl.constexpr) -> Pair:
+def _refitted(
+    x: tl.tensor, w: tl.tensor, levels: tl.tensor, MINIMA: tl.constexpr, GROUPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     scale, minimum, alone = _least_squares(x, w, levels, 1.0, MINIMA, False)
     if MINIMA and GROUPS > 1:  # the integer minima are not negative
         scale, minimum = tl.maximum(tl.where(minimum < 0, alone, scale), 0.0), tl.maximum(minimum, 0.0)
@@ -98,7 +98,7 @@ def _refitted(x: tl.tensor, w: tl.tensor, levels: tl.tensor, MINIMA: tl.constexp
 @triton.jit
 def _better(
     error: tl.tensor, scale: tl.tensor, minimum: tl.tensor, new: tl.tensor, other: tl.tensor, its_minimum: tl.tensor
-) -> Triple:
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     wins = new < error
     return tl.where(wins, new, error), tl.where(wins, other, scale), tl.where(wins, its_minimum, minimum)
 
@@ -112,7 +112,7 @@ def _free_fit(
     MOST: tl.constexpr,
     MINIMA: tl.constexpr,
     GROUPS: tl.constexpr,
-) -> Pair:
+) -> tuple[tl.tensor, tl.tensor]:
     extreme, low, high = _extreme(x, 2), tl.min(x, 2, keep_dims=True), tl.max(x, 2, keep_dims=True)
     if GROUPS > 1:
         low = tl.minimum(low, 0.0)

@@ -39,11 +39,13 @@ def started(source, *words, **options):
 
 @pytest.mark.parametrize("name", mixes.names())
 def test_every_type_and_mix_gives_the_error_that_its_bits_allow(source, name):
-    path = quantised(source, "--type", name.lower())
+    tensors = TENSORS | dense({"tower.0.widen.weight": (288, 256)})
+    path = quantised(save(source, tensors), "--type", name.lower())
     kinds, got = types(path), values(path)
-    assert kinds["tower.0.mix.wq.weight"] == mixes.MIXES[name].base
+    assert kinds["tower.0.widen.weight"] == mixes.MIXES[name].base
     for key in (key for key in kinds if kinds[key] != "F32"):
-        assert error(got[key], TENSORS[key]) < 2.1 * 2 ** -mixes.bits(kinds[key]) + 1e-3
+        code_bits = int(re.search(r"\d+", kinds[key])[0])  # the rest of a type's bits are its scales'
+        assert error(got[key], tensors[key]) < 1.5 * 2**-code_bits
 
 
 def test_it_ends_with_the_size_and_the_largest_errors(source, capsys):

@@ -46,7 +46,7 @@ RETUNING = [
     "fused/attention/include/sm_90/wgmma.cuh", "fused/attention/tile.sm90.h",
 ]  # fmt: skip
 HARMLESS = [
-    "gguf/models/signatures.py", "gguf/reader.py", "gguf/types/quantizers.py", "host/packed/layers.py", "llm/step.py",
+    "gguf/models/signatures.py", "gguf/reader.py", "gguf/making/mixes.py", "host/packed/layers.py", "llm/step.py",
     "dispatch/store.py", "dispatch/backends/triton.py", "README.md", "fused/README.md", "fused/linear/stray.pyc",
     "fused/__pycache__/kitchen.cpython-311.pyc", "fused/kitchen.py~", "fused/kitchen.py.orig", "fused/.kitchen.py.swp",
     "fused/#kitchen.py#", "fused/._kitchen.py", "fused/kitchen - Copy.py", "ops/.ipynb_checkpoints/linear.py",

@@ -177,7 +177,7 @@ def test_each_failure_names_its_node_and_the_batch_goes_on(run, tmp_path):
     encoder = node("SearLoadTextEncoder", clip_name1="lost.gguf", clip_name2="none", mmproj="none", type="flux")
     modelless = {"2": encoder, "show": node("PreviewAny", source=["2", 0])}
     cases = {
-        "modelless": (modelless, "rejected: node 2, SearLoadTextEncoder: 'lost.gguf' is not"),
+        "modelless": (modelless, "rejected: node 2, SearLoadTextEncoder: Value not in list: clip_name1: 'lost.gguf'"),
         "raises": (picture(1) | {"hot": hot}, 'node hot "Stove", Act: the pan is too hot'),
         "invalid": (narrow, "rejected: node narrow, EmptyImage: Value -1 smaller than min of 1: width"),
         "partly": (picture(2) | narrow, "left out: node narrow, EmptyImage: Value -1"),

@@ -53,18 +53,21 @@ def load(name, **inputs):
 def test_inputs_are_in_the_published_order(server):
     kernels = ["precision", "backend"]
     published = {
-        "SearLoadDiffusionModel": (["unet_name"], [*kernels, "fuse"], ["MODEL"]),
+        "SearLoadDiffusionModel": (["unet_name"], [*kernels, "fuse", "weight_dtype"], ["MODEL"]),
         "SearLoadTextEncoder": (
             ["clip_name1", "type"],
             ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
             ["CLIP"],
         ),
         "SearLoadLanguageModel": (["model_name"], ["decode", *kernels], ["CLIP"]),
-        "SearLoadVAE": (["vae_name"], ["dtype", *kernels], ["VAE"]),
+        "SearLoadVAE": (["vae_name"], ["dtype", *kernels, "part"], ["VAE"]),
         "SearFuseModel": (["model"], ["rope", "elementwise", *kernels, "attention"], ["MODEL"]),
         "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),
         "SearKernelReport": (["after"], [], ["STRING"]),
         "SearInspectModel": (["file_name"], [], ["STRING"]),
+        "SearSaveGGUF": (["model", "type"], ["filename_prefix", "importance"], []),
+        "SearCalibrate": (["model"], [], ["MODEL"]),
+        "SearImportance": (["model", "after"], [], ["SEAR_IMPORTANCE"]),
     }
     published |= {name: (inputs, [], [output]) for name, (_, inputs, output) in ALIASES.items()}
     info = server.request("/object_info")

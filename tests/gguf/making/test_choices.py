@@ -50,7 +50,7 @@ def test_what_others_spare_by_name_is_wide_or_in_a_refiner_has_eight_bits(name):
 
 
 def test_at_full_size_nearly_all_of_flux_is_quantised():
-    shapes = models.flux()
+    shapes = models.flux(miniature=False)
     types = chosen(shapes, "Q4_K_S")
     size = sum(Weight(name, shapes[name], "BF16", None).nbytes(kind) for name, kind in types.items())
     assert 6.75e9 < size < 6.9e9  # the published file has 6.81 GB
@@ -85,7 +85,7 @@ def test_q4_k_m_gives_more_bits_to_the_layers_that_llama_cpp_does():
 
 
 def test_mixes_are_listed_from_the_largest_file_to_the_smallest():
-    shapes = models.flux()
+    shapes = models.flux(miniature=False)
     sizes = [
         sum(Weight(key, shapes[key], "BF16", None).nbytes(kind) for key, kind in chosen(shapes, name).items())
         for name in mixes.names()

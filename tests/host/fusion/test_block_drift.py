@@ -284,3 +284,13 @@ def test_one_models_notes_do_not_hide_anothers():
     assert first.change() == second.change() == 0
     rows = [note for note in DISPATCHER.report(DEVICE)["blocks"] if note["block"] == "diffusion_model.blocks.0"]
     assert [row["status"] for row in rows] == ["passed through", "fused"] and rows[0]["instance"] != rows[1]["instance"]
+
+
+@every_adapter
+def test_rounding_alone_stays_well_within_the_trials_limits(case, monkeypatch):
+    """Or another CPU's rounding could unfuse it."""
+    monkeypatch.setattr(trial, "_outcomes", {})
+    monkeypatch.setattr(trial, "TOLERANCES", {dtype: 0.75 * limit for dtype, limit in trial.TOLERANCES.items()})
+    for dtype in (torch.float16, torch.bfloat16):
+        step(dit.fuse(build(case.name, dtype), backend="torch"), case.name)
+    assert notes("fused") and not notes("passed through")

@@ -18,7 +18,7 @@ from comfy_sear.dispatch import DISPATCHER
 from comfy_sear.host.fusion import adapters, refusals
 from comfy_sear.host.fusion.vae import families, race, transfer
 from comfy_sear.ops import conv3d
-from support import DEVICE, error, ops
+from support import DEVICE, error, ops, slow
 from support.drift import as_if_restarted, mirrored, nudges, prefixed, replaced, replacements, rewrite
 from support.vaes import calls, decoded, fused, miniature, notes, photograph
 
@@ -140,7 +140,9 @@ def test_pixels_that_the_host_must_prepare_as_a_whole_are_not_cut_up(process, mo
     assert error(fused(case.stock).encode(case.pixels), case.stock.encode(case.pixels)) < 1e-4 and ops()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.gpu), torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.gpu), slow(torch.bfloat16)]
+)
 def test_another_activation_in_h3s_decoder_is_noticed_in_any_dtype(dtype, monkeypatch):
     case = Case("h3", dtype)
     rewrite(monkeypatch, h3.FeedForward.forward, replaced("F.silu", "F.gelu"))
@@ -155,7 +157,8 @@ def test_a_change_that_is_smaller_than_the_rounding_of_bfloat16_is_noticed(monke
     assert case.change(tolerance=0) < 0.02 and len(notes("passed through")) == 2
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# A CPU without bfloat16 instructions takes minutes over the larger ones.
+@pytest.mark.parametrize("family", [slow(name, when=name in ("h3", "hunyuan", "ltx")) for name in FAMILIES])
 def test_rounding_alone_unfuses_nothing_in_code_that_is_new_to_sear(family, monkeypatch):
     case = Case(family, torch.bfloat16)
     for block, replacement in case.parts:

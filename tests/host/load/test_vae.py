@@ -67,7 +67,8 @@ def test_quantised_convolutions_and_the_chosen_dtype(tmp_path):
     )
     with vaes.sized(family, True):
         vae = loading.load(path, "float16")
-        assert vae.patcher.cached_patcher_init[0](path, "float16").model.conv1.weight.dtype == torch.float16
+        reload, arguments = vae.patcher.cached_patcher_init
+        assert reload(*arguments).model.conv1.weight.dtype == torch.float16
     assert vae.vae_dtype == torch.float16 and packed
     for key, raw in packed.items():
         assert torch.equal(vae.get_sd()[key], oracle_decode(torch.from_numpy(raw), "Q8_0").half().view(shapes[key]))

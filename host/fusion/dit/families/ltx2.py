@@ -1,7 +1,7 @@
 """LTX 2's blocks, with a stream each for video and sound.
 
-The video has a timestep for each frame. The host copies every scale, shift and gate out to each token, and here the stream
-is viewed by frames instead. Like the host, this adds to the streams in place.
+The video has a timestep for each frame. The host copies every scale, shift and gate out to each token, and here the
+stream is viewed by frames instead. Like the host, this adds to the streams in place.
 """
 
 from collections.abc import Iterator
@@ -78,7 +78,9 @@ def block(
     # A shift, a scale and a gate for the attention, for the MLP, and in later models for the text.
     if with_video:
         v = _rows(block.scale_shift_table, v_timestep, batch)
-        _add_(video, block.attn1(_modulated(steps, video, v[1], v[0]), pe=v_pe, mask=self_attention_mask, **options), v[2])
+        _add_(
+            video, block.attn1(_modulated(steps, video, v[1], v[0]), pe=v_pe, mask=self_attention_mask, **options), v[2]
+        )
         table = block.prompt_scale_shift_table if adaptive else None
         _text(steps, block.attn2, video, v, v_context, table, v_prompt_timestep, mask=attention_mask, **options)
     if with_sound:
@@ -130,7 +132,9 @@ def _examples(block: Any, noise: Noise) -> Iterator[Arguments]:
         }
     yield {"x": tuple(streams), **whole}
     by_frame = ("v_timestep", "v_cross_scale_shift_timestep", "v_cross_gate_timestep")
-    yield {name: stock.CompressedTimestep(noise(2, 2, whole[name].shape[2]) / 4, 3, per_frame=True) for name in by_frame}
+    yield {
+        name: stock.CompressedTimestep(noise(2, 2, whole[name].shape[2]) / 4, 3, per_frame=True) for name in by_frame
+    }
     yield {"attention_mask": noise(2, 1, 4), "self_attention_mask": noise(2, 6, 6)}
     yield from ({"transformer_options": {name: False}} for name in SWITCHES)
 
