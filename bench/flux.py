@@ -16,6 +16,8 @@ from .sampling import Sampler, exact_twin
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
+MAX_ADAPTER_RATIO = {"strict": 1.10}
+ADAPTERS = ("LoKr", "LoHa", "DoRA")
 MAX_EXTRA_GIB = 1.0
 LORAS, RANK = 4, 32
 
@@ -71,15 +73,24 @@ class _Suite:
                 yield row
 
     def with_loras(self) -> Iterator[measure.Row]:
-        sampler, shapes, device = self._works[1024].sampler, weights.shapes_of(self._file), self._job.device
-        products = self._comparison.baselines[self._works[1024].name].products
+        shapes, device = weights.shapes_of(self._file), self._job.device
         loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
+        yield from self._patched(f"{LORAS} rank-{RANK} LoRAs", loras, MAX_LORA_RATIO)
+        for kind in ADAPTERS:
+            adapter = weights.random_adapter(kind, shapes, RANK, device)
+            yield from self._patched(f"one {kind}", [adapter], MAX_ADAPTER_RATIO)
+
+    def _patched(
+        self, name: str, loras: list[dict[str, torch.Tensor]], max_ratios: dict[str, float]
+    ) -> Iterator[measure.Row]:
+        sampler, device = self._works[1024].sampler, self._job.device
+        products = self._comparison.baselines[self._works[1024].name].products
         stock = sampler.predict(_adapted(self._comparison.stock, loras))
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
         reference = sampler.predict(_adapted(exact_twin(self._file), loras))
         theirs = self._incumbent_ms(sampler, loras, reference)
-        for precision, plain in self._ours.items():
-            work = f"Flux.1 step, {LORAS} rank-{RANK} LoRAs, {self._type_name}, {precision}"
+        for precision, max_ratio in max_ratios.items():
+            work, plain = f"Flux.1 step, {name}, {self._type_name}, {precision}", self._ours[precision]
             DISPATCHER.forget()
             run = first_run(sampler, adapted := _adapted(plain, loras))
             errors = measure.checked_errors(work, run.prediction, stock, reference, precision)
@@ -89,7 +100,7 @@ class _Suite:
             before, ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
             yield measure.Row(
                 work, "no LoRA", ours_ms, (before + after) / 2, *errors, peak, first_run_peak_gib=first_peak,
-                max_ratio=MAX_LORA_RATIO[precision], ops=ops, incumbent_ms=theirs,
+                max_ratio=max_ratio, ops=ops, incumbent_ms=theirs,
                 ceiling_ms=products.least_ms(device, self._comparison.dtype, precision),
             )  # fmt: skip
 

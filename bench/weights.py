@@ -18,6 +18,7 @@ from ..gguf.types.decoders import packed_fields
 
 Shapes = Mapping[str, tuple[int, ...]]
 CPU = torch.device("cpu")
+LOKR_FACTOR = 8
 
 
 def _generator(name: str, device: torch.device) -> torch.Generator:
@@ -154,6 +155,26 @@ def random_lora(
                 lora[key] = random_dense(seed + key, size, device).half().cpu()
             lora[f"{stem}.alpha"] = torch.tensor(0.15 * rank)
     return lora
+
+
+def random_adapter(kind: str, shapes: Shapes, rank: int, device: torch.device = CPU) -> dict[str, Tensor]:
+    """A LoKr, LoHa or DoRA on every matrix, which changes each by a few percent or more."""
+    file = random_lora(shapes, rank=rank, seed=kind, device=device)
+    for stem in [key.removesuffix(".alpha") for key in file if key.endswith(".alpha")]:
+        up, down = file[f"{stem}.lora_up.weight"], file[f"{stem}.lora_down.weight"]
+        n, k = len(up), down.shape[1]
+        if kind == "DoRA":  # the rows of a random weight have a norm near 1
+            file[f"{stem}.dora_scale"] = 1 + 0.05 * random_dense(f"{stem}.weight", (n, 1), device).half().cpu()
+            continue
+        a, b = math.gcd(n, LOKR_FACTOR), math.gcd(k, LOKR_FACTOR)
+        del file[f"{stem}.lora_up.weight"], file[f"{stem}.lora_down.weight"]
+        if kind == "LoKr":
+            parts = {"lokr_w1": 0.15 * random_dense(f"{stem}.1.weight", (a, b), device)}
+            parts["lokr_w2"] = random_dense(f"{stem}.2.weight", (n // a, k // b), device)
+        else:
+            parts = {"hada_w1_a": up, "hada_w1_b": down, "hada_w2_a": up.flip(0), "hada_w2_b": down.flip(1) * k**0.5}
+        file |= {f"{stem}.{name}": part.half().cpu() for name, part in parts.items()}
+    return file
 
 
 def write_lora(path: Path, shapes: Shapes, rank: int = 8) -> Path:

@@ -187,10 +187,13 @@ class PackedLayer(torch.nn.Module):
 
     def _dense(self, weight: Any, dtype: torch.dtype) -> Tensor:
         """The whole weight with patches and then wrappers applied, in the host's order."""
-        working = dtype if self.sear_patches is None else torch.float32
-        dense = expand(weight, working) if is_packed(weight) else weight.to(working, copy=True)
-        if self.sear_patches is not None:
-            dense = self.sear_patches.merge(dense).to(dtype)
+        patches = self.sear_patches
+        if patches is None:
+            dense = expand(weight, dtype) if is_packed(weight) else weight.to(dtype, copy=True)
+        elif is_packed(weight):
+            dense = patches.decode(weight, dtype)
+        else:
+            dense = patches.merge(weight.to(torch.float32, copy=True)).to(dtype)
         for wrapper in self._wrappers():
             dense = wrapper(dense)
         return dense

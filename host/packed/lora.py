@@ -1,9 +1,11 @@
 """ComfyUI's weight patches on one packed layer, applied without ever quantising again.
 
 Quantising a merged weight back to 4 bits keeps only a few percent of a typical LoRA. So plain LoRAs become one
-stacked pair of factors for the linear op, and anything else is merged into a decoded copy on each call.
+stacked pair of factors for the linear op, a LoKr, LoHa or DoRA is merged in the pass that decodes the weight, and the
+host merges anything else into a decoded copy on each call.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Sequence
@@ -16,6 +18,9 @@ from comfy.weight_adapter import LoRAAdapter, WeightAdapterBase
 from torch import Tensor
 
 from ...dispatch import DISPATCHER
+from . import adapters
+from .passes import Passes
+from .tensor import expand
 
 # Keeps the factors' rows 16-byte aligned, which cuBLAS needs for its tensor-core kernels.
 RANK_STEP = 8
@@ -50,6 +55,22 @@ def _as_term(patch: Sequence[Any], shape: Sequence[int]) -> _Term | None:
     return _Term(up, down, strength * (1 if alpha is None else alpha / rank), *window)
 
 
+def _split(patches: Sequence[Any], shape: Sequence[int]) -> tuple[list[_Term], Passes | None]:
+    """The LoRAs that can be stacked, and the passes for all other patches. Neither, if only the host can merge one."""
+    terms: list[_Term] = []
+    changes: list[adapters.Change] = []
+    for patch in reversed(patches):
+        rescaled = any(change.magnitudes is not None for change in changes)  # by a DoRA that follows
+        if not rescaled and (term := _as_term(patch, shape)):
+            terms.insert(0, term)
+        elif change := adapters.read(patch, shape):
+            changes.insert(0, change)
+        else:
+            return [], None
+    passes = Passes.of(changes, shape[0]) if changes else None
+    return (terms, passes) if passes or not changes else ([], None)
+
+
 def effective(patches: Sequence[Any]) -> list[Any]:
     """Without those that change nothing, as a merge has on the blocks that it keeps, and a hook at strength 0."""
     return [
@@ -66,26 +87,27 @@ class LayerPatches:
         self, key: str, patches: Sequence[Any], shape: Sequence[int], dtype: torch.dtype, logged: set[str]
     ) -> None:
         self._logged = logged
-        self._key, self.patches, self._shape, self._dtype = key, list(patches), tuple(shape), dtype
-        terms = [term for patch in patches if (term := _as_term(patch, shape)) is not None]
-        self.low_rank = bool(terms) and len(terms) == len(patches)
-        self._terms = terms if self.low_rank else []
+        self._key, self.patches, self._shape = key, list(patches), tuple(shape)
+        self._terms, self._passes = _split(patches, shape)
+        self._dtype = dtype = dtype if self._passes is None else torch.float32  # a pass rounds nothing but its result
+        self.low_rank = bool(self._terms) and self._passes is None
         self._rank = -(-sum(len(term.down) for term in self._terms) // RANK_STEP) * RANK_STEP
         self._resident: tuple[Tensor, Tensor] | None = None
-        self.nbytes = self._rank * sum(shape) * dtype.itemsize
+        self._kept = False
+        self.nbytes = self._rank * sum(shape) * dtype.itemsize + (self._passes.nbytes if self._passes else 0)
         self.workspace = 0 if self.low_rank else MERGE_COPIES * 4 * math.prod(shape)
 
     @property
     def resident_bytes(self) -> int:
-        return 0 if self._resident is None else self.nbytes
+        return self.nbytes if self._kept else 0
 
     def keep_on(self, device: torch.device | None) -> None:
-        """Hold the stacked factors on `device`. With None, every call fetches them from the LoRA's own tensors."""
-        if self.low_rank and device is not None:
-            with DISPATCHER.unrecorded(device):
-                self._resident = self.factors(device, self._dtype)
-        else:
-            self._resident = None
+        """Hold the factors on `device`. With None, every call fetches them from the LoRA's own tensors."""
+        self._kept = device is not None
+        with DISPATCHER.unrecorded(device) if device is not None and self.nbytes else contextlib.nullcontext():
+            self._resident = self.factors(device, self._dtype) if self._terms and device is not None else None
+            if self._passes is not None:
+                self._passes.keep_on(device)
 
     def factors(self, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """down [R, K] and up [N, R], with strengths folded in."""
@@ -99,6 +121,12 @@ class LayerPatches:
             down[ranks, term.columns] = fetch(term.down, device, None)
             up[term.rows, ranks] = fetch(term.up, device, None).float() * term.scale
         return down, up
+
+    def decode(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        """A packed weight as a dense one, with every patch applied."""
+        if self._passes is None or not adapters.may_merge():
+            return self.merge(expand(weight, torch.float32)).to(dtype)
+        return self._passes.decode(weight, dtype, self.factors(weight.device, self._dtype) if self._terms else None)
 
     def merge(self, weight: Tensor) -> Tensor:
         """Apply every patch to a decoded float32 weight, which may be overwritten."""

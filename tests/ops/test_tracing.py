@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from comfy_sear.dispatch import Settings
 from comfy_sear.dispatch.entry import NAMESPACE
 from support import GPU, assert_triton_ran, ops
-from support.examples import DIFFUSION_OPS, MODULES, example, on_triton
+from support.examples import DTYPE_OPS, MODULES, example, on_triton
 
 TRITON = Settings(backend="triton")
 
@@ -32,15 +32,17 @@ def test_the_custom_op_passes_opcheck(name, monkeypatch):
     assert list(results.values()) == ["SUCCESS"] * 4
 
 
-@pytest.mark.parametrize("name", DIFFUSION_OPS)
+@pytest.mark.parametrize("name", DTYPE_OPS)
 def test_compiled_code_selects_at_run_time_without_a_graph_break(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     torch.compiler.reset()
     (module, args), (_, again) = example(name), example(name)
+    written = [i for i in module.OP.overwrites if args[i] is not None]
 
     def work(*args):
         out = module.run(TRITON, *args)
-        return (args[0] + args[1] if out is None else sum(out) if isinstance(out, list) else out) * 2
+        out = [args[i] for i in written] if out is None else out
+        return (sum(out) if isinstance(out, list) else out) * 2
 
     compiled = torch.compile(work, backend="aot_eager", fullgraph=True)(*args)
     assert_triton_ran(ops())

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.op import Candidate, Needs
 from support import assert_triton_ran, ops, verdicts
-from support.examples import DIFFUSION_OPS, MODULES, example, on_triton
+from support.examples import DTYPE_OPS, MODULES, example, on_triton
 
 ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
@@ -134,7 +134,7 @@ def test_arguments_that_do_not_fit_never_reach_a_kernel(name, position):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["strict", "fast"])
-@pytest.mark.parametrize("name", DIFFUSION_OPS)
+@pytest.mark.parametrize("name", DTYPE_OPS)
 def test_every_admitted_kernel_passes_and_is_timed_on_the_gpu(name, precision):
     module, args = example(name)
     state = torch.cuda.get_rng_state()

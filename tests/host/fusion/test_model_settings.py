@@ -67,7 +67,7 @@ def test_input_and_output_take_turns(case, fused, packed_file, dense_file, monke
     for fast in (fuse(model, precision="fast"), adapt(fuse(loaded, precision="fast"), *loras)):
         result, ran = watched(sample, fast, hooks=hooks)
         assert set(ran) >= {"linear", *BLOCK_OPS} and set.union(*ran.values()) == FAST
-        assert error(result, expected) < (5e-2 if GPU else 1e-5) and ("decode" in ran) == (case == "DoRA")
+        assert error(result, expected) < (5e-2 if GPU else 1e-5) and ("patch" in ran) == (case == "DoRA")
         result, ran = watched(sample, model, hooks=hooks)
         assert torch.equal(result, before) and ran == ran_before and set.union(*ran.values()) == STRICT
     assert model.model.model_lowvram == (case == "offloaded")

@@ -45,7 +45,8 @@ def test_patches_match_stock_and_leave_the_base_model_alone(ours, twin, kind):
     adapted = run(adapt(ours, *loras))
     assert error(adapted, run(adapt(twin, *loras))) < 1e-4 * error(adapted, plain) + 2e-6
     assert error(adapted, plain) > 1e-3
-    assert bool(ops("decode")) != stays_packed and any("lora" in op["key"] for op in ops()) == stays_packed
+    assert bool(ops("decode") or ops("patch")) != stays_packed
+    assert any("lora" in op["key"] for op in ops("linear")) == stays_packed
     assert torch.equal(run(ours), plain)
 
 
