@@ -120,6 +120,12 @@ MODELS = {
     "Wan": Miniature(_WAN, WAN, CLIP),
     "Wan with a timestep for each frame": Miniature(_WAN, WAN, CLIP, {"timestep": (2, 2)}),
     "Wan from an image": Miniature(_WAN, {**WAN, "model_type": "i2v"}, CLIP, {"clip_fea": (2, 3, 1280)}),
+    "Wan VACE": Miniature(
+        "wan.model:VaceWanModel",
+        {**WAN, "num_layers": 2, "vace_layers": 2, "vace_in_dim": 8},
+        CLIP,
+        {"vace_context": (2, 1, 8, 2, 4, 6), "vace_strength": [0.5]},
+    ),
     "Mage-Flow": Miniature("mage_flow.model:MageFlowTransformer2DModel", {**QWEN, "in_channels": 16}, IMAGE),
     "LTX 2, with sound": Miniature("lightricks.av_model:LTXAVModel", LTX_2, [CLIP, (2, 8, 3, 16)]),
     "LTX 2.3": Miniature(

@@ -100,6 +100,7 @@ KNOWN_DIGESTS: dict[str, tuple[str, ...]] = {
     "qwen_image.model.QwenImageTransformerBlock._apply_gate": ("7e36164edc35",),
     "qwen_image.model.QwenImageTransformerBlock._modulate": ("6411b65ecefd",),
     "qwen_image.model.QwenImageTransformerBlock.forward": ("44cc9b15ee59",),
+    "wan.model.VaceWanAttentionBlock.forward": ("b5c2bcdf83c7",),
     "wan.model.WanAttentionBlock.forward": ("8b8ef25ffb2d",),
     "wan.model.WanSelfAttention.forward": ("e57709825263",),
     "wan.model.repeat_e": ("45d2d2cc5f73",),

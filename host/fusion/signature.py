@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,10 @@ class Signature:
         self._open = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in mine)
         self._taken = frozenset(parameter.name for parameter in mine)
         self._unread = frozenset(_unread(host))
+        # A host that takes any keyword hands it on to a method whose defaults Sear cannot see.
+        forwards = any(parameter.kind is _Parameter.VAR_KEYWORD for parameter in theirs)
+        after = itertools.dropwhile(lambda parameter: parameter.name not in self._names, mine if forwards else ())
+        self._needed = [each.name for each in after if each.kind in _NAMED and each.default is _Parameter.empty]
 
     def bind(self, args: Sequence[Any], kwargs: Arguments) -> Arguments | str:
         """The arguments for Sear's version, or why it cannot have this call."""
@@ -40,6 +45,9 @@ class Signature:
             same = value is default or (isinstance(value, (int, float, str)) and value == default)
             if not (same or name in self._unread):
                 return f"is called with {name}, which Sear does not know"
+        for name in self._needed:
+            if name not in arguments:
+                return f"is called without {name}"
         return arguments
 
     def call_host(self, block: Any, arguments: Arguments) -> Any:

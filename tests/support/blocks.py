@@ -2,14 +2,12 @@
 
 import torch
 
-from comfy_sear.bench.miniatures import CLIP, MODELS, WAN, Miniature
+from comfy_sear.bench.miniatures import MODELS, Miniature
 from support import DEVICE
 
 SHAPES = {"in_channels": 16, "context_in_dim": 48, "hidden_size": 128, "num_heads": 2, "depth": 1}
-VACE = {"vace_context": (2, 1, 8, 2, 4, 6), "vace_strength": [0.5]}
 ALL = MODELS | {
     "Hunyuan3D": Miniature("hunyuan3d.model:Hunyuan3Dv2", {**SHAPES, "depth_single_blocks": 1}, (2, 16, 7)),  # no RoPE
-    "VACE": Miniature("wan.model:VaceWanModel", {**WAN, "vace_layers": 1, "vace_in_dim": 8}, CLIP, VACE),
 }
 
 

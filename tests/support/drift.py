@@ -76,6 +76,8 @@ def prefixed(code="pass", parameter=None):
         lines = code.format(x=first.arg)
         if first.annotation and ast.unparse(first.annotation).startswith("Tuple"):  # LTX 2's video and sound
             lines = f"_video, _sound = {first.arg}\n{code.format(x='_video')}\n{first.arg} = _video, _sound"
+        if function.args.kwarg and "transformer_options" not in [each.arg for each in function.args.args]:
+            lines = lines.replace("transformer_options", f"{function.args.kwarg.arg}['transformer_options']")
         function.body[:0] = ast.parse(lines).body
         if parameter:
             function.args.args.append(ast.arg(parameter))

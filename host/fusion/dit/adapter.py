@@ -23,7 +23,7 @@ class BlockAdapter:
     # The patch points that it knows, each with a patch for the trial.
     patches: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     options: tuple[str, ...] = ()  # the other keys of `transformer_options` that it honours
-    ignored: tuple[type, ...] = ()  # subclasses that have nothing to fuse
+    ignored: tuple[type, ...] = ()  # subclasses that have nothing to fuse, or an adapter of their own
     weight_centre: float = 1  # of the trial's made-up weights; 0 for a family whose norms add the 1 themselves
     unsupported: Callable[[Any], str | None] = unsupported_norm  # asked of the block and the bypassed modules
     declines: Callable[[Any, Arguments], str | None] = lambda block, arguments: None  # asked on each call

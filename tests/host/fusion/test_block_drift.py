@@ -186,10 +186,12 @@ def test_hooks_on_what_sear_only_calls_are_not_run_by_the_trial(case, monkeypatc
 @every_adapter
 def test_any_child_may_be_renamed(case):
     names = {name for name, _ in next(iter(case.blocks.values())).named_children()}
+    classes = [cls for cls in case.cls.__mro__ if cls.__module__.startswith("comfy.ldm") and "forward" in vars(cls)]
     for name in names:
         with pytest.MonkeyPatch.context() as monkeypatch:
-            rewrite(monkeypatch, case.cls.forward, lambda text: re.sub(rf"self\.{name}\b", "self.renamed", text))  # noqa: B023
-            for block in (each for each in case.blocks.values() if name in each._modules):
+            for cls in classes:
+                rewrite(monkeypatch, cls.forward, lambda text: re.sub(rf"self\.{name}\b", "self.renamed", text))  # noqa: B023
+            for block in [m for m in case.stock.model.modules() if type(m) in classes and name in m._modules]:
                 monkeypatch.setitem(block._modules, "renamed", block._modules[name])
                 monkeypatch.delitem(block._modules, name)
             case.ours = dit.fuse(case.stock, backend="torch")

@@ -40,18 +40,24 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
     assert ops("rms_rope") and notes("fused") and not notes("passed through") and not stock.object_patches
 
 
-@pytest.mark.parametrize(
-    "name, left",
-    [
-        ("Hunyuan3D", []),
-        ("VACE", ["vace_blocks.0"]),
-    ],
-)
-def test_a_model_that_uses_known_blocks_in_its_own_way(name, left):
-    stock = build(name)
+def test_a_model_that_uses_known_blocks_in_its_own_way():
+    stock = build(name := "Hunyuan3D")
     assert error(step(dit.fuse(stock), name), step(stock, name)) < 1e-5
-    assert ops("rms_rope") and ops("add_norm")
-    assert list(notes("passed through")) == [f"diffusion_model.{path}" for path in left]
+    assert ops("rms_rope") and ops("add_norm") and not notes("passed through")
+
+
+def test_a_vace_block_that_is_called_without_its_options_runs_as_comfyuis():
+    """As the packs do that replace the model's forward with an older one."""
+    stock = build(name := "Wan VACE")
+    expected, model = step(stock, name), stock.model.diffusion_model
+    vace = model.vace_blocks[1]
+
+    def older(block, args, kwargs):
+        return args, {key: value for key, value in kwargs.items() if key != "transformer_options"}
+
+    vace.register_forward_pre_hook(older, with_kwargs=True)
+    assert error(step(dit.fuse(stock), name), expected) < 1e-5
+    assert notes("passed through") == {"diffusion_model.vace_blocks.1": "is called without transformer_options"}
 
 
 @pytest.mark.parametrize("dtype", HALVES)

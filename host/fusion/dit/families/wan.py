@@ -59,6 +59,23 @@ def block(
     return torch.addcmul(x, block.ffn(y), row(5))
 
 
+def vace_block(
+    steps: Steps,
+    vace: Any,
+    c: Tensor,
+    x: Tensor,
+    e: Tensor,
+    freqs: Tensor,
+    context: Tensor,
+    context_img_len: int | None,
+    transformer_options: Any,
+) -> tuple[Tensor, Tensor]:
+    """`c` is the control's own stream, into which the first block mixes the video's."""
+    c = vace.before_proj(c) + x if vace.block_id == 0 else c
+    c = block(steps, vace, c, e, freqs, context, context_img_len, transformer_options)
+    return vace.after_proj(c), c
+
+
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:
     yield {"x": noise.stream(2, 6, attn.dim), "freqs": noise.rotations(1, 6, 1, attn.head_dim // 2)}
 
@@ -67,6 +84,12 @@ def _block_examples(block: Any, noise: Noise) -> Iterator[Arguments]:
     (inputs,) = _attention_examples(block.self_attn, noise)
     yield {**inputs, "e": noise(2, 6, block.dim), "context": noise(2, 5, block.dim), "context_img_len": 2}
     yield {"e": noise(2, 3, 6, block.dim), "context_img_len": None}
+
+
+def _vace_examples(vace: Any, noise: Noise) -> Iterator[Arguments]:
+    whole, *changes = _block_examples(vace, noise)
+    yield {"c": noise.stream(*whole["x"].shape), **whole}
+    yield from changes
 
 
 PATCHES = {
@@ -92,6 +115,17 @@ ADAPTERS = (
         called=("self_attn", "cross_attn", "ffn"),
         examples=_block_examples,
         streams=("x",),
+        passed_on=("freqs", "context", "context_img_len"),
+        patches=PATCHES,
+        ignored=(stock.VaceWanAttentionBlock,),
+    ),
+    BlockAdapter(
+        stock.VaceWanAttentionBlock,
+        vace_block,
+        lambda steps: steps.elementwise,
+        bypassed=("norm1", "norm2", "norm3"),
+        called=("self_attn", "cross_attn", "ffn", "before_proj", "after_proj"),
+        examples=_vace_examples,
         passed_on=("freqs", "context", "context_img_len"),
         patches=PATCHES,
     ),
