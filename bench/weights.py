@@ -96,7 +96,8 @@ def write_gguf(
     if architecture is None:  # as stable-diffusion.cpp writes them
         writer.kv_data[0].clear()
     for key, value in (metadata or {}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        count = type(value) is int and value >= 0  # which llama.cpp reads only as unsigned
+        writer.add_key_value(key, value, gguf.GGUFValueType.UINT32 if count else gguf.GGUFValueType.get_type(value))
     for name, shape in shapes.items():
         kind = BLOCK_TYPES[types[name]]
         writer.add_tensor_info(name, shape, None, kind.nbytes(math.prod(shape)), kind.ggml_id)

@@ -1,6 +1,8 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 from xml.etree import ElementTree
 
 import comfy.model_management
@@ -9,7 +11,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from comfy_sear.bench import STEP_MODELS, SUITES, ceiling, chart, incumbent, measure, models, prefill, sampling, weights
+from comfy_sear.bench import (
+    STEP_MODELS,
+    SUITES,
+    ceiling,
+    chart,
+    incumbent,
+    language_models,
+    measure,
+    models,
+    prefill,
+    sampling,
+    weights,
+)
 from comfy_sear.bench.layers import Layer
 from comfy_sear.cli import main
 from comfy_sear.gguf import GGUFFile
@@ -168,3 +182,12 @@ def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
     assert main(["bench", "flux", "vae"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
     assert main(["bench"]) == 1 and "which is no ComfyUI" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama-perplexity on PATH")
+def test_llama_cpp_runs_the_benchmarks_language_model(tmp_path):
+    path = language_models.write(tmp_path / "qwen3.gguf", language_models.qwen3_8b(True), torch.device("cpu"))
+    (tmp_path / "text.txt").write_text("a copper pan " * 20)
+    command = ["llama-perplexity", "-m", path, "-f", tmp_path / "text.txt", "-c", "64", "--chunks", "1", "-t", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    assert done.returncode == 0 and "Final estimate: PPL" in done.stdout + done.stderr, done.stderr[-2000:]
