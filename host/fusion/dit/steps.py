@@ -94,7 +94,7 @@ class Steps:
             outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
         return outputs[0], x if branch is None else outputs[1]
 
-    def activate_(self, out: Tensor, x: Tensor, factor: Tensor | None, function: str) -> None:
+    def activate_(self, out: Tensor, x: Tensor | None, factor: Tensor | None, function: str) -> None:
         """All are [B, S, columns], slices of contiguous tensors."""
         rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in (out, x, factor))
         self._run(activate, self.elementwise, *rows, function)

@@ -1,6 +1,6 @@
 """Krea 2's blocks. Their norms are its own class, which stores its weights less 1 and works in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,10 @@ from ..parts import block_parts, gated, in_parts, spans_of
 from ..steps import Steps
 from ..twin import Noise
 
-PATCHES = {"attn1_patch": lambda q, k, v, **_: {"q": q.roll(1, -1)}, "attn1_output_patch": lambda x, _: x.flip(1)}
+PATCHES: dict[str, Callable[..., Any]] = {
+    "attn1_patch": lambda q, k, v, **_: {"q": q.roll(1, -1)},
+    "attn1_output_patch": lambda x, _: x.flip(1),
+}
 
 
 def _weight(norm: Any, x: Tensor) -> Tensor:
