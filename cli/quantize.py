@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from .batch import interruptible
 from .common import Commands, fail, note, say
+from .run import INTERRUPTED
 
 if TYPE_CHECKING:
     from ..gguf.making.meter import Status
@@ -47,7 +48,7 @@ def _quantize(options: argparse.Namespace) -> int:
             return _run(options)
     except KeyboardInterrupt:
         note("comfy-sear: stopped")
-        return 130
+        return INTERRUPTED
 
 
 def _run(options: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """The user's settings, and how much error each precision allows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ L2_FACTOR, L2_FLOOR = 1.1, 1e-5
 WORST_FACTOR, WORST_FLOOR = 2.0, 1e-4
 
 
-def one_of(name: str, value: str, allowed: Sequence[str]) -> None:
+def one_of(name: str, value: str, allowed: Collection[str]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(allowed)}, got {value!r}")
 

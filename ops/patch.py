@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch.entry import expose
+from ..dispatch.gates import dtype_name
 from ..dispatch.op import Candidate, Op, Probe, Traits
 from ..fused.quant.patch import Patch, patch_, patched_rows
 from ..fused.runtime import triton_launcher
@@ -41,12 +42,12 @@ def _describe(call: Patch) -> Traits:
             left, right = pair
             expect("a left factor", left, (n, len(right)), right.dtype)
             expect("a right factor", right, (len(right), k), right.dtype)
-            parts.append(f"{name} up to {ceiling(len(right))} in {str(right.dtype).removeprefix('torch.')}")
+            parts.append(f"{name} up to {ceiling(len(right))} in {dtype_name(right.dtype)}")
     if pair := _pair("a Kronecker product", call.outer, call.inner):
         (a, b), (c, d) = (each.shape for each in pair)
         if (a * c, b * d) != (n, k) or call.left is not None:
             raise ValueError(f"a Kronecker product must be the only change and {n}x{k}, got {a * c}x{b * d}")
-        parts.append(f"{a}x{b} blocks in {str(pair[1].dtype).removeprefix('torch.')}")
+        parts.append(f"{a}x{b} blocks in {dtype_name(pair[1].dtype)}")
     if call.second_left is not None and call.left is None:
         raise ValueError("a second product needs a first")
     tensors = call[5:]

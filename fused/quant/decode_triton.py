@@ -99,6 +99,25 @@ def look_up_kernel(
 
 
 @triton.jit
+def add_low_rank(
+    acc: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    rank: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    K: tl.tensor,
+    BLOCK_R: tl.constexpr,
+) -> tl.tensor:
+    for start in range(0, rank, BLOCK_R):
+        r = start + tl.arange(0, BLOCK_R)
+        a = tl.load(left + n[:, None] * rank + r[None, :], mask=(r < rank)[None, :], other=0)
+        b = tl.load(right + r[:, None] * K + k[None, :], mask=(r < rank)[:, None], other=0)
+        acc = tl.dot(a, b, acc, input_precision="tf32x3")  # which only float32 factors heed
+    return acc
+
+
+@triton.jit
 def merge_kernel(
     out: tl.tensor,
     down: tl.tensor,
@@ -118,18 +137,13 @@ def merge_kernel(
 ) -> None:
     """W + up @ down, summed in float32 and rounded once. K is a multiple of BLOCK_K."""
     first_n, first_k = tl.program_id(0) // (K // BLOCK_K) * BLOCK_N, tl.program_id(0) % (K // BLOCK_K) * BLOCK_K
-    n, k, r = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_R)
+    n, k = first_n + tl.arange(0, BLOCK_N), first_k + tl.arange(0, BLOCK_K)
     t = one_per_thread(raw, BLOCK_N * BLOCK_K // 16)
     raw += await_inputs(CHAINED)
     rows = tl.minimum(first_n + t // (BLOCK_K // 16), N - 1)
     weights = unit_weights(raw, rows * (K // BLOCK), first_k // 16 + t % (BLOCK_K // 16), table, DECODE, PLAIN, True)
     acc = tl.reshape(weights, (BLOCK_N, BLOCK_K))
-    for start in range(0, rank, BLOCK_R):
-        a = tl.load(
-            up + tl.minimum(n, N - 1)[:, None] * rank + (start + r)[None, :], mask=(start + r < rank)[None, :], other=0
-        )
-        b = tl.load(down + (start + r)[:, None] * K + k[None, :], mask=(start + r < rank)[:, None], other=0)
-        acc = tl.dot(a, b, acc)
+    acc = add_low_rank(acc, up, down, rank, tl.minimum(n, N - 1), k, K, BLOCK_R)
     tl.store(out + n[:, None].to(tl.int64) * K + k[None, :], acc, mask=(n < N)[:, None])
 
 

@@ -7,29 +7,10 @@ import triton.language as tl
 
 from ..runtime.bytes_triton import one_per_thread, unit_weights
 from ..runtime.launch_triton import Launch, await_inputs
-from .decode_triton import reading, table_for
+from .decode_triton import add_low_rank, reading, table_for
 from .patch import Patch
 
 TILE = {"BLOCK_N": 64, "BLOCK_K": 128, "BLOCK_R": 32, "num_warps": 8, "num_stages": 1}
-
-
-@triton.jit
-def _add_product(
-    acc: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    rank: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    K: tl.tensor,
-    BLOCK_R: tl.constexpr,
-) -> tl.tensor:
-    for start in range(0, rank, BLOCK_R):
-        r = start + tl.arange(0, BLOCK_R)
-        a = tl.load(left + n[:, None] * rank + r[None, :], mask=(r < rank)[None, :], other=0)
-        b = tl.load(right + r[:, None] * K + k[None, :], mask=(r < rank)[:, None], other=0)
-        acc = tl.dot(a, b, acc, input_precision="tf32x3")  # which only float32 factors heed
-    return acc
 
 
 @triton.jit(do_not_specialize=["N", "inner_rows", "outer_columns"])
@@ -74,9 +55,9 @@ def patch_kernel(
 
     change = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     if left is not None:
-        change = _add_product(change, left, right, rank, n, k, K, BLOCK_R)
+        change = add_low_rank(change, left, right, rank, n, k, K, BLOCK_R)
     if second_left is not None:
-        change *= _add_product(tl.zeros_like(change), second_left, second_right, second_rank, n, k, K, BLOCK_R)
+        change *= add_low_rank(tl.zeros_like(change), second_left, second_right, second_rank, n, k, K, BLOCK_R)
     if outer is not None:
         change = tl.load(outer + (n // inner_rows)[:, None] * outer_columns + (k // inner_columns)[None, :])
         change = change.to(tl.float32) * tl.load(
@@ -95,7 +76,7 @@ def patch_kernel(
         acc *= 1 - strength + gain
     acc += change * (gain * alpha)
     if down is not None:
-        acc = _add_product(acc, up, down, plain_rank, n, k, K, BLOCK_R)
+        acc = add_low_rank(acc, up, down, plain_rank, n, k, K, BLOCK_R)
     tl.store(out + wanted[:, None].to(tl.int64) * K + k[None, :], acc, mask=(wanted < N)[:, None])
 
 

@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from comfy.patcher_extension import CallbacksMP
-
 from ...dispatch import DISPATCHER
 from ...dispatch.records import BlockNote
 from .. import guard, model_settings
+from ..callbacks import around_runs
 from ..fusion.dit import blocks
 from ..fusion.notes import file_of, notes_of
 from . import prompts
@@ -111,9 +110,7 @@ def _mark(model: Any, origin: Origin) -> None:
     patcher.set_attachments(KEY, watch)
     if origin.kind == "diffusion_model":
         # Last, so that the fusion's callbacks have written their notes.
-        for event, callback in ((CallbacksMP.ON_PRE_RUN, watch.start), (CallbacksMP.ON_CLEANUP, watch.stop)):
-            patcher.remove_callbacks_with_key(event, KEY)
-            patcher.add_callback_with_key(event, KEY, callback)
+        around_runs(patcher, KEY, watch.start, watch.stop)
         return
     owner = model.cond_stage_model if origin.kind == "text_encoder" else model
     if KEY not in vars(owner):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch import Settings
+from ...dispatch.policy import one_of
 from ...gguf import GGUFFile, ModelFileError
 from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.model_file import reading
@@ -37,8 +38,7 @@ _MOST_GUESSES = 32
 def load(path: str, settings: Settings, weight_dtype: str = "default", disable_dynamic: bool = False) -> Any:
     """A GGUF file's weights stay in their own types, whatever `weight_dtype` is."""
     settings.check()
-    if weight_dtype not in WEIGHT_DTYPES:
-        raise ValueError(f"weight_dtype must be one of {', '.join(WEIGHT_DTYPES)}, got {weight_dtype!r}")
+    one_of("weight_dtype", weight_dtype, WEIGHT_DTYPES)
     file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
     with reading([file]), ShapeCheck(path) as check:
         if isinstance(file, GGUFFile):

@@ -9,6 +9,7 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...dispatch.policy import one_of
 from ...gguf import GGUFFile, ModelFileError
 from ...gguf.model_file import computing_from
 from ...gguf.models import identity
@@ -82,19 +83,14 @@ def _refuse(path: str, half: str, *_: Any) -> NoReturn:
     raise ModelFileError(path, f"is only a part of a VAE, without its {half}", "use a file that holds the whole VAE")
 
 
-def _check_choice(name: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
-
-
 def pixel_space(dtype: str = "default") -> Any:
-    _check_choice("dtype", dtype, DTYPES)
+    one_of("dtype", dtype, DTYPES)
     return comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)}, dtype=DTYPES[dtype])
 
 
 def load(path: str, dtype: str = "default", part: str = "default") -> Any:
-    _check_choice("dtype", dtype, DTYPES)
-    _check_choice("part", part, PARTS)
+    one_of("dtype", dtype, DTYPES)
+    one_of("part", part, PARTS)
     file = opening.open_model(path) if folders.is_gguf(path) else opening.open_plain(path)
     identity.refuse_other_kind(path, file.tensors, identity.VAE)
     with computing_from([file]):  # at once, since some nodes call the model itself

@@ -14,7 +14,7 @@ from typing import Any
 
 import folder_paths
 import torch
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 from torch.nn import Module
 
@@ -22,6 +22,7 @@ from ...dispatch import DISPATCHER
 from ...gguf.making import imatrix
 from ...gguf.making.imatrix import Importance, Inputs
 from ..api import prompts
+from ..callbacks import around_runs
 from ..fusion.replacement import is_linear
 from .saving import name_of
 
@@ -100,9 +101,7 @@ class _Collector:
 def calibrating(patcher: Any) -> Any:
     clone, collector = patcher.clone(), _Collector()
     clone.set_attachments(KEY, collector)
-    for event, callback in ((CallbacksMP.ON_PRE_RUN, collector.start), (CallbacksMP.ON_CLEANUP, collector.stop)):
-        clone.remove_callbacks_with_key(event, KEY)
-        clone.add_callback_with_key(event, KEY, callback)
+    around_runs(clone, KEY, collector.start, collector.stop)
     clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, collector.count)
     return clone

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ....dispatch.records import BlockNote
 from ... import compat
+from ...callbacks import around_runs
 from .. import refusals
 from ..notes import Notes
 from ..patch import Patch
@@ -69,9 +70,7 @@ class FusedBlocks:
     def install(self, patcher: Any) -> None:
         """In place of any that `patcher` has inherited."""
         patcher.add_object_patch(KEY, self)
-        for event, callback in ((CallbacksMP.ON_PRE_RUN, self._start), (CallbacksMP.ON_CLEANUP, self._stop)):
-            patcher.remove_callbacks_with_key(event, KEY)
-            patcher.add_callback_with_key(event, KEY, callback)
+        around_runs(patcher, KEY, self._start, self._stop)
         patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
         patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _start_last)
         for replacement in self.replacements:

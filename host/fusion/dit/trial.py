@@ -93,9 +93,8 @@ def _verdict(adapter: BlockAdapter, steps: Steps, block: Module, example: Argume
         return f"is built differently in this ComfyUI ({type(error).__name__}: {str(error)[:200]})"
     if [result.shape for result in results] == [each.shape for each in expected] and asked_of_ours == asked:
         given = (example[name] for name in adapter.streams)
-        before = [part for each in given for part in (each if isinstance(each, tuple) else [each])] or [0] * len(
-            results
-        )
+        streams = [part for each in given for part in (each if isinstance(each, tuple) else [each])]
+        before = streams or [0] * len(results)
         pairs = zip(results, expected, before, strict=True)
         if all((ours - theirs).norm() <= tolerance * (theirs - stream).norm() for ours, theirs, stream in pairs):
             return None

@@ -1,0 +1,13 @@
+"""ComfyUI's callbacks at the start and the end of a sampling run."""
+
+from collections.abc import Callable
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP
+
+
+def around_runs(patcher: Any, key: str, start: Callable[[Any], None], stop: Callable[[Any], None]) -> None:
+    """In place of any that a clone has inherited under this key, and after all others."""
+    for event, callback in ((CallbacksMP.ON_PRE_RUN, start), (CallbacksMP.ON_CLEANUP, stop)):
+        patcher.remove_callbacks_with_key(event, key)
+        patcher.add_callback_with_key(event, key, callback)
