@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SUITES = (
-    "steps", "flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels", "attention",
-    "lookup", "startup", "quantize",
+    "steps", "defaults", "flux", "streamed", "dit", "vae", "encoder", "language", "linear", "prefill", "kernels",
+    "attention", "lookup", "startup", "quantize",
 )  # fmt: skip
-STEP_MODELS = ("flux", "flux-int8", "flux-compiled", "qwen", "z-image", "krea2", "sdxl", "wan", "h3", "ltx2")
+STEP_MODELS = (
+    "flux", "flux-int8", "flux-compiled", "flux-checks", "flux-patches", "qwen", "z-image", "krea2", "sdxl", "wan",
+    "wan-checks", "wan720-chunks", "h3", "h3-checks", "h3-chunks", "ltx2",
+)  # fmt: skip
 VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")
 
 

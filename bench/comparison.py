@@ -1,6 +1,7 @@
 """Checks and times diffusion models against stock ComfyUI on the same weights, dense."""
 
 import functools
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..dispatch import DISPATCHER
 from ..dispatch.gates import dtype_name
 from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
+from ..host.fusion import forward
 from ..host.fusion.attention import share_in_8_bits
 from . import ceiling, measure
 from .sampling import Run, Sampler, dense_twin, exact_twin
@@ -48,6 +50,17 @@ class Baseline(NamedTuple):
 def first_run(sampler: Sampler, model: Any) -> Run:
     comfy.model_management.load_models_gpu([model])  # peaks are counted above the weights
     return sampler.run(model)
+
+
+def in_turn(sampler: Sampler, models: Mapping[str, Any], rounds: int) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in models}
+
+    def timer(name: str) -> float:
+        runs[name].append(sampler.run(models[name]))
+        return runs[name][-1].step_ms
+
+    compare({name: functools.partial(timer, name) for name in models}, rounds)
+    return runs
 
 
 class Comparison:
@@ -99,13 +112,14 @@ class Comparison:
             DISPATCHER.forget()  # the row lists the kernels of the size that is timed
             run = first_run(work.sampler, model)
             measure.check_against_stock(name, run.prediction, stock.run.prediction, errors[1], precision)
-        ops, times = ops_used(), {"ours": run.step_ms, "stock": stock.run.step_ms}
+        ops, times, run_ratio = ops_used(), {"ours": run.step_ms, "stock": stock.run.step_ms}, None
         if rounds := min(work.rounds, 1) if self._job.miniature else work.rounds:
-            field = {"ours": model, "stock": self.stock}
-            times = compare({key: functools.partial(work.sampler.step_ms, each) for key, each in field.items()}, rounds)
+            runs = in_turn(work.sampler, {"ours": model, "stock": self.stock}, rounds)
+            times = {key: statistics.median(each.step_ms for each in own) for key, own in runs.items()}
+            run_ratio = statistics.median(a.whole_ms / b.whole_ms for a, b in zip(*runs.values(), strict=True))
         return measure.Row(
             name, f"dense {dtype_name(self.dtype)}", times["ours"], times["stock"], *errors, run.peak_gib,
             stock.run.peak_gib, run.first_peak_gib, work.max_ratios.get(contender.name), ops=ops,
             ceiling_ms=stock.products.least_ms(device, self.dtype, contender.precision),
-            share_in_8_bits=share_in_8_bits(model),
+            share_in_8_bits=share_in_8_bits(model), run_ratio=run_ratio, replayed=forward.replays(model),
         )  # fmt: skip

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import comfy.sd
 import torch
 
 from ..dispatch import DISPATCHER, PRECISIONS, Settings
@@ -12,20 +11,12 @@ from ..gguf import GGUFFile
 from ..host.load import diffusion
 from . import measure, models, weights
 from .comparison import Comparison, Contender, Work, first_run
-from .sampling import Sampler, exact_twin
+from .sampling import Sampler, adapted, exact_twin
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
-MAX_ADAPTER_RATIO = {"strict": 1.10}
-ADAPTERS = ("LoKr", "LoHa", "DoRA")
 MAX_EXTRA_GIB = 1.0
 LORAS, RANK = 4, 32
-
-
-def _adapted(model: Any, loras: list[dict[str, torch.Tensor]]) -> Any:
-    for lora in loras:
-        model = comfy.sd.load_lora_for_models(model, None, lora, 0.5, 0)[0]
-    return model
 
 
 def _with_weights(model: Any, peak_gib: float | None) -> float | None:
@@ -53,7 +44,7 @@ class _Suite:
     ) -> float | None:
         if self._theirs is None:
             return None
-        run = sampler.run(_adapted(self._theirs, loras))
+        run = sampler.run(adapted(self._theirs, loras))
         measure.check_incumbent(f"Flux.1 step, {self._type_name}", run.prediction, reference)
         return run.step_ms
 
@@ -75,29 +66,21 @@ class _Suite:
     def with_loras(self) -> Iterator[measure.Row]:
         shapes, device = weights.shapes_of(self._file), self._job.device
         loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
-        yield from self._patched(f"{LORAS} rank-{RANK} LoRAs", loras, MAX_LORA_RATIO)
-        for kind in ADAPTERS:
-            adapter = weights.random_adapter(kind, shapes, RANK, device)
-            yield from self._patched(f"one {kind}", [adapter], MAX_ADAPTER_RATIO)
-
-    def _patched(
-        self, name: str, loras: list[dict[str, torch.Tensor]], max_ratios: dict[str, float]
-    ) -> Iterator[measure.Row]:
-        sampler, device = self._works[1024].sampler, self._job.device
+        name, sampler = f"{LORAS} rank-{RANK} LoRAs", self._works[1024].sampler
         products = self._comparison.baselines[self._works[1024].name].products
-        stock = sampler.predict(_adapted(self._comparison.stock, loras))
+        stock = sampler.predict(adapted(self._comparison.stock, loras))
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.
-        reference = sampler.predict(_adapted(exact_twin(self._file), loras))
+        reference = sampler.predict(adapted(exact_twin(self._file), loras))
         theirs = self._incumbent_ms(sampler, loras, reference)
-        for precision, max_ratio in max_ratios.items():
+        for precision, max_ratio in MAX_LORA_RATIO.items():
             work, plain = f"Flux.1 step, {name}, {self._type_name}, {precision}", self._ours[precision]
             DISPATCHER.forget()
-            run = first_run(sampler, adapted := _adapted(plain, loras))
+            run = first_run(sampler, patched := adapted(plain, loras))
             errors = measure.checked_errors(work, run.prediction, stock, reference, precision)
-            peak, first_peak = (_with_weights(adapted, each) for each in (run.peak_gib, run.first_peak_gib))
+            peak, first_peak = (_with_weights(patched, each) for each in (run.peak_gib, run.first_peak_gib))
             ops = measure.ops_used(device)
             # Switching between the two reloads the model, so each is timed in one go, on both sides of the other.
-            before, ours_ms, after = (sampler.step_ms(model) for model in (plain, adapted, plain))
+            before, ours_ms, after = (sampler.step_ms(model) for model in (plain, patched, plain))
             yield measure.Row(
                 work, "no LoRA", ours_ms, (before + after) / 2, *errors, peak, first_run_peak_gib=first_peak,
                 max_ratio=max_ratio, ops=ops, incumbent_ms=theirs,

@@ -15,7 +15,7 @@ from . import miniatures, vaes
 from .weights import random_dense
 
 # The rest of `miniatures.MODELS` are variants of these.
-MODELS = ("Flux", "Flux 2", "Chroma", "Hunyuan Video", "Qwen-Image", "Wan", "LTX", "LTX 2, with sound")
+MODELS = ("Flux", "Flux 2", "Chroma", "Hunyuan Video", "Qwen-Image", "Wan", "LTX", "LTX 2, with sound", "SDXL")
 TOLERANCE = 1e-2  # the models are in float32, but a GPU convolves that with fewer bits
 Results = tuple[list[Tensor], Callable[[], list[Tensor]]]  # the stock model's, and how to get the fused one's
 

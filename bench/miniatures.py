@@ -49,11 +49,12 @@ class Miniature:
         inputs = {key: made(value) for key, value in self.inputs.items()}
         timestep = inputs.pop("timestep", torch.tensor([0.5, 0.25], device=device)[:batch])
         options = {"optimized_attention_override": torch_attention, **(options or {})}
+        options = {key: value for key, value in options.items() if value is not None}
         comfy.model_management.load_models_gpu([patcher])
         patcher.pre_run()
         try:
             context = made((batch, 5, 48))
-            result = model(made(self.latent), timestep, context, transformer_options=options, **inputs, **more)
+            result = model(made(self.latent), timestep, context=context, transformer_options=options, **inputs, **more)
         finally:
             patcher.cleanup()
         return torch.cat([part.flatten() for part in (result if isinstance(result, list) else [result])])
@@ -95,6 +96,10 @@ KREA = {"features": 256, "txtdim": 24, "txtlayers": 2, "txtheads": 1, "txtkvhead
 KREA.update(multiplier=1, layers=2)
 H3 = {"hidden_size": 128, "num_layers": 2, "token_refiner_num_layers": 1, "num_attention_heads": 2, "text_dim": 48}
 H3.update(ffn_hidden_size=128, time_embed_hidden_size=64, time_embed_dim=32)
+UNET: dict[str, Any] = {"image_size": 32, "in_channels": 4, "out_channels": 4, "model_channels": 64, "context_dim": 48}
+UNET.update(channel_mult=[1], num_res_blocks=[1], transformer_depth=[1], transformer_depth_output=[0, 1])
+UNET.update(transformer_depth_middle=-2, num_head_channels=32, use_spatial_transformer=True, legacy=False)
+UNET.update(use_linear_in_transformer=True)
 AT_ZERO = {"ref_latents_method": "index_timestep_zero"}  # reference images then have a modulation of their own
 IMAGE, CLIP = (2, 16, 4, 6), (2, 16, 2, 4, 6)
 _FLUX, _WAN, _LTX = "flux.model:Flux", "wan.model:WanModel", "lightricks.model:LTXVModel"
@@ -131,6 +136,7 @@ MODELS = {
     "LTX 2.3": Miniature(
         "lightricks.av_model:LTXAVModel", LTX_2 | {"cross_attention_adaln": True}, [CLIP, (2, 8, 3, 16)]
     ),
+    "SDXL": Miniature("modules.diffusionmodules.openaimodel:UNetModel", UNET, (2, 4, 4, 6)),
     "LTX": Miniature(_LTX, LTX, CLIP, _NO_MASK),
     "LTX, split-half": Miniature(_LTX, LTX, CLIP, _NO_MASK, {"split_positional_embedding": True}),
 }

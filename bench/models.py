@@ -39,9 +39,9 @@ def flux(miniature: bool) -> Shapes:
     )  # fmt: skip
 
 
-def wan(miniature: bool) -> Shapes:
+def wan(miniature: bool, layers: int = 40) -> Shapes:
     """Wan 2.1 14B, text to video."""
-    width, hidden, layers = (256, 512, 2) if miniature else (5120, 13824, 40)
+    width, hidden, layers = (256, 512, 2) if miniature else (5120, 13824, layers)
     return declared_shapes(
         comfy.ldm.wan.model.WanModel, dim=width, ffn_dim=hidden, num_heads=width // 128, num_layers=layers
     )

@@ -49,12 +49,13 @@ def _line(row: Row) -> str:
     rates = "" if row.tokens_per_s is None else f"; {row.tokens_per_s:.0f} tokens/s, {row.gb_per_s:.0f} GB/s"
     first = "" if row.first_run_peak_gib is None else f"; first run {row.first_run_peak_gib:.2f} GiB"
     lossy = "" if row.share_in_8_bits is None else f"; {row.share_in_8_bits:.0%} of attention layers in 8 bits"
+    whole = "" if row.run_ratio is None else f"; whole run {row.run_ratio:.3f}, {row.replayed} steps replayed"
     ceiling = "-" if row.ceiling_ms is None else f"{row.ceiling_ms:.4g}"
     shares = ", ".join(f"{name} {count / calls.total():.0%}" for name, count in calls.most_common())
     return _COLUMNS.format(
         row.work, f"{row.ours_ms:.5g}", f"{row.baseline_ms:.5g}", ceiling, f"{row.ratio:.3f}",
         _pair(row.error, row.baseline_error, ".1e"), _pair(row.peak_gib, row.baseline_peak_gib, ".2f"), target,
-        shares + lossy + first + rates + theirs,
+        shares + lossy + whole + first + rates + theirs,
     )  # fmt: skip
 
 

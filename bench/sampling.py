@@ -29,6 +29,7 @@ class Run(NamedTuple):
     step_ms: float
     first_peak_gib: float | None  # of the first step, above what was held before the run
     peak_gib: float | None  # of the others
+    whole_ms: float  # the node's, with the first step
 
 
 def _flat(latent: Any) -> Tensor:
@@ -87,9 +88,9 @@ class Sampler:
                 first.append((_flat(x0), peak()))
             ends.append(measure.now())
 
-        self.sample(model, self.timed_steps + 1, after_step)
+        whole_ms = measure.elapsed(lambda: self.sample(model, self.timed_steps + 1, after_step))
         step_ms = statistics.median(end - start for start, end in itertools.pairwise(ends))
-        return Run(first[0][0], step_ms, first[0][1], peak())
+        return Run(first[0][0], step_ms, first[0][1], peak(), whole_ms)
 
     def step_ms(self, model: Any) -> float:
         return self.run(model).step_ms
@@ -101,9 +102,17 @@ def dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
     home = measure.roomy(device, 2 * dtype.itemsize * sum(blank.numel() for blank in blanks.values()))
     with home:
         options = {"dtype": dtype, "offload_device": home}
-        patcher = comfy.sd.load_diffusion_model_state_dict(blanks, options, common.scalar_metadata(file))
+        patcher = comfy.sd.load_diffusion_model_state_dict(
+            blanks, options, common.scalar_metadata(file), disable_dynamic=True
+        )
     weights.fill(patcher.model.diffusion_model, file, device)
     return patcher
+
+
+def adapted(model: Any, loras: list[dict[str, Tensor]]) -> Any:
+    for lora in loras:
+        model = comfy.sd.load_lora_for_models(model, None, lora, 0.5, 0)[0]
+    return model
 
 
 def in_float32(model: Any) -> Any:

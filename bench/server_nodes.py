@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import json
 import os
 import sys
 import uuid
@@ -13,6 +14,24 @@ import comfy_aimdo.control
 import folder_paths
 import safetensors.torch
 import torch
+
+
+def _suite(name: str) -> Any:
+    pack = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
+    return importlib.import_module(f"{pack}.bench.{name}")
+
+
+class SearBenchFamily:
+    RETURN_TYPES = ()
+    FUNCTION = "run"
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"given": ("STRING", {})}}
+
+    def run(self, given: str) -> dict[str, Any]:
+        return {"ui": {"facts": [_suite("defaults").in_server(**json.loads(given))]}}
 
 
 class SearBenchSteps:
@@ -34,8 +53,7 @@ class SearBenchSteps:
         comfy.model_management.EXTRA_RESERVED_VRAM = reserve  # with the next lines, what --reserve-vram sets
         if comfy.memory_management.aimdo_enabled:
             comfy_aimdo.control.lib.set_simple_vram_headroom(reserve)
-        pack = next(name for name in sys.modules if name.endswith(".host.bridge")).removesuffix(".host.bridge")
-        facts = dict(vars(importlib.import_module(f"{pack}.bench.streamed").timed(model, **sizes)))
+        facts = dict(vars(_suite("streamed").timed(model, **sizes)))
         facts["path"] = os.path.join(folder_paths.get_output_directory(), f"{uuid.uuid4().hex}.safetensors")
         os.makedirs(folder_paths.get_output_directory(), exist_ok=True)
         safetensors.torch.save_file({"result": facts.pop("result").contiguous()}, facts["path"])
@@ -70,4 +88,6 @@ class SearBenchDigest:
         return {"ui": {"text": [hashlib.sha256(data).hexdigest()]}}
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (SearBenchSteps, SearBenchConditioning, SearBenchDigest)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (SearBenchFamily, SearBenchSteps, SearBenchConditioning, SearBenchDigest)
+}

@@ -1,28 +1,37 @@
 """What users run: a KSampler step of each family from the loader node alone, against stock ComfyUI's, dense."""
 
-import asyncio
+import dataclasses
+import functools
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import folder_paths
 import nodes
 
-from .. import comfy_entrypoint
-from ..dispatch import PRECISIONS
+from ..dispatch import DISPATCHER, PRECISIONS
+from ..dispatch.each_layer import Layer
+from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
+from ..host.fusion.dit import chunks
+from ..nodes import SearFuseModel, SearLoadDiffusionModel
 from . import measure, peers, weights
-from .comparison import Comparison, Contender
+from .comparison import Comparison, Contender, first_run
+from .sampling import adapted, exact_twin
 from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
-NODES = {node.__name__: node for node in asyncio.run(comfy_entrypoint().get_node_list())}  # as ComfyUI gets them
+ADAPTERS, RANK = ("LoKr", "LoHa", "DoRA"), 32
 
 
 class _Suite:
     """One family's file, and its dense twin."""
 
-    def __init__(self, job: measure.Job, workload: Workload, path: Path) -> None:
-        self._job, self._workload, self._path = job, workload, path
+    def __init__(self, job: measure.Job, workload: Workload, path: Path, precisions: Sequence[str]) -> None:
+        self._job, self._workload, self._path, self._precisions = job, workload, path, precisions
+        self._work = workload.works[0]
         self._comparison = Comparison(job, GGUFFile(workload.write(path, job.device)), workload.works)
 
     def _rows(self, contender: Contender, sizes: int | None = None) -> Rows:
@@ -30,17 +39,77 @@ class _Suite:
             with self._job.attempt(f"{work.name}, {contender.name}"):
                 yield self._comparison.row(work, contender)
 
+    def _loaded(self, precision: str) -> Any:
+        return SearLoadDiffusionModel.execute(self._path.name, precision)[0]
+
     def packed(self) -> Rows:
-        for precision in PRECISIONS:
-            model = NODES["SearLoadDiffusionModel"].execute(self._path.name, precision)[0]
-            yield from self._rows(Contender(f"Q4_K, {precision}", model, precision, self._workload.fused))
+        for precision in self._precisions:
+            yield from self._rows(Contender(f"Q4_K, {precision}", self._loaded(precision), precision, fused=True))
+
+    def _checked(self, precision: str) -> tuple[Any, measure.Row]:
+        """For a row that compares two ways of Sear's own."""
+        contender = Contender(f"Q4_K, {precision}", self._loaded(precision), precision, fused=True)
+        return contender.model, self._comparison.row(self._work._replace(rounds=0), contender)
+
+    def _without(self, model: Any, target: Any, name: str, value: Any, time: str) -> tuple[float, float]:
+        """A `Run`'s time as Sear is, and with this attribute replaced."""
+
+        def timer(replaced: bool) -> float:
+            with mock.patch.object(target, name, value if replaced else vars(target)[name]):
+                return float(getattr(self._work.sampler.run(model), time))
+
+        timers = {str(replaced): functools.partial(timer, replaced) for replaced in (False, True)}
+        for warm_up in timers.values():
+            warm_up()
+        ours, without = compare(timers, 1 if self._job.miniature else 2).values()
+        return ours, without
+
+    def checks(self) -> Rows:
+        model, row = self._checked("fast")
+        ours, without = self._without(model, Layer, "is_due", False, "whole_ms")
+        steps = self._work.sampler.timed_steps + 1
+        yield dataclasses.replace(
+            row, work=f"{row.work}, {steps} steps", baseline="no layer checks", ours_ms=ours, baseline_ms=without,
+            max_ratio=1.02, ceiling_ms=steps * (row.ceiling_ms or 0), baseline_peak_gib=None,
+        )  # fmt: skip
+
+    def in_chunks(self) -> Rows:
+        """The peak is compared with stock's."""
+        model, row = self._checked("strict")
+        ours, whole = self._without(model, chunks, "is_long", lambda *_: False, "step_ms")
+        yield dataclasses.replace(
+            row, work=f"{row.work}, in chunks", baseline="whole blocks", ours_ms=ours, baseline_ms=whole,
+            max_ratio=1.02, max_peak_gib=row.baseline_peak_gib and 0.55 * row.baseline_peak_gib,
+        )  # fmt: skip
+
+    def patches(self) -> Rows:
+        (plain, row), file, sampler = self._checked("strict"), GGUFFile(self._path), self._work.sampler
+        for kind in ADAPTERS:
+            work = f"{row.work}, one {kind}"
+            patch = [weights.random_adapter(kind, self._workload.shapes, RANK, self._job.device)]
+            # Stock rounds its merged weights, so the reference adds the patch in float32 to the decoded ones.
+            with measure.exact_float32():
+                reference = sampler.predict(adapted(exact_twin(file), patch))
+            stock = sampler.predict(adapted(self._comparison.stock, patch))
+            DISPATCHER.forget()
+            run = first_run(sampler, model := adapted(plain, patch))
+            errors, ops = (
+                measure.checked_errors(work, run.prediction, stock, reference),
+                measure.ops_used(model.load_device),
+            )
+            # Switching between the two reloads the model, so each is timed in one go.
+            without = statistics.mean([row.ours_ms, sampler.step_ms(plain)])
+            yield measure.Row(
+                work, "no patch", run.step_ms, without, *errors, run.peak_gib, max_ratio=1.1, ops=ops,
+                ceiling_ms=row.ceiling_ms,
+            )  # fmt: skip
 
     def int8(self) -> Rows:
         with weights.temporary(self._path.with_suffix(".safetensors")) as path:
             peers.write_int8(GGUFFile(self._path), path, self._job.device)
             model = nodes.UNETLoader().load_unet(path.name, "default")[0]
             yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), sizes=1)
-            fused = NODES["SearFuseModel"].execute(model)[0]
+            fused = SearFuseModel.execute(model)[0]
             yield from self._rows(
                 Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), sizes=1
             )
@@ -51,24 +120,34 @@ class _Suite:
         yield from rows
 
 
-PEERS = {"flux-int8": _Suite.int8, "flux-compiled": _Suite.compiled}  # at the first size of the family that they name
+# What follows a family's name. These are at its first size.
+VARIANTS = {
+    "int8": _Suite.int8, "compiled": _Suite.compiled, "checks": _Suite.checks, "chunks": _Suite.in_chunks,
+    "patches": _Suite.patches,
+}  # fmt: skip
+IN_A_SERVER = (*WORKLOADS, "flux-int8")
 
 
-def _family(job: measure.Job, family: str, names: Sequence[str], folder: Path) -> Rows:
+def _parts(name: str) -> tuple[str, str]:
+    family, _, variant = name.rpartition("-")
+    return (family, variant) if variant in VARIANTS else (name, "")
+
+
+def _family(job: measure.Job, family: str, names: Sequence[str], folder: Path, precisions: Sequence[str]) -> Rows:
     measure.release_models()
     with weights.temporary(folder / f"{family}.gguf") as path:
-        suite = _Suite(job, WORKLOADS[family](job.miniature), path)
+        suite = _Suite(job, WORKLOADS[family](job.miniature), path, precisions)
         for name in names:
             with job.attempt(name):
-                yield from PEERS.get(name, _Suite.packed)(suite)
+                yield from VARIANTS.get(_parts(name)[1], _Suite.packed)(suite)
 
 
-def run(job: measure.Job) -> Rows:
+def run(job: measure.Job, precisions: Sequence[str] = PRECISIONS) -> Rows:
     (folder := job.scratch / "steps").mkdir(exist_ok=True)
     folder_paths.add_model_folder_path("diffusion_models", str(folder), is_default=True)
     families: dict[str, list[str]] = {}
     for name in dict.fromkeys(job.sweep.models):
-        families.setdefault(name.partition("-")[0] if name in PEERS else name, []).append(name)
+        families.setdefault(_parts(name)[0], []).append(name)
     for family, names in families.items():
         with job.attempt(" and ".join(names)):
-            yield from _family(job, family, names, folder)
+            yield from _family(job, family, names, folder, precisions)

@@ -27,6 +27,7 @@ NODES = Path(__file__).with_name("server_nodes.py")
 MANAGERS = {"dynamic VRAM": (), "classic": ("--disable-dynamic-vram",)}
 BASELINES = {"fp8": "fp8_e4m3fn", "fp8 fast": "fp8_e4m3fn_fast"}  # the second also multiplies in fp8
 SHARE, SHARE_TOLERANCE = 0.5, 0.05
+MOST_SHARE = 0.75  # which holds all but the modulation
 # fp8 has no scales here, and rounds coarsely. Unrelated outputs differ by more than 1.
 MAX_FP8_ERROR = 0.5
 TIMED_STEPS = 8
@@ -74,12 +75,12 @@ def _write_fp8(file: GGUFFile, path: Path, device: torch.device) -> None:
     safetensors.torch.save_file(values, path)
 
 
-def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limited: bool) -> float:
+def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limit: float | None) -> float:
     """The baseline's error."""
     if not torch.equal(ours.result, resident):
         raise measure.WrongResult(f"{work}: the result differs from that of the fully loaded model")
-    if limited and abs((share := ours.resident_bytes / ours.model_bytes) - SHARE) > SHARE_TOLERANCE:
-        raise measure.WrongResult(f"{work}: {share:.0%} of the weights stayed on the card, not {SHARE:.0%}")
+    if limit and abs((share := ours.resident_bytes / ours.model_bytes) - limit) > SHARE_TOLERANCE:
+        raise measure.WrongResult(f"{work}: {share:.0%} of the weights stayed on the card, not {limit:.0%}")
     error = float((theirs.result - resident).norm() / resident.norm())
     if not error <= MAX_FP8_ERROR:
         raise measure.WrongResult(f"{work}: the baseline's error is {error:.3e}")
@@ -88,10 +89,19 @@ def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limite
 
 def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: Steps, limited: bool) -> measure.Row:
     work = f"Flux.1 step, half of Q4_K, {manager}, {name}"
-    error = _check(work, ours, theirs, resident.result, limited)
+    error = _check(work, ours, theirs, resident.result, SHARE if limited else None)
     return measure.Row(
         work, f"streamed {name}", ours.step_ms, theirs.step_ms, 0.0, error, ours.peak_gib, theirs.peak_gib,
         max_ratio=1.0, ops=ours.ops, cases=[ours.memory(), theirs.memory()], ceiling_ms=resident.step_ms,
+    )  # fmt: skip
+
+
+def _mostly_loaded(manager: str, ours: Steps, resident: Steps) -> measure.Row:
+    work = f"Flux.1 step, {MOST_SHARE:.0%} of Q4_K, {manager}"
+    _check(work, ours, ours, resident.result, MOST_SHARE)
+    return measure.Row(
+        work, "fully loaded", ours.step_ms, resident.step_ms, 0.0, None, ours.peak_gib, resident.peak_gib,
+        max_ratio=1.05, ops=ours.ops, cases=[ours.memory()], ceiling_ms=resident.step_ms,
     )  # fmt: skip
 
 
@@ -108,6 +118,9 @@ def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes
         if ours.dynamic != (manager == "dynamic VRAM"):
             print("Dynamic VRAM is not available here, so its rows are left out.")
             return
+        if not job.miniature:
+            more = int((MOST_SHARE - SHARE) * resident.model_bytes)
+            yield _mostly_loaded(manager, steps(server, loader, reserve=max(reserve - more, 0), **sizes), resident)
         for name, dtype in BASELINES.items():
             stock = {"class_type": "UNETLoader", "inputs": {"unet_name": "flux.safetensors", "weight_dtype": dtype}}
             theirs = steps(server, [stock], reserve=reserve, **sizes)

@@ -19,7 +19,7 @@ def add_parser(commands: Commands) -> None:
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
     bench.add_argument("--incumbent", type=Path, metavar="PATH", help="also time the ComfyUI-GGUF checkout there")
     bench.add_argument("--portable", action="store_true", help="only the kernels that a GeForce card can run")
-    steps = bench.add_argument_group("the steps suite")
+    steps = bench.add_argument_group("the steps and defaults suites")
     steps.add_argument("--models", nargs="+", choices=STEP_MODELS, metavar="NAME", help="%(choices)s")
     sweep = bench.add_argument_group("the prefill suite")
     sweep.add_argument("--types", nargs="+", metavar="TYPE", help="GGUF types")

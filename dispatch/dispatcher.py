@@ -97,6 +97,9 @@ class Dispatcher:
         """For what outlives a layer. The host's pause waits for the GPU, which no capture would survive."""
         return contextlib.nullcontext() if self._capturing(device) else self.hooks.unrecorded()
 
+    def choices(self) -> list[Choice]:
+        return list(self._choices.values())
+
     def counts(self) -> dict[Any, int]:
         """Each choice's calls so far."""
         return {slot: choice.calls for slot, choice in list(self._choices.items())}
@@ -163,7 +166,7 @@ class Dispatcher:
             "schema": REPORT_SCHEMA,
             "device": environment.device_report(card),
             "backends": environment.backends_report(card),
-            "ops": [choice.reported() for choice in list(self._choices.values())],
+            "ops": [choice.reported() for choice in self.choices()],
             "blocks": [asdict(note) for note in self.notes()],
             "forgotten": self.clearings,
         }

@@ -8,7 +8,7 @@ the rest of the run. Nothing is kept from one run to the next, so a seed gives t
 import collections
 import functools
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -55,9 +55,15 @@ def _warn_once(name: str, error: str) -> None:
 
 
 @dataclass
-class _Layer:
+class Layer:
     kernels: list[Kernel]  # that have not missed
+    interval: int
     calls: int = 0
+
+    @property
+    def is_due(self) -> bool:
+        """Whether its next call is checked."""
+        return bool(self.kernels) and self.calls % self.interval == 0
 
 
 class Layers:
@@ -65,13 +71,16 @@ class Layers:
 
     def __init__(self, bound: Bound, errors: Errors) -> None:
         self._bound, self._errors = bound, errors
-        self._layers: dict[Hashable, _Layer] = {}
+        self._layers: dict[Hashable, Layer] = {}
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self._layers.values())
 
     def run(self, key: Hashable, kernels: Sequence[Kernel], interval: int, call: Call) -> Any:
         """None if this layer has to run exactly. It is checked on its first call, and on each `interval`th."""
-        layer = self._layers.get(key) or self._layers.setdefault(key, _Layer(list(kernels)))
-        turn, layer.calls = layer.calls, layer.calls + 1
-        if layer.kernels and turn % interval:
+        layer = self._layers.get(key) or self._layers.setdefault(key, Layer(list(kernels), interval))
+        due, turn, layer.calls = layer.is_due, layer.calls, layer.calls + 1
+        if layer.kernels and not due:
             return layer.kernels[0].run(call)
         while layer.kernels:
             if (result := self._checked(layer.kernels[0], call, turn)) is not None:

@@ -1,32 +1,86 @@
 """Capturing CUDA graphs, as a guest in the host's process."""
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .hooks import HostHooks
 
-_streams: dict[torch.device, torch.cuda.Stream] = {}  # reused: cuBLAS keeps a workspace per stream
+releases = 0  # from 2.11, torch frees the cuBLAS workspace of a graph's stream with the graph, and others may use it
 
 
 def may_allocate(hooks: HostHooks) -> bool:
-    """Whether captured work may allocate. With cudaMallocAsync, every replay would allocate again."""
+    """Whether short work may allocate when captured. With cudaMallocAsync, every replay would allocate again."""
     return hooks.may_capture() and torch.cuda.is_available() and torch.cuda.get_allocator_backend() == "native"
 
 
-def capture(device: torch.device, run: Callable[[], Any], pool: Any = None) -> torch.cuda.CUDAGraph:
-    """Runs the work once, so that libraries set up their state for the stream, and then records it."""
-    if device not in _streams:
-        _streams[device] = torch.cuda.Stream(device)
-    stream, graph = _streams[device], torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        run()
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """Reused: cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
+
+
+def _released() -> None:
+    global releases
+    releases += 1
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """An object that waits for the GPU as it is freed would end a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _recover(device: torch.device, pool: Any) -> None:
+    """After CUDA has ended a capture, torch's allocator and generator still wait for its end."""
+    with contextlib.suppress(RuntimeError):  # later versions have done this
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    graph, counter = torch.cuda.CUDAGraph(), torch.empty(1, device=device)
+    graph.capture_begin(capture_error_mode="thread_local")
+    counter.zero_()
+    graph.capture_end()
+    _released()
+
+
+def capture(
+    device: torch.device, run: Callable[[], Any], pool: Any = None, warm_up: Callable[[], Any] | None = None
+) -> torch.cuda.CUDAGraph:
+    """Records the work. `warm_up`, or else the work itself, runs first, so that libraries set up for the stream."""
+    stream, graph, pool = _stream(device), torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
+    weakref.finalize(graph, _released)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream), _uncollected():
+        (warm_up or run)()
         stream.synchronize()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             run()
         finally:
-            graph.capture_end()
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                _recover(device, pool)
+                raise
     return graph
+
+
+def give_back(device: torch.device) -> None:
+    """The memory of the graphs that are gone. The driver and torch would each keep theirs for the next."""
+    if torch.cuda.get_allocator_backend() == "native":
+        torch.cuda.empty_cache()
+    else:
+        torch.cuda.synchronize(device)
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuDeviceGraphMemTrim(device.index)

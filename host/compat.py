@@ -4,17 +4,19 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import comfy.memory_management
 import comfy.model_management
 import comfy.model_prefetch
+import comfy_aimdo.model_vbar
 import torch
 from torch import Tensor
 
 _thread = threading.local()
+_PAGING_GAP = 4096  # more than dynamic VRAM leaves between two layers, and less than a layer
 # Qwen2.5's class generates, but its config has none (0.30 to 0.33 at least).
 _STOP_TOKENS = {"qwen2": [151643, 151645]}
 
@@ -110,6 +112,48 @@ class OwnForward:
 def may_read_directly() -> bool:
     """Without an offload stream, dynamic VRAM's read stops at its buffer, and the GPU runs on what that held (0.30)."""
     return not (comfy.memory_management.aimdo_enabled and comfy.model_management.NUM_STREAMS == 0)
+
+
+def has_cuda_graphs(device: torch.device) -> bool:
+    """From 0.33, a flag turns them off. Without an offload stream, nothing shows that a weight was streamed."""
+    allowed = not getattr(comfy.model_management.args, "disable_cuda_graphs", False) and may_read_directly()
+    return allowed and device.type == "cuda" and torch.version.hip is None
+
+
+def paged(modules: Iterable[Any]) -> list[Any]:
+    """Those that have a place in dynamic VRAM, in the order of their addresses."""
+    return sorted((module for module in modules if hasattr(module, "_v")), key=lambda module: module._v[1])
+
+
+def was_paged_in(module: Any) -> bool:
+    """On its last call. It may have been evicted since."""
+    return getattr(module, "_v_signature", None) is not None
+
+
+def is_streamed(layer: Any, device: torch.device, first_call: bool) -> bool:
+    """Dynamic VRAM loads a layer as it is first called, so until then that is not known."""
+    if layer.weight.device == device:
+        return False
+    return not (first_call or was_paged_in(layer)) if hasattr(layer, "_v") else True
+
+
+@contextlib.contextmanager
+def pages_pinned(modules: Sequence[Any]) -> Iterator[Any]:
+    """Of modules in `paged`'s order. Gives a value that changes when any page is replaced, or None if one is gone."""
+    ranges: list[list[Any]] = []
+    for space, start, size in (module._v for module in modules):
+        if ranges and ranges[-1][0] is space and start - sum(ranges[-1][1:]) < _PAGING_GAP:
+            ranges[-1][2] = start + size - ranges[-1][1]
+        else:
+            ranges.append([space, start, size])
+    with contextlib.ExitStack() as stack:
+        pages = []
+        for place in ranges:
+            if (signature := comfy_aimdo.model_vbar.vbar_fault(place)) is None:
+                break
+            stack.callback(comfy_aimdo.model_vbar.vbar_unpin, place)
+            pages.append((*place[1:], bytes(signature)))
+        yield pages if len(pages) == len(ranges) else None
 
 
 def name_source(tensors: Mapping[str, Tensor], path: str) -> None:

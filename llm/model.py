@@ -76,6 +76,10 @@ class Model:
     def fully_loaded(self) -> bool:
         return all(matrix.resident is not None for matrix in self.matrices)
 
+    def addresses(self) -> list[int | None]:
+        tensors = (*(matrix.resident for matrix in self.matrices), *self.vectors.values())
+        return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
     def load(self, device: torch.device, budget: float) -> None:
         """Bring up to `budget` more bytes to the device."""
         with DISPATCHER.unrecorded(device):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings, graphs
 from ..dispatch.records import BlockNote, Choice
+from ..dispatch.replay import Replay
 from ..fused.token.sample import Sample, Sampling, scratch_size
 from ..ops import sample
 from .cache import Cache
@@ -20,10 +21,8 @@ from .step import TokenDecoder
 
 
 class _Phase(enum.Enum):
-    """Of a session that has no graph."""
-
     SELECTING = enum.auto()  # no step has run, so the kernels are not known
-    CAPTURING = enum.auto()  # the next step is recorded
+    REPLAYING = enum.auto()
     EAGER = enum.auto()  # for good
 
 
@@ -56,7 +55,7 @@ class Session:
             buffer("scores", scratch_size(size)),
         )  # fmt: skip
         self.clearings = DISPATCHER.clearings
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Replay | None = None
         self._phase = _Phase.SELECTING
 
     @property
@@ -79,19 +78,21 @@ class Session:
         self._sample.settings.copy_(torch.tensor(sampling, dtype=torch.float32))
         self._sample.seen.zero_()
         self.token.fill_(ids[-1])
+        if self._graph is not None and not self._graph.is_valid():
+            self._graph = None
         self.prompt.read(ids[:-1], check_cancel)
 
     def step(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
-        elif self._phase is _Phase.SELECTING:
+        if self._phase is _Phase.SELECTING:
             self._first_step()
         elif self._phase is _Phase.EAGER:
             self._run()
         else:
-            with DISPATCHER.unrecorded(self._device):
-                self._graph = graphs.capture(self._device, self._run)
-            self._note(None)
+            if self._graph is None:
+                self._graph = Replay(self._device, self._run, self._model.addresses)
+                self._note(None)
+            self._graph.launch()
+            self._graph.count()
 
     def tokens(self, count: int) -> Iterator[int]:
         """The GPU works one step ahead of the caller, so it never waits for Python."""
@@ -121,7 +122,7 @@ class Session:
         with DISPATCHER.watching() as used:
             self._run()
         obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
-        self._phase = _Phase.EAGER if obstacle else _Phase.CAPTURING
+        self._phase = _Phase.EAGER if obstacle else _Phase.REPLAYING
         if obstacle:
             self._note(obstacle)
 

@@ -1,7 +1,6 @@
 """SiLU or GELU, gated or not, into a slice of a wider tensor."""
 
 import torch
-import torch.nn.functional as F
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
@@ -24,7 +23,7 @@ from .examples import Inputs
 def _describe(call: Activate) -> Traits:
     out, x, factor, function = call
     rows, columns = out.shape
-    one_of("the function", function, FUNCTIONS)
+    one_of("the function", function, tuple(FUNCTIONS))
     expect("x", x, out.shape, out.dtype)
     expect("the factor", factor, out.shape, out.dtype)
     return Traits(
@@ -40,7 +39,7 @@ def _describe(call: Activate) -> Traits:
 def _probe(call: Activate) -> Probe:
     (rows,) = sample_points(call.out.shape[:1], 16, call.out.device)
     x = (call.out if call.x is None else call.x)[rows].double()
-    y = F.silu(x) if call.function == "silu" else F.gelu(x, approximate="tanh")
+    y = FUNCTIONS[call.function](x)
     return Probe(y if call.factor is None else y * call.factor[rows], lambda out: out[rows])
 
 
@@ -51,7 +50,7 @@ def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Activate:
 
 def _variants(make: Inputs, size: int) -> dict[str, Activate]:
     rows = make.noise(size, 5120, dtype=torch.float16)
-    return {"in place": Activate(rows, None, rows, "silu")}
+    return {"in place": Activate(rows, None, rows, "silu"), "GEGLU": Activate(rows.clone(), rows, rows, "gelu")}
 
 
 OP = Op(

@@ -11,6 +11,7 @@ from ..dispatch.entry import expose
 from ..dispatch.environment import describe_device
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound
+from ..fused.linear.ahead import linear_ahead
 from ..fused.linear.reference import (
     SCRATCH_BYTES,
     GemmPlan,
@@ -133,7 +134,7 @@ _CANDIDATES = (
             worthwhile={"M": (129, math.inf)},
         ),
     ),
-    Candidate("triton.decode+cublas", functools.partial(linear, triton_decode), _needs()),
+    Candidate("triton.decode+cublas", functools.partial(linear_ahead, triton_decode), _needs()),
     _fused(GemmPlan(128, 128, stages=4, tma=True, overlap=True), 65, 128),
     _fused(GemmPlan(256, 128, stages=3, tma=True, overlap=True), 129, 512),
     _fused(GemmPlan(256, 64, stages=4, tma=True, overlap=True, more_m=64), 257, 320),

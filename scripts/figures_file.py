@@ -17,8 +17,9 @@ KINDS = ("default", "portable", "incumbent")
 FIELDS = (
     "suite", "work", "baseline", "ours_ms", "baseline_ms", "ratio", "ceiling_ms", "error", "baseline_error",
     "peak_gib", "first_run_peak_gib", "baseline_peak_gib", "tokens_per_s", "gb_per_s", "share_in_8_bits",
+    "run_ratio",
 )  # fmt: skip
-SELECTIONS = {"families": "vae", "models": "steps"}  # the options that run part of a suite, at the default sizes
+SELECTIONS = {"families": {"vae"}, "models": {"steps", "defaults"}}  # options that run part of a suite, at its sizes
 INCUMBENT_FIELDS = ("suite", "work", "baseline", "incumbent_ms", "baseline_ms")
 
 
@@ -57,7 +58,7 @@ def merged(rows: list[Row], results: Any) -> list[Row]:
     if other := sorted(changed - SELECTIONS.keys()):
         raise Unusable(f"the docs give the default sizes and models, and it was run with --{other[0]}")
     new = list(_rows(results))
-    whole = set(results.get("finished", ())) - {SELECTIONS[option] for option in changed}
+    whole = set(results.get("finished", ())) - {suite for option in changed for suite in SELECTIONS[option]}
     replaced = {(row["kind"], row["suite"]) for row in new if row["suite"] in whole}
     kept = [row for row in rows if (row["kind"], row["suite"]) not in replaced]
     by_name = {(row["kind"], row["suite"], row["work"]): row for row in (*kept, *new)}

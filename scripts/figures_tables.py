@@ -80,6 +80,7 @@ def _timed(row: Row) -> Cells:
         "Baseline": row["baseline"],
         "ms": _pair(ms(row, "ours_ms"), ms(row, "baseline_ms")),
         "Ratio": number(row, "ratio", ".3f"),
+        "Whole run": number(row, "run_ratio", ".3f"),
         "Ceiling, ms": ms(row, "ceiling_ms"),
         "8-bit attention": number(row, "share_in_8_bits", ".0%"),
         "Error": _errors(row),

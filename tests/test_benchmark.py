@@ -42,7 +42,7 @@ def test_the_benchmark(suite, tmp_path):
     done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", suite, *flags)
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads((tmp_path / "out.json").read_text())
-    assert {row["suite"] for row in results["rows"]} == ({suite} if GPU else set(SUITES) - {"startup"})
+    assert {row["suite"] for row in results["rows"]} == ({suite} if GPU else set(SUITES) - {"startup", "defaults"})
     assert results["device"]["name"] in done.stdout and f"torch {torch.__version__}" in done.stdout
     for row in results["rows"]:
         assert row["work"] in done.stdout
@@ -177,7 +177,7 @@ def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
     assert "a folder that exists" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["bench", "flux", "vea"])
-    assert "'vea' is not all, or one of steps, flux" in capsys.readouterr().err
+    assert "'vea' is not all, or one of steps, defaults" in capsys.readouterr().err
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["bench", "flux", "vae"]) == 1 and "needs a CUDA GPU" in capsys.readouterr().err
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))

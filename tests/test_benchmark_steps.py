@@ -32,6 +32,7 @@ FULL_SIZE = {
     "krea2": ("Krea2", 12.8, {(4224, 4224): 28, (12, 12): 2, (128, 128): 2}),
     "sdxl": ("SDXL", 2.6, {(4096, 4096): 10, (4096, 77): 10, (1024, 1024): 60, (1024, 77): 60}),
     "wan": ("WAN21_T2V", 14.3, {(32760, 32760): 40, (32760, 512): 40}),
+    "wan720": ("WAN21_T2V", 0.94, {(75600, 75600): 2, (75600, 512): 2}),
     "h3": ("MiniMaxH3", 3.9, {(37838, 37838): 8}),
     "ltx2": (
         "LTXAV", 10.3,
@@ -65,7 +66,8 @@ class WithoutData(torch.nn.Module):
 
 
 def test_the_command_offers_every_workload_and_peer():
-    assert set(STEP_MODELS) == {*WORKLOADS, *steps.PEERS} and set(FULL_SIZE) == set(WORKLOADS)
+    families, variants = map(set, zip(*map(steps._parts, STEP_MODELS), strict=True))
+    assert families == set(WORKLOADS) == set(FULL_SIZE) and variants == {"", *steps.VARIANTS}
 
 
 @pytest.mark.parametrize("name", FULL_SIZE)

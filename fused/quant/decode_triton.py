@@ -163,11 +163,11 @@ def _merge(type_name: str) -> Launch:
     return Launch(merge_kernel, **reading(type_name), **MERGE_TILE)
 
 
-def decode(raw: Tensor, type_name: str, dtype: torch.dtype) -> Tensor:
+def decode(raw: Tensor, type_name: str, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """Contiguous uint8 [N, row bytes] to [N, K], with K a multiple of 16."""
     n, row_bytes = raw.shape
     k = BLOCK_TYPES[type_name].weights(row_bytes)
-    out, units = torch.empty(n, k, dtype=dtype, device=raw.device), n * k // 16
+    out, units = torch.empty(n, k, dtype=dtype, device=raw.device) if out is None else out, n * k // 16
     _decode(type_name)((-(-units // TILE_UNITS), 1), out, units, raw, table_for(raw, type_name))
     return out
 

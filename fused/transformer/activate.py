@@ -1,5 +1,7 @@
 """An MLP's activation, times its gate's partner if it has one, written into a given place, in torch."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -7,7 +9,11 @@ from torch import Tensor
 
 from ..runtime.arguments import Written
 
-FUNCTIONS = ("silu", "gelu_tanh")
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
 
 
 class Activate(NamedTuple):
@@ -25,5 +31,5 @@ def activate_(call: Activate) -> None:
         y = F.silu(x, inplace=True)
     else:
         x = x.clone() if call.x is None and x.requires_grad else x  # autograd needs it as it was
-        y = F.silu(x) if call.function == "silu" else F.gelu(x, approximate="tanh")
+        y = FUNCTIONS[call.function](x)
     call.out.copy_(y if call.factor is None else y.mul_(call.factor))

@@ -33,15 +33,19 @@ def activate_kernel(
     factor_stride: tl.tensor,
     columns: tl.tensor,
     BLOCK: tl.constexpr,
-    GELU: tl.constexpr,
+    FUNCTION: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(columns, BLOCK)
     row, c = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     y = tl.load(x + row * x_stride + c, mask=c < columns, other=0).to(tl.float32)
-    # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi).
-    y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y) if GELU else y)
+    if FUNCTION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi)
+        y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    else:
+        y *= sigmoid(y)
     if factor is not None:
         y *= tl.load(factor + row * factor_stride + c, mask=c < columns, other=0).to(tl.float32)
     tl.store(out + row * out_stride + c, y, mask=c < columns)
@@ -49,7 +53,7 @@ def activate_kernel(
 
 @functools.cache
 def _launch(function: str) -> Launch:
-    return Launch(activate_kernel, BLOCK=BLOCK, GELU=function == "gelu_tanh")
+    return Launch(activate_kernel, BLOCK=BLOCK, FUNCTION=function)
 
 
 def activate_(call: Activate) -> None:

@@ -31,10 +31,10 @@ class Notes:
         reason, status = refusal or (detail, "fused")
         return BlockNote(self.family, block, status, reason, self._file, self._instance)
 
-    def add(self, block: str, refusal: Refusal | None, detail: str = "") -> None:
+    def add(self, block: str, refusal: Refusal | None, detail: str = "", quiet: bool = False) -> None:
         note = self.blocks[block] = self.about(block, refusal, detail)
         DISPATCHER.note(note)
-        if refusal and not self._logged:
+        if refusal and not (quiet or self._logged):
             self._logged = True
             level = logging.WARNING if block and note.status == "passed through" else logging.INFO
             model = f"{self.family} ({self._file})" if self._file else self.family

@@ -74,6 +74,10 @@ class Patch(refusals.Ours):
             self._refuse(refusal)
         return None if refusal is not None or isinstance(arguments, str) else arguments
 
+    def admits(self, arguments: Arguments) -> bool:
+        """For a caller that does this method's work itself."""
+        return self._admitted(self._block(), (), arguments) is not None
+
     def _host(self, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         return getattr(type(block), self.replacement.method)(block, *args, **kwargs)
 

@@ -23,6 +23,17 @@ def is_patch(module: object, name: str, value: Any) -> bool:
     return source.is_foreign(value) if own is None else getattr(value, "__func__", None) is not own
 
 
+def is_untouched(root: Module) -> bool:
+    """Whether calling it runs only ComfyUI's code and Sear's."""
+    return not any(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or is_patch(module, "forward", vars(module).get("forward"))
+        or source.is_foreign(type(module).forward)
+        for module in root.modules()
+    )
+
+
 def _to_replacing(block: Module, replacement: Replacement, beneath: Any) -> str | None:
     if type(block) is not replacement.expected:
         return f"is a {type(block).__name__}, not ComfyUI's {replacement.expected.__name__}"

@@ -37,7 +37,7 @@ def _file(function: FunctionType) -> str:
 
 _HOST = _folder(comfy.ops.__file__)
 _MODELS = _folder(comfy.ops.__file__, "ldm")
-# Sear's versions call these functions too, and which of them a model's file names depends on ComfyUI's flags.
+# Sear's versions call its plain functions too, and which of them a model's file names depends on ComfyUI's flags.
 _ATTENTION = os.path.join(_MODELS, "modules", "attention.py")
 _SEAR = _folder(os.path.dirname(__file__))
 _TRUSTED = (_HOST, _SEAR, *(_folder(library.__file__) for library in (torch, einops, comfy_kitchen)))
@@ -127,7 +127,7 @@ def _trace(owner: type, method: str, classes: frozenset[type]) -> Source:
             replaced.append(label)
             continue
         function = _layers(value)[-1]
-        if not isinstance(function, FunctionType) or _file(function) == _ATTENTION:
+        if not isinstance(function, FunctionType) or (_file(function) == _ATTENTION and isinstance(namespace, dict)):
             continue
         used = {used for code in _nested(function.__code__) for used in code.co_names}
         names |= used

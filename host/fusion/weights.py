@@ -25,8 +25,8 @@ def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     weight, bias = norm.weight, getattr(norm, "bias", None)
     if weight is None:
         return None, None
-    borrowed = norm.comfy_cast_weights or norm.weight_function or norm.bias_function
-    if not borrowed and weight.dtype == x.dtype and weight.device == x.device:
+    ready = weight.dtype == x.dtype and weight.device == x.device and not (norm.weight_function or norm.bias_function)
+    if ready and (bias is None or (bias.dtype == x.dtype and bias.device == x.device)):
         return weight, bias
     with parameters(norm, x) as (scale, shift):
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()

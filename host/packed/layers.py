@@ -15,6 +15,7 @@ from torch.nn import Parameter
 
 from ...gguf.model_file import ModelFile, computing_from
 from .. import compat
+from . import at_hand
 from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
@@ -202,15 +203,35 @@ class PackedLayer(torch.nn.Module):
         """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
         own: dict[str, Any] = self._parameters  # quicker than attributes
         weight, bias, device = own["weight"], own["bias"], input.device
+        known = at_hand.CURRENT.get()
+        if known and (found := known.get(self)) is not None and found.dtype is input.dtype:
+            _, weight, bias = found
+            return F.linear(input, weight, bias) if type(weight) is Tensor else self._product(input, weight, bias)
         # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
-        ready = bias is None or (bias.dtype == input.dtype and bias.device == device and not self.bias_function)
-        if ready and is_packed(weight) and weight._qdata.device == device:
+        uncast = bias is None or (bias.dtype == input.dtype and not self.bias_function)
+        if uncast and (bias is None or bias.device == device) and is_packed(weight) and weight._qdata.device == device:
             return self._product(input, weight, bias)
         weight, bias, lease = self._fetch(device, input.dtype)
         try:
             if not is_packed(weight):
                 return F.linear(input, self._dense(weight, input.dtype), bias)
+            if known and uncast and self in known:
+                known[self] = at_hand.Fetched(input.dtype, weight, bias)
             return self._product(input, weight, bias)
+        finally:
+            comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+    def fetched_copy(self, x: Tensor, decoded: bool) -> at_hand.Fetched | None:
+        """Out of the host's buffers, which its next layer reuses. A weight with plain LoRAs stays packed."""
+        if not is_packed(self.weight):
+            return None
+        weight, bias, lease = self._fetch(x.device, x.dtype)
+        try:
+            own = None if bias is None else bias.clone()
+            if self._needs_whole_weight() or not is_packed(weight) or (decoded and self.sear_patches is None):
+                return at_hand.Fetched(x.dtype, self._dense(weight, x.dtype), own)
+            resident = self.weight._qdata.device == x.device
+            return at_hand.Fetched(x.dtype, weight if resident else repack(weight, weight._qdata.clone()), own)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)
 

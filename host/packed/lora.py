@@ -94,6 +94,7 @@ class LayerPatches:
         self._rank = -(-sum(len(term.down) for term in self._terms) // RANK_STEP) * RANK_STEP
         self._resident: tuple[Tensor, Tensor] | None = None
         self._kept = False
+        self.placement = 0  # changes whenever the factors move
         self.nbytes = self._rank * sum(shape) * dtype.itemsize + (self._passes.nbytes if self._passes else 0)
         self.workspace = 0 if self.low_rank else MERGE_COPIES * 4 * math.prod(shape)
 
@@ -101,9 +102,14 @@ class LayerPatches:
     def resident_bytes(self) -> int:
         return self.nbytes if self._kept else 0
 
+    @property
+    def on_card(self) -> bool:
+        """Whether a call copies nothing to the card for them."""
+        return self._kept and bool(self._terms or self._passes)
+
     def keep_on(self, device: torch.device | None) -> None:
         """Hold the factors on `device`. With None, every call fetches them from the LoRA's own tensors."""
-        self._kept = device is not None
+        self._kept, self.placement = device is not None, self.placement + 1
         with DISPATCHER.unrecorded(device) if device is not None and self.nbytes else contextlib.nullcontext():
             self._resident = self.factors(device, self._dtype) if self._terms and device is not None else None
             if self._passes is not None:

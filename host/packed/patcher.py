@@ -7,7 +7,7 @@ Arguments are forwarded as they came: the host's signatures grow, and other pack
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import comfy.hooks
@@ -32,6 +32,18 @@ class _Plan(NamedTuple):
     resized: frozenset[str] = frozenset()  # keys left to the host, since models read such a weight's shape
 
 
+class _LoadList(list[Any]):
+    """The host's entries end in a name, a module and its parameters. It sorts them to say which stay on the card."""
+
+    def __init__(self, entries: Sequence[Any], last: Collection[Any], best_first: bool) -> None:
+        super().__init__(entries)
+        self._last, self._best_first = last, best_first
+
+    def sort(self, *, key: Any = None, reverse: bool = False) -> None:
+        super().sort(key=key, reverse=reverse)
+        super().sort(key=lambda entry: (entry[-2] in self._last) == (self._best_first != reverse))
+
+
 class PackedPatcher(GuardedPatcher):
     patches: dict[str, Any]
     _known_plan = _Plan()
@@ -53,6 +65,10 @@ class PackedPatcher(GuardedPatcher):
 
     def loaded_size(self) -> int:
         return int(super().loaded_size() + self._packed.resident_bytes())
+
+    def _load_list(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The classic patcher loads in descending order and unloads in ascending. The dynamic one ascends."""
+        return _LoadList(super()._load_list(*args, **kwargs), self._packed.seldom_used, self.is_dynamic())
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> Any:
         if extra_memory > 0:

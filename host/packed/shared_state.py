@@ -20,6 +20,7 @@ class PackedModel:
         self.override = Override()
         for layer in layers.values():
             layer.follow(self.override)
+        self.seldom_used: set[PackedLayer] = set()  # once in a run, so they are the first to leave the card
         self.attached_uuid: Any = None
         self.logged: set[str] = set()  # what the host has said of the patches
         self.base: Patches = {}

@@ -210,8 +210,8 @@ def twin(path, family, prefix=""):
     return comfy.sd.load_diffusion_model_state_dict(twin_weights(path, family.shapes, prefix), metadata=family.metadata)
 
 
-def sample(model, family, text_scale=1.0, **conditioning):
-    """Two Euler steps, as one flat tensor."""
+def sample(model, family, text_scale=1.0, steps=2, **conditioning):
+    """Euler steps, as one flat tensor."""
     noises = [5 * weights.random_dense("noise", shape) for shape in family.latents]
     noise, empty = (
         comfy.nested_tensor.NestedTensor(parts) if len(parts) > 1 else parts[0]
@@ -221,7 +221,7 @@ def sample(model, family, text_scale=1.0, **conditioning):
     pooled = weights.random_dense("pooled", (1, family.pooled_width))
     prompt = [[text, {"pooled_output": pooled, "guidance": 4.0, **family.conditioning, **conditioning}]]
     result = comfy.sample.sample(
-        model, noise, 2, 1.0, "euler", "simple", prompt, prompt, empty, disable_pbar=True, seed=0
+        model, noise, steps, 1.0, "euler", "simple", prompt, prompt, empty, disable_pbar=True, seed=0
     )
     return torch.cat([part.flatten() for part in (result.unbind() if result.is_nested else [result])])
 

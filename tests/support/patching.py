@@ -27,13 +27,13 @@ def run(patcher):
     return predict(patcher)
 
 
-def sample(patcher, steps=1, hooks=None, negative_hooks=None, callback=None, **extras):
+def sample(patcher, steps=1, hooks=None, negative_hooks=None, callback=None, side=8, sampler="euler", **extras):
     """Through the function behind KSampler, with CFG if the negative prompt has hooks of its own."""
     prompt = [[noise(1, 8, 512).cpu(), {"pooled_output": noise(1, 768).cpu(), **extras}]]
     positive, negative = (comfy.hooks.set_hooks_for_conditioning(prompt, group) for group in (hooks, negative_hooks))
-    start, cfg = noise(1, 16, 8, 8).cpu(), 1.0 if negative_hooks is None else 2.0
+    start, cfg = noise(1, 16, side, side).cpu(), 1.0 if negative_hooks is None else 2.0
     return comfy.sample.sample(
-        patcher, start, steps, cfg, "euler", "simple", positive, negative, torch.zeros_like(start),
+        patcher, start, steps, cfg, sampler, "simple", positive, negative, torch.zeros_like(start),
         callback=callback, disable_pbar=True, seed=0,
     )  # fmt: skip
 

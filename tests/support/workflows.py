@@ -68,4 +68,5 @@ def new_work(before, after):
 def fusion_states(report, last=None):
     """Of the VAEs and diffusion models, or only of the `last` few, on a server that other tests share."""
     models = sorted({block["instance"] for block in report["blocks"] if block["block"] != "token graph"})
-    return {block["status"] for block in report["blocks"] if block["instance"] in models[-last if last else 0 :]}
+    blocks = (block for block in report["blocks"] if block["block"] != "step graph")
+    return {block["status"] for block in blocks if block["instance"] in models[-last if last else 0 :]}

@@ -64,6 +64,12 @@ class _Override:
         return self._beneath[1]
 
 
+def override_in(options: dict[str, Any]) -> _Override | None:
+    """Sear's, if it is there and no other node's is on top of it."""
+    override = options.get(OVERRIDE)
+    return override if isinstance(override, _Override) else None
+
+
 def _refusal(model: Module, settings: Settings) -> Refusal | None:
     if calls.torch_is_patched():
         return Refusal(PATCHED)

@@ -5,12 +5,12 @@ from typing import Any
 
 from ....dispatch import Settings
 from ... import model_settings
-from .. import adapters
+from .. import adapters, forward
 from ..attention import PART as ATTENTION
 from ..attention import install as install_attention
 from ..notes import Notes, fresh_notes
 from ..replacement import Refusal, Replacement
-from . import families
+from . import families, memory, schedule
 from .adapter import BlockAdapter
 from .blocks import FusedBlocks
 from .steps import Steps
@@ -20,11 +20,12 @@ INHERIT = "inherit"
 
 
 def _replacement(path: str, adapter: BlockAdapter, steps: Steps) -> Replacement:
-    forward, trial = partial(adapter.forward, steps), BlockTrial(adapter, steps)
-    return Replacement(path, adapter.block, forward, trial, adapter.bypassed, unsupported=adapter.unsupported)
+    function, trial = partial(adapter.forward, steps), BlockTrial(adapter, steps)
+    return Replacement(path, adapter.block, function, trial, adapter.bypassed, unsupported=adapter.unsupported)
 
 
-def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool, also_off: list[str]) -> None:
+def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool, also_off: list[str]) -> list[BlockAdapter]:
+    """Gives the adapters that are in use."""
     known, faults = adapters.load(families)
     found = [
         (path, adapter)
@@ -40,6 +41,9 @@ def _fuse_blocks(patcher: Any, steps: Steps, notes: Notes, quiet: bool, also_off
     replacements = [_replacement(path, adapter, steps) for path, adapter in found if adapter.wanted(steps)]
     off = [path for path, adapter in found if not adapter.wanted(steps)]
     FusedBlocks(replacements, off + also_off, notes, reason).install(patcher)
+    used = [adapter for adapter in dict.fromkeys(adapter for _, adapter in found) if adapter.wanted(steps)]
+    memory.install(patcher, [adapter.chunking for adapter in used if adapter.chunking], replacements, steps)
+    return used
 
 
 def fuse(
@@ -64,8 +68,12 @@ def fuse(
     model_settings.give(fused, settings._replace(backend=before.backend) if backend == "auto" else settings)
     notes = fresh_notes(patcher, type(getattr(patcher.model, "diffusion_model", patcher.model)).__name__)
     wanted = attention and backend != "torch" and adapters.unserved(patcher.load_device) is None
-    _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet, [] if wanted else [ATTENTION])
+    used = _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet, [] if wanted else [ATTENTION])
     install_attention(fused, settings if wanted else None, notes)
+    modulations = [adapter.modulations for adapter in used if adapter.modulations]
+    if hasattr(fused.model, "sear_packed"):
+        fused.model.sear_packed.seldom_used.update(schedule.layers_of(fused.model.diffusion_model, modulations))
+    forward.install(fused, modulations if backend != "torch" and (rope or elementwise or attention) else None, notes)
     return fused
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..replacement import Arguments
+from .chunks import Chunking
+from .schedule import Modulations
 from .steps import Steps, unsupported_norm
 from .twin import Noise
 
@@ -27,3 +29,5 @@ class BlockAdapter:
     weight_centre: float = 1  # of the trial's made-up weights; 0 for a family whose norms add the 1 themselves
     unsupported: Callable[[Any], str | None] = unsupported_norm  # asked of the block and the bypassed modules
     declines: Callable[[Any, Arguments], str | None] = lambda block, arguments: None  # asked on each call
+    chunking: Chunking | None = None  # if its forward takes a long clip in chunks
+    modulations: Modulations | None = None  # if its forward gets them from `schedule.modulation`

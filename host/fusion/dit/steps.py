@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ....dispatch import Settings
+from ....fused.conv.norm_pad import NormPad
 from ....fused.transformer import add_norm as plain
 from ....fused.transformer.add_norm import AddNorm
 from ....fused.transformer.rms_rope import RmsRope
-from ....ops import activate, add_norm, rms_rope
+from ....ops import activate, add_norm, norm_pad, rms_rope
 from ..weights import norm_vectors
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps  # what an RMSNorm without one uses, also in half precision
@@ -37,6 +38,7 @@ class Steps:
     rope: bool
     elementwise: bool
     trial: bool = False  # which uses the ops' torch paths, and so tunes nothing
+    chunk_tokens: int = 8192  # see chunks.py
 
     def _run(self, op: ModuleType, switch: bool, *args: Any) -> Any:
         if self.trial:
@@ -95,8 +97,8 @@ class Steps:
         return outputs[0], x if branch is None else outputs[1]
 
     def activate_(self, out: Tensor, x: Tensor | None, factor: Tensor | None, function: str) -> None:
-        """All are [B, S, columns], slices of contiguous tensors."""
-        rows = (None if tensor is None else tensor.flatten(0, 1) for tensor in (out, x, factor))
+        """All are [..., columns], slices of contiguous tensors."""
+        rows = (None if tensor is None else tensor.flatten(0, -2) for tensor in (out, x, factor))
         self._run(activate, self.elementwise, *rows, function)
 
     def swiglu(self, gate: Tensor, value: Tensor) -> Tensor:
@@ -104,3 +106,9 @@ class Steps:
         out = gate if gate.is_contiguous() else gate.new_empty(gate.shape)
         self.activate_(out, None if out is gate else gate, value, "silu")
         return out
+
+    def group_norm_silu(self, norm: Any, x: Tensor) -> Tensor:
+        """Of [B, C, H, W]. The result is channels-last."""
+        call = NormPad(x[:, :, None], *norm_vectors(norm, x), "frame", norm.num_groups, norm.eps, silu=True)
+        normed: Tensor = self._run(norm_pad, self.elementwise, *call)
+        return normed[:, :, 0]

@@ -5,6 +5,7 @@ A later ComfyUI can change its maths and keep its signatures, and the checks on 
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ class _Gate:
         self._keys = source.strings - {"patches", *adapter.options}  # that the host's code may look up
 
     def __call__(self, block: Any, arguments: Arguments) -> Refusal | None:
-        features, options = _features(self._adapter, arguments), arguments[OPTIONS] or {}
+        features, options = _features(self._adapter, arguments), arguments.get(OPTIONS) or {}
         for key in options:
             if key in self._keys:
                 return Refusal(f"is called with the option {key}, which Sear does not know")
@@ -79,7 +80,7 @@ def _results(run: Callable[[Arguments], Any], example: Arguments) -> tuple[list[
         return comfy.ldm.modules.attention.attention_basic(*args, **kwargs)
 
     arguments = copy.deepcopy(example)
-    arguments[OPTIONS]["optimized_attention_override"] = attention
+    arguments.get(OPTIONS, {})["optimized_attention_override"] = attention
     results = run(arguments)
     return [result.double() for result in (results if isinstance(results, tuple) else (results,))], asked
 
@@ -103,7 +104,8 @@ def _verdict(adapter: BlockAdapter, steps: Steps, block: Module, example: Argume
 
 def _examples(adapter: BlockAdapter, block: Module, noise: Noise) -> Iterator[Arguments]:
     changes = adapter.examples(block, noise)
-    yield (whole := {**next(changes), OPTIONS: {}})
+    options: Arguments = {OPTIONS: {}} if OPTIONS in inspect.signature(adapter.forward).parameters else {}
+    yield (whole := {**next(changes), **options})
     yield from ({**whole, **change} for change in changes)
     yield from ({**whole, OPTIONS: {"patches": {key: [patch]}}} for key, patch in adapter.patches.items())
 
@@ -120,8 +122,13 @@ def _try(adapter: BlockAdapter, steps: Steps, block: Module, source: Source) -> 
         # Float32 shows the smallest changes. The other dtypes are for the code that only they take.
         for example in examples if dtype == torch.float32 else examples[:1]:
             reason = _verdict(adapter, steps, model, example, tolerance)
+            if adapter.chunking and reason is None:
+                reason = _verdict(adapter, dataclasses.replace(steps, chunk_tokens=2), model, example, tolerance)
             # A miss counts against what this example adds to the first, or else against all.
-            added = {*_features(adapter, example), *(("patches", key) for key in example[OPTIONS].get("patches", ()))}
+            added = {
+                *_features(adapter, example),
+                *(("patches", key) for key in example.get(OPTIONS, {}).get("patches", ())),
+            }
             added.difference_update(verdicts if example is examples[0] else _features(adapter, examples[0]))
             if reason is not None and not (verdicts and added):
                 return Refusal(reason)
@@ -131,9 +138,9 @@ def _try(adapter: BlockAdapter, steps: Steps, block: Module, source: Source) -> 
 
 def _stranger(module: Module, listed: tuple[str, ...], prefix: str = "") -> str | None:
     """A descendant that is not listed, nor within or on the way to one that is."""
-    for name, child in module.named_children():
+    for name, child in module._modules.items():
         path = prefix + name
-        if path not in listed:
+        if child is not None and path not in listed:
             on_the_way = any(each.startswith(f"{path}.") for each in listed)
             if found := _stranger(child, listed, f"{path}.") if on_the_way else path:
                 return found

@@ -43,9 +43,9 @@ class _SparseLinear(Module):
 
     comfy_force_forward, bias = True, None
 
-    def __init__(self, layer: Any, noise: Noise) -> None:
+    def __init__(self, inputs: int, outputs: int, noise: Noise) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.in_features, self.out_features = inputs, outputs
         self.weight = noise(1).expand(self.out_features, self.in_features)  # for code that asks for its size or type
         self._columns, self._gains = noise.indices(self.in_features, 2, self.out_features), noise(3, self.out_features)
 
@@ -55,13 +55,22 @@ class _SparseLinear(Module):
         return ((wide[..., self._columns[0]] * first + wide[..., self._columns[1]] * second + bias / 4) / 2).to(x.dtype)
 
 
+class _SparseConvolution(_SparseLinear):
+    """Each output also mixes in its neighbour."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward((x + x.roll(1, -1)).movedim(1, -1)).movedim(-1, 1)
+
+
 def is_setting(value: Any) -> bool:
     return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, (int, float, str, type(None)))
 
 
 def twin(module: Module, noise: Noise, centre: float) -> Module:
     if is_linear(module):
-        return _SparseLinear(module, noise)
+        return _SparseLinear(vars(module)["in_features"], vars(module)["out_features"], noise)
+    if isinstance(module, torch.nn.Conv2d):
+        return _SparseConvolution(module.in_channels, module.out_channels, noise)
     copy = object.__new__(type(module))
     Module.__init__(copy)
     for name, value in vars(module).items():

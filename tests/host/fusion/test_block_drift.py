@@ -1,6 +1,7 @@
 """Every diffusion adapter gives ComfyUI's own result after an edit to ComfyUI, or a patch from another pack."""
 
 import functools
+import inspect
 import logging
 import re
 from pathlib import Path
@@ -24,12 +25,21 @@ from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 ADAPTERS = adapters.load(families)[0]
-every_adapter = pytest.mark.parametrize(
-    "case",
-    ADAPTERS,
-    ids=lambda adapter: f"{adapter.block.__module__.split('.')[2]}.{adapter.block.__name__}",
-    indirect=True,
-)
+
+
+def cases(chosen):
+    names = [f"{adapter.block.__module__.split('.')[2]}.{adapter.block.__name__}" for adapter in chosen]
+    return pytest.mark.parametrize("case", chosen, ids=names, indirect=True)
+
+
+every_adapter = cases(ADAPTERS)
+# The host gives the others none.
+with_options = cases([each for each in ADAPTERS if "transformer_options" in inspect.signature(each.forward).parameters])
+
+
+@functools.cache
+def classes_in(name):
+    return set(map(type, build(name).model.modules()))
 
 
 class Case:
@@ -37,7 +47,7 @@ class Case:
 
     def __init__(self, adapter, dtype=torch.float32):
         self.adapter, self.cls = adapter, adapter.block
-        self.name = next(name for name in MODELS if self.cls in map(type, build(name).model.modules()))
+        self.name = next(name for name in MODELS if self.cls in classes_in(name))
         self.stock = build(self.name, dtype)
         self.ours = dit.fuse(self.stock, backend="torch")
         self.blocks = {path: m for path, m in self.stock.model.named_modules() if type(m) is self.cls}
@@ -72,7 +82,7 @@ def test_any_one_statement_of_the_hosts_maths_may_change(case):
             with pytest.MonkeyPatch.context() as monkeypatch:
                 rewrite(monkeypatch, function, edit)
                 caught += case.change() > 1e-4 and bool(case.reasons())
-    assert caught >= 4
+    assert caught >= (1 if case.cls.__name__ == "GEGLU" else 4)  # which has one statement that gives a tensor
     assert case.change() == 0 and not notes("passed through")
 
 
@@ -96,7 +106,7 @@ def test_a_change_that_only_one_dtype_sees_counts_for_that_one(dtype, monkeypatc
     assert len(half.reasons()) == 1
 
 
-@every_adapter
+@with_options
 @pytest.mark.parametrize("key", ["'late_patch'", "'_'.join(['late', 'patch'])"])
 def test_a_new_patch_point_is_honoured_and_its_patch_is_called_once(case, key, monkeypatch):
     code = f"for patch in transformer_options.get('patches', dict()).get({key}, ()): {{x}} = patch({{x}})"
@@ -107,7 +117,7 @@ def test_a_new_patch_point_is_honoured_and_its_patch_is_called_once(case, key, m
     assert len(seen) == 2 * len(case.blocks) and "a patch at late_patch" in case.reasons().pop()
 
 
-@every_adapter
+@with_options
 def test_a_new_option_is_honoured(case, monkeypatch):
     rewrite(monkeypatch, case.cls.forward, prefixed("if transformer_options.get('mirror'): {x} = {x}.flip(1)"))
     assert case.change(options={"mirror": True}) > 0.01 and "the option mirror" in case.reasons().pop()
@@ -167,7 +177,7 @@ def test_each_helper_may_be_wrapped_by_a_pack(case):
             count = len(seen)
             step(case.ours, case.name)
         assert len(seen) == 2 * count and f"{namespace['__name__']}.{name}" in case.reasons().pop()
-    assert helpers or case.cls.__module__.endswith(("qwen_image.model", "krea2.model"))
+    assert helpers or case.cls.__module__.endswith(("qwen_image.model", "krea2.model", "modules.attention"))
 
 
 @every_adapter
@@ -189,8 +199,8 @@ def test_any_child_may_be_renamed(case):
     classes = [cls for cls in case.cls.__mro__ if cls.__module__.startswith("comfy.ldm") and "forward" in vars(cls)]
     for name in names:
         with pytest.MonkeyPatch.context() as monkeypatch:
-            for cls in classes:
-                rewrite(monkeypatch, cls.forward, lambda text: re.sub(rf"self\.{name}\b", "self.renamed", text))  # noqa: B023
+            for method in (vars(cls)[key] for cls in classes for key in ("forward", "_forward") if key in vars(cls)):
+                rewrite(monkeypatch, method, lambda text: re.sub(rf"self\.{name}\b", "self.renamed", text))  # noqa: B023
             for block in [m for m in case.stock.model.modules() if type(m) in classes and name in m._modules]:
                 monkeypatch.setitem(block._modules, "renamed", block._modules[name])
                 monkeypatch.delitem(block._modules, name)

@@ -19,7 +19,7 @@ from support.blocks import build, step
 from support.vaes import calls, notes
 
 FAMILIES = ["Flux", "Qwen-Image-Edit", "Wan", "Z-Image", "Krea 2 with a reference", "MiniMax H3"]
-ON_THE_INTERPRETER = [*FAMILIES, "Hunyuan Video", "LTX 2.3"]
+ON_THE_INTERPRETER = [*FAMILIES, "Hunyuan Video", "LTX 2.3", "SDXL"]
 
 
 def test_every_adapter_imports_and_has_a_model_here():
@@ -37,7 +37,12 @@ def test_matches_stock_and_leaves_it_as_it_was(name):
         count = calls()
         assert torch.equal(step(stock, name), expected) and calls() == count
     assert not [op for op in ops("rms_rope") if ", 0 rotated" in op["key"]] or name.startswith(("Krea", "Mini"))
-    assert ops("rms_rope") and notes("fused") and not notes("passed through") and not stock.object_patches
+    assert (
+        ops("norm_pad" if name == "SDXL" else "rms_rope")
+        and notes("fused")
+        and not notes("passed through")
+        and not stock.object_patches
+    )
 
 
 def test_a_model_that_uses_known_blocks_in_its_own_way():

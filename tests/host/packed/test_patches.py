@@ -144,7 +144,8 @@ def test_weights_are_cast_only_when_they_need_it(ours, twin, monkeypatch):
 
 def test_partial_load_and_unload_give_the_same_output(ours):
     adapted = adapt(ours, weights.random_lora(SHAPES))
-    size, expected = adapted.model_size(), run(adapted)
+    comfy.model_management.load_models_gpu([adapted], force_full_load=True)  # however full other programs keep the card
+    size, expected = adapted.model_size(), predict(adapted)
 
     assert adapted.partially_unload(adapted.offload_device, size // 3) >= size // 3
     assert 0 < adapted.loaded_size() < size

@@ -8,12 +8,14 @@ from functools import partial
 from typing import Any
 
 import comfy.ldm.flux.layers as stock
+import comfy.ldm.flux.model
 import torch
 from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
+from ..schedule import Modulations, modulation
 from ..steps import Steps, finite_, unsupported_norm
 from ..twin import Noise
 
@@ -72,7 +74,7 @@ def double(
     modulation_dims_txt: Any,
     transformer_options: Any,
 ) -> tuple[Tensor, Tensor]:
-    img_mods, txt_mods = (block.img_mod(vec), block.txt_mod(vec)) if block.modulation else vec
+    img_mods, txt_mods = (modulation(block.img_mod, vec), modulation(block.txt_mod, vec)) if block.modulation else vec
     held = [
         block.txt_attn.qkv(_modulated(steps, block.txt_norm1, txt, txt_mods[0], modulation_dims_txt)[0]),
         block.img_attn.qkv(_modulated(steps, block.img_norm1, img, img_mods[0], modulation_dims_img)[0]),
@@ -101,7 +103,7 @@ def single(
     modulation_dims: Any,
     transformer_options: Any,
 ) -> Tensor:
-    mod, width = block.modulation(vec)[0] if block.modulation else vec, block.hidden_size
+    mod, width = modulation(block.modulation, vec)[0] if block.modulation else vec, block.hidden_size
     projected = block.linear1(_modulated(steps, block.pre_norm, x, mod, modulation_dims)[0])
     held, hidden = [projected[..., : 3 * width]], projected[..., 3 * width :]
     attended = _attend(steps, block, held, [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
@@ -154,6 +156,13 @@ def _before_attention(q: Tensor, k: Tensor, v: Tensor, pe: Any, attn_mask: Any, 
     return {"q": q.roll(1, -1), "k": k.flip(2), "v": v + sum(extra_options.get("img_slice", ())), "pe": pe.flip(2)}
 
 
+def _vector(model: Any, arguments: Arguments, timestep: Tensor, like: Tensor) -> Tensor:
+    vec: Tensor = model.time_in(stock.timestep_embedding(timestep, 256).to(like.dtype))
+    if model.params.guidance_embed and arguments["guidance"] is not None:
+        vec = vec + model.guidance_in(stock.timestep_embedding(arguments["guidance"], 256).to(like.dtype))
+    return vec if model.vector_in is None else vec + model.vector_in(arguments["y"][:, : model.params.vec_in_dim])
+
+
 _adapter = partial(
     BlockAdapter,
     wanted=lambda steps: steps.rope or steps.elementwise,
@@ -162,6 +171,7 @@ _adapter = partial(
     patches={"attn1_patch": _before_attention, "attn1_output_patch": lambda attended, options: attended.flip(1)},
     options=("img_slice", "chunk_tokens", "chunked_attention_override"),  # the last only acts on chunks
     unsupported=_unsupported,
+    modulations=Modulations(comfy.ldm.flux.model.Flux, ("img_mod", "txt_mod", "modulation"), _vector),
 )
 _STREAMS = ("img", "txt")
 ADAPTERS = (

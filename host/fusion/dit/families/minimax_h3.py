@@ -1,6 +1,8 @@
 """MiniMax H3's blocks. Text, sound and video are one stream of [S, C], whose segments each have a row of modulation."""
 
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,7 @@ from .....ops.rms_rope import table_fits
 from .... import compat
 from ....packed.tensor import is_packed
 from ...replacement import Arguments
+from .. import chunks
 from ..adapter import BlockAdapter
 from ..parts import Part, in_parts
 from ..steps import Steps
@@ -30,6 +33,19 @@ def attention(steps: Steps, attn: Any, x: Tensor, rope_freqs: Tensor | None, tra
     return attn.out_proj(stock.optimized_attention(q, k, v, attn.heads, mask=None, **keywords).squeeze(0))
 
 
+def _attended_in_chunks(
+    steps: Steps, attn: Any, x: Tensor, normed: Callable[[slice], Tensor], rope_freqs: Tensor, transformer_options: Any
+) -> Tensor:
+    qkv = x.new_empty((1, len(x), attn.qkv_proj.out_features))
+    with chunks.kept(steps, x, attn.qkv_proj):
+        for at in chunks.spans(steps, len(x)):
+            chunks.project_into(qkv[:, at], attn.qkv_proj, normed(at)[None])
+    q, k, v = qkv.unflatten(2, (3, attn.heads, -1)).unbind(2)
+    steps.normalise_(q, k, (attn.q_norm, attn.k_norm), rope_freqs, interleaved=False)
+    chunks.attend_(stock, attn, q, k, v, transformer_options)
+    return q[0].flatten(1)
+
+
 def _mlp(steps: Steps, mlp: Any, x: Tensor) -> Any:
     if isinstance(mlp.fc2.weight, QuantizedTensor) and not is_packed(mlp.fc2.weight):
         return comfy.ops.linear_input_act(mlp.fc2, mlp.fc1(x), "swiglu")  # an int8 layer activates as it quantises
@@ -43,17 +59,33 @@ def block(
     # A shift, a scale and a gate for the attention, and then for the MLP.
     rows = [each.to(x.dtype)[:, None, None] for each in block.adaln_proj(t_emb)]
 
-    def modulated(norm: Any, shift: Tensor, scale: Tensor) -> Tensor:
-        parts = [Part(start, stop, scale[row], shift[row]) for start, stop, row in mod_segments]
-        return in_parts(partial(steps.modulated, norm), x[None], parts)[0][0]
+    def segments(at: slice) -> list[tuple[int, int, int]]:
+        within = ((max(start, at.start), min(stop, at.stop), row) for start, stop, row in mod_segments)
+        return [(start - at.start, stop - at.start, row) for start, stop, row in within if stop > start]
 
-    def add_(branch: Tensor, gate: Tensor) -> None:
-        for start, stop, row in mod_segments:
-            x[start:stop].addcmul_(branch[start:stop], gate[row, 0])
+    def modulated(norm: Any, shift: Tensor, scale: Tensor, at: slice) -> Tensor:
+        parts = [Part(start, stop, scale[row], shift[row]) for start, stop, row in segments(at)]
+        return in_parts(partial(steps.modulated, norm), x[None, at], parts)[0][0]
 
+    def add_(branch: Tensor, gate: Tensor, at: slice) -> None:
+        for start, stop, row in segments(at):
+            x[at][start:stop].addcmul_(branch[start:stop], gate[row, 0])
+
+    attn, mlp, spans = block.attn, block.mlp, [slice(0, len(x))]
     keywords = {"rope_freqs": rope_freqs, "transformer_options": transformer_options}
-    add_(block.attn(modulated(block.norm1, rows[0], rows[1]), **keywords), rows[2])
-    add_(_mlp(steps, block.mlp, modulated(block.norm2, rows[3], rows[4])), rows[5])
+    fits = rope_freqs is not None and table_fits(rope_freqs, (1, len(x), attn.heads, attn.head_dim))
+    if chunked := fits and chunks.applies(steps, block, len(x), attn, x=x, **keywords):
+        spans = chunks.spans(steps, len(x))
+        attended = _attended_in_chunks(steps, attn, x, partial(modulated, block.norm1, *rows[:2]), **keywords)
+        with chunks.kept(steps, x, attn.out_proj):
+            for at in spans:
+                add_(attn.out_proj(attended[at].contiguous()), rows[2], at)
+        del attended
+    else:
+        add_(attn(modulated(block.norm1, *rows[:2], spans[0]), **keywords), rows[2], spans[0])
+    with chunks.kept(steps, x, mlp.fc1, mlp.fc2) if chunked else contextlib.nullcontext():
+        for at in spans:
+            add_(_mlp(steps, mlp, modulated(block.norm2, *rows[3:5], at)), rows[5], at)
     return x
 
 
@@ -100,5 +132,6 @@ ADAPTERS = (
         streams=("x",),
         passed_on=("rope_freqs",),
         declines=_declines,
+        chunking=chunks.Chunking((stock.MiniMaxH3Model,), 0.6, lambda packed: math.prod(packed[1:]) // 96),
     ),
 )

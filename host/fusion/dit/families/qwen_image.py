@@ -12,6 +12,7 @@ from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
 from ..parts import block_parts, gated, in_parts, spans_of
+from ..schedule import Modulations, modulation
 from ..steps import Steps
 from ..twin import Noise
 
@@ -62,8 +63,8 @@ def block(
     img, txt = hidden_states, encoder_hidden_states
     spans = spans_of(img, timestep_zero_index)
     # A shift, a scale and a gate for the attention, and then for the MLP.
-    img_mods = [rows[:, None].chunk(6, dim=2) for rows in block.img_mod(temb).chunk(len(spans))]
-    txt_mod = block.txt_mod(temb.chunk(len(spans))[0])[:, None].chunk(6, dim=2)
+    img_mods = [rows[:, None].chunk(6, dim=2) for rows in modulation(block.img_mod, temb).chunk(len(spans))]
+    txt_mod = modulation(block.txt_mod, temb, slice(len(temb) // len(spans)))[:, None].chunk(6, dim=2)
     first, second, last = block_parts(spans, [(mod[1], mod[0], mod[2], mod[4], mod[3], mod[5]) for mod in img_mods])
     of_img, of_txt = block.attn(
         hidden_states=in_parts(partial(steps.modulated, block.img_norm1), img, first)[0],
@@ -93,6 +94,11 @@ def _block_examples(block: Any, noise: Noise) -> Iterator[Arguments]:
     yield {**whole, "temb": noise(2, block.dim), "timestep_zero_index": None}
     yield from changes
     yield {"temb": noise(4, block.dim), "timestep_zero_index": 3}
+
+
+def _vector(model: Any, arguments: Arguments, timestep: Tensor, like: Tensor) -> Any:
+    timestep = timestep if len(like) == len(timestep) else torch.cat([timestep, timestep * 0])  # the references'
+    return model.time_text_embed(timestep, like, arguments["additional_t_cond"])
 
 
 PATCHES = {"attn1_patch": lambda q, k, v, **_: {"q": q.roll(1, -1)}}
@@ -127,5 +133,6 @@ ADAPTERS = (
         streams=("encoder_hidden_states", "hidden_states"),
         passed_on=("encoder_hidden_states_mask", "image_rotary_emb"),
         patches=PATCHES,
+        modulations=Modulations(stock.QwenImageTransformer2DModel, ("img_mod", "txt_mod"), _vector),
     ),
 )

@@ -1,5 +1,6 @@
 """Wan's blocks. Their q and k norms span all heads."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
+from .. import chunks
 from ..adapter import BlockAdapter
 from ..steps import Steps
 from ..twin import Noise
@@ -30,6 +32,33 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor, transformer_opt
     return attn.o(x)
 
 
+def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor, across: Arguments) -> Tensor:
+    """`across` has the cross-attention's keywords."""
+    attn, spans, modulated = block.self_attn, chunks.spans(steps, x.shape[1]), steps.modulated
+    frames = stock.repeat_e(torch.arange(table.shape[1], device=x.device).view(1, -1, 1), x).flatten()
+
+    def row(i: int, at: slice) -> Tensor:
+        return table[:, :, i] if len(frames) == 1 else table[:, frames[at], i]
+
+    out, k, v = (x.new_empty(x.shape) for _ in range(3))  # the first holds q, then the attention, then the result
+    with chunks.kept(steps, x, attn.q, attn.k, attn.v):
+        for at in spans:
+            y = modulated(block.norm1, x[:, at], row(1, at), row(0, at))[0]
+            for whole, layer in ((out, attn.q), (k, attn.k), (v, attn.v)):
+                chunks.project_into(whole[:, at], layer, y)
+    q, k, v = (each.unflatten(2, (attn.num_heads, -1)) for each in (out, k, v))
+    del y, whole
+    steps.normalise_(q, k, (attn.norm_q, attn.norm_k), freqs)
+    chunks.attend_(stock, attn, q, k, v, across["transformer_options"])
+    del k, v
+    with chunks.kept(steps, x, attn.o, *block.cross_attn.children(), *block.ffn.children()):
+        for at in spans:
+            y, part = modulated(block.norm3, x[:, at], branch=attn.o(out[:, at].contiguous()), gate=row(2, at))
+            y, part = modulated(block.norm2, part, row(4, at), row(3, at), block.cross_attn(y, **across))
+            torch.addcmul(part, block.ffn(y), row(5, at), out=out[:, at])
+    return out
+
+
 def block(
     steps: Steps,
     block: Any,
@@ -43,6 +72,13 @@ def block(
     options, modulated = transformer_options, steps.modulated
     # [B, 1 or frames, 6, C]: a shift, a scale and a gate for the attention, and then for the MLP.
     table = comfy.model_management.cast_to(block.modulation, x.dtype, x.device) + (e if e.dim() == 4 else e[:, None])
+
+    across = {"context": context, "context_img_len": context_img_len, "transformer_options": options}
+    attn = block.self_attn
+    if chunks.applies(steps, block, x.shape[1], attn, x=x, freqs=freqs, transformer_options=options) and steps.rotates(
+        freqs, (*x.shape[:2], attn.num_heads, attn.head_dim)
+    ):
+        return _in_chunks(steps, block, x, table, freqs, across)
 
     def row(i: int) -> Any:
         return stock.repeat_e(table[:, :, i], x)
@@ -118,6 +154,7 @@ ADAPTERS = (
         passed_on=("freqs", "context", "context_img_len"),
         patches=PATCHES,
         ignored=(stock.VaceWanAttentionBlock,),
+        chunking=chunks.Chunking((stock.WanModel,), 0.6, lambda latent: math.prod(latent[2:]) // 4),
     ),
     BlockAdapter(
         stock.VaceWanAttentionBlock,
@@ -128,5 +165,6 @@ ADAPTERS = (
         examples=_vace_examples,
         passed_on=("freqs", "context", "context_img_len"),
         patches=PATCHES,
+        chunking=chunks.Chunking((), 1, math.prod),  # its model holds three more streams
     ),
 )

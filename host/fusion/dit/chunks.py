@@ -1,0 +1,81 @@
+"""A long clip's block, a part at a time: projections and the MLP by tokens, and attention by heads.
+
+Only the stream, q, k and v are then ever whole. Whether it is done depends on the clip's length and on other nodes'
+patches, and never on free memory, so a seed gives the same bytes.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ... import compat
+from ...packed import at_hand
+from ..attention import OVERRIDE, override_in
+from ..patch import Patch
+from ..refusals import is_untouched
+from ..replacement import Arguments
+from .steps import Steps
+
+MOST_CHUNKS, HEAD_GROUPS = 8, 4
+
+
+class Chunking(NamedTuple):
+    """Of one family."""
+
+    networks: tuple[type, ...]  # that hold no more beside their blocks' needs than was measured
+    memory_share: float  # of ComfyUI's estimate, which is for whole blocks
+    tokens: Callable[[Sequence[int]], int]  # of a latent of this shape
+
+
+def is_long(steps: Steps, tokens: int) -> bool:
+    return tokens > 2 * steps.chunk_tokens and steps.rope and steps.elementwise
+
+
+def is_unobserved(block: Module, options: Arguments) -> bool:
+    """Another node's patch, hook or attention would be shown a part where it expects the whole."""
+    foreign = OVERRIDE in options and override_in(options) is None
+    return not (foreign or any(options.get("patches", {}).values())) and all(map(is_untouched, block.children()))
+
+
+def applies(steps: Steps, block: Module, tokens: int, attention: Module, **arguments: Any) -> bool:
+    """`arguments` are those that the block's `attention` would get, whose own adapter must admit them."""
+    options = arguments["transformer_options"]
+    if steps.trial:
+        return is_long(steps, tokens) and not options.get("patches")
+    if torch.compiler.is_compiling() or not (is_long(steps, tokens) and is_unobserved(block, options)):
+        return False
+    patch = vars(attention).get("forward")
+    return isinstance(patch, Patch) and patch.admits(arguments)
+
+
+def spans(steps: Steps, tokens: int) -> list[slice]:
+    count, tile = min(-(-tokens // steps.chunk_tokens), MOST_CHUNKS), max(steps.chunk_tokens // 32, 1)
+    length = -(-tokens // (count * tile)) * tile
+    return [slice(start, min(start + length, tokens)) for start in range(0, tokens, length)]
+
+
+def kept(steps: Steps, x: Tensor, *layers: Module) -> contextlib.AbstractContextManager[None]:
+    """Under `fast` a layer's own kernel may be int8, which reads the packed weight."""
+    return at_hand.kept(list(layers), x, decoded=steps.settings.precision == "strict")
+
+
+def project_into(out: Tensor, layer: Module, x: Tensor) -> None:
+    """Both are [B, tokens, C], and `out` is a span of a contiguous one."""
+    for rows, given in zip(out, x, strict=True):
+        at_hand.project_into(rows, layer, given)
+
+
+def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:
+    """The result takes the place of q. All are [B, S, heads, D], and `host` is the module of the model's code."""
+    edges = sorted({q.shape[2] * group // HEAD_GROUPS for group in range(HEAD_GROUPS + 1)})
+    keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attention)}
+    for start, stop in itertools.pairwise(edges):
+        parts = compat.handed_over(host, *(each[:, :, start:stop].transpose(1, 2) for each in (q, k, v)))
+        q[:, :, start:stop] = host.optimized_attention(*parts, stop - start, **keywords).unflatten(
+            2, (stop - start, -1)
+        )

@@ -1,0 +1,142 @@
+"""Modulation for all of a run's steps at once, where its weights would otherwise be copied to the card on each.
+
+It depends on the timestep and not on the latent. Each step still gets a call of its own, and so the same bytes, and a
+result is used only for a vector that equals the one it was made from.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ....dispatch import DISPATCHER
+from ... import compat
+from ...packed import at_hand
+from ...packed.layers import PackedLayer
+from ..refusals import is_untouched
+from ..replacement import Arguments
+
+MOST_PROMPTS = 4
+
+
+class Modulations(NamedTuple):
+    """Of one family."""
+
+    network: type
+    children: tuple[str, ...]  # of a block
+    # Takes the network, its forward's arguments, a timestep and the blocks' vector. Gives the vector for that timestep.
+    vector: Callable[[Any, Arguments, Tensor, Tensor], Tensor]
+
+
+def layers_of(network: Module, families: Sequence[Modulations]) -> list[PackedLayer]:
+    names = {name for family in families if type(network) is family.network for name in family.children}
+    children = (child for block in network.modules() for name, child in block.named_children() if name in names)
+    return [layer for child in children for layer in child.modules() if isinstance(layer, PackedLayer)]
+
+
+class _Table(NamedTuple):
+    vectors: list[Tensor]
+    stacked: Tensor
+    results: dict[Module, list[Any]]
+
+
+_CURRENT: ContextVar["Schedule | None"] = ContextVar("sear_schedule", default=None)
+
+
+class Schedule:
+    """Of one sampling run."""
+
+    def __init__(self, patcher: Any, families: Sequence[Modulations]) -> None:
+        self._model, self._device, network = patcher.model, patcher.load_device, patcher.model.diffusion_model
+        self._family = next((family for family in families if type(network) is family.network), None)
+        steady = not (patcher.hook_patches or patcher.weight_wrapper_patches)
+        self._layers = layers_of(network, families) if steady else []
+        self._tables: list[_Table] = []
+        self._streamed: set[Module] = set()
+        self._call: tuple[Arguments, Arguments] = {}, {}
+        self._found: tuple[Tensor, _Table | None, int] | None = None
+        self._patches, self._calls = None, 0
+
+    @contextlib.contextmanager
+    def following(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments, options: Arguments
+    ) -> Iterator[bool]:
+        """Around a call of the network. Gives whether any of the layers is streamed."""
+        self._calls += 1
+        self._streamed = {layer for layer in self._layers if compat.is_streamed(layer, self._device, self._calls == 1)}
+        if not self._streamed:
+            yield False
+            return
+        if self._patches != self._model.current_weight_patches_uuid:
+            self._patches, self._tables = self._model.current_weight_patches_uuid, []
+        self._call = inspect.signature(forward).bind(*args, **kwargs).arguments, options
+        token = _CURRENT.set(self)
+        try:
+            yield True
+        finally:
+            _CURRENT.reset(token)
+            self._call, self._found = ({}, {}), None
+
+    def result(self, module: Module, vector: Tensor, rows: slice) -> Any:
+        layers = [layer for layer in module.modules() if layer in self._streamed]
+        if not (layers and is_untouched(module)):
+            return module(vector[rows])
+        if self._found is None or self._found[0] is not vector:
+            self._found = vector, *self._find(vector)
+        _, table, step = self._found
+        if table is None:
+            return module(vector[rows])
+        if module not in table.results:
+            with DISPATCHER.unrecorded(vector.device), at_hand.kept(layers, vector, decoded=False):
+                table.results[module] = [module(each[rows]) for each in table.vectors]
+        return table.results[module][step]
+
+    def _find(self, vector: Tensor) -> tuple[_Table | None, int]:
+        for table in self._tables:
+            if (step := _index(table.stacked, vector)) is not None:
+                return table, step
+        if len(self._tables) < MOST_PROMPTS and (vectors := self._vectors_from(vector)):
+            self._tables.append(_Table(vectors, torch.stack(vectors), {}))
+            return self._tables[-1], 0
+        return None, 0
+
+    def _vectors_from(self, vector: Tensor) -> list[Tensor]:
+        """This step's and the later ones'. None for a sigma between two steps, or where they cannot be foreseen."""
+        (arguments, options), network, family = self._call, self._model.diffusion_model, self._family
+        sigmas, batch = options["sample_sigmas"][:-1], len(next(iter(arguments.values())))
+        step = _index(sigmas[:, None], options["sigmas"][:1])
+        around = (child for child in network.children() if not isinstance(child, torch.nn.ModuleList))
+        if family is None or step is None or step + 1 == len(sigmas) or not all(map(is_untouched, around)):
+            return []
+
+        def foreseen(sigma: Tensor) -> Tensor:
+            return family.vector(
+                network, arguments, self._model.model_sampling.timestep(sigma.repeat(batch)).float(), vector
+            )
+
+        with DISPATCHER.unrecorded(vector.device):
+            try:
+                right = torch.equal(foreseen(sigmas[step]), vector)
+            except (AttributeError, KeyError, TypeError):  # in a ComfyUI that makes the vector another way
+                return []
+            return list(map(foreseen, sigmas[step:])) if right else []
+
+
+def _index(stacked: Tensor, value: Tensor) -> int | None:
+    if stacked.shape[1:] != value.shape or stacked.device != value.device:
+        return None
+    equal = (stacked == value).flatten(1).all(1).tolist()
+    return equal.index(True) if True in equal else None
+
+
+def modulation(module: Module, vector: Tensor, rows: slice = slice(None)) -> Any:
+    """`module(vector[rows])`, which the caller must not write to."""
+    schedule = None if torch.compiler.is_compiling() else _CURRENT.get()
+    if schedule is None:
+        return module(vector if rows == slice(None) else vector[rows])
+    return schedule.result(module, vector, rows)

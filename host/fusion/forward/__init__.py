@@ -1,0 +1,106 @@
+"""What Sear does around a whole call of a diffusion model's network, inside every other node's wrappers.
+
+`run.py` replays calls that wait for the CPU as CUDA graphs, and decodes weights ahead of their layers.
+"""
+
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
+from torch.nn import Module
+
+from ....dispatch import DISPATCHER
+from ... import compat
+from ...callbacks import around_runs
+from ..attention import override_in
+from ..dit.schedule import Modulations, Schedule
+from ..notes import Notes
+from ..replacement import Refusal
+from .inputs import Inputs
+from .run import Run, Verdict
+
+KEY, PART = "sear_forward", "step graph"
+
+
+def _may_replay(patcher: Any) -> bool:
+    compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in patcher.model.modules())
+    return compat.has_cuda_graphs(patcher.load_device) and not compiled
+
+
+class Forwards:
+    """Shared by a patcher and its clones."""
+
+    def __init__(self, modulations: Sequence[Modulations], notes: Notes) -> None:
+        self._modulations, self._notes = modulations, notes
+        self._verdicts: weakref.WeakKeyDictionary[Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
+        self._running: dict[Module, tuple[Run | None, Schedule]] = {}
+        self._clearings = DISPATCHER.clearings
+        self.replays = 0  # in the last run
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Forwards":
+        return self
+
+    def start(self, patcher: Any) -> None:
+        self.stop(patcher)
+        if self._clearings != DISPATCHER.clearings:
+            self._clearings = DISPATCHER.clearings
+            self._verdicts.clear()
+        model, self.replays = patcher.model, 0
+        self._notes.drop([PART])
+        if not compat.is_training() and hasattr(model, "memory_required"):
+            run = (
+                Run(model, patcher.load_device, self._verdicts.setdefault(model, {})) if _may_replay(patcher) else None
+            )
+            self._running[model.diffusion_model] = run, Schedule(patcher, self._modulations)
+
+    def stop(self, patcher: Any) -> None:
+        run, _ = self._running.pop(getattr(patcher.model, "diffusion_model", patcher.model), (None, None))
+        if run is not None:
+            run.close()
+            self.replays = run.replays
+            if run.replays:
+                self._notes.add(PART, None, f"{run.replays} of {run.calls} calls replayed")
+            elif run.obstacle:
+                self._notes.add(PART, Refusal(run.obstacle), quiet=True)
+
+    def last(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """The loader's wrapper would otherwise come first."""
+        if torch.compiler.is_compiling() or torch.is_grad_enabled() or executor.class_obj not in self._running:
+            return executor(*args, **kwargs)
+        wrappers = [*executor.wrappers[executor.idx + 1 :], self._call]
+        return WrapperExecutor.new_class_executor(executor.original, executor.class_obj, wrappers).execute(
+            *args, **kwargs
+        )
+
+    def _call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        run, schedule = self._running[executor.class_obj]
+        options = next((each for each in (*args, *kwargs.values()) if type(each) is dict and "sigmas" in each), None)
+        if options is None or "sample_sigmas" not in options:  # not a sampler's call
+            return executor(*args, **kwargs)
+        with schedule.following(executor.original, args, kwargs, options) as streaming:
+            if run is None or streaming or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
+                return executor(*args, **kwargs)
+            override = override_in(options)
+            inputs = Inputs(args, kwargs, options["sigmas"].device, override)
+            return run.call(executor, inputs, override and override.run, len(options["sample_sigmas"]) - 1)
+
+
+def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:
+    """In place of any that `patcher` has inherited. With None, the network is called as ComfyUI calls it."""
+    for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
+        patcher.remove_callbacks_with_key(event, KEY)
+    patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, KEY)
+    patcher.remove_attachments(KEY)
+    if modulations is not None:
+        forwards = Forwards(modulations, notes)
+        around_runs(patcher, KEY, forwards.start, forwards.stop)
+        patcher.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, forwards.last)
+        patcher.set_attachments(KEY, forwards)
+
+
+def replays(patcher: Any) -> int:
+    """How many calls of the last run were replayed."""
+    forwards = patcher.get_attachment(KEY)
+    return int(forwards.replays) if forwards else 0

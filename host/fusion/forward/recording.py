@@ -1,0 +1,49 @@
+"""One kind of call of the network as a CUDA graph, with the buffers that its inputs and results go through."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ....dispatch.replay import Counted, Replay
+from .inputs import Inputs
+from .rehearsal import Rehearsal, waits_are
+
+
+class Recording:
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        inputs: Inputs,
+        like: Any,
+        rehearsal: Rehearsal,
+        addresses: Callable[[], Any],
+        counted: Iterable[Counted],
+    ) -> None:
+        """`like` is the rehearsal's result. All that the graph allocates, it frees, so graphs can share memory."""
+        given = self._given = [torch.empty_like(tensor) for tensor in inputs.tensors]
+        result = self._result = tree_map_only(Tensor, torch.empty_like, like)
+
+        def work() -> None:
+            args, kwargs = inputs.on(given)
+            with waits_are("error"):  # which a capture survives, unlike the wait
+                for buffer, part in zip(tree_leaves(result), tree_leaves(run(*args, **kwargs)), strict=True):
+                    buffer.copy_(part)
+
+        self.replay = Replay(given[0].device, work, addresses, counted)
+        self._state, self._last = rehearsal.state(), torch.cuda.Event()
+
+    def result_for(self, inputs: Inputs) -> Any:
+        """None if the weights have moved, or another pack has changed anything."""
+        if not self.replay.is_valid():
+            return None
+        for buffer, tensor in zip(self._given, inputs.tensors, strict=True):
+            buffer.copy_(tensor)
+        self.replay.launch()
+        unchanged = self._state.is_unchanged()  # takes milliseconds, in which the GPU works
+        # Or the sampler would queue all its steps at once, and neither its progress bar nor Cancel would be true.
+        self._last.synchronize()
+        self._last.record()
+        return tree_map_only(Tensor, Tensor.clone, self._result) if unchanged else None

@@ -1,0 +1,97 @@
+"""Watches an ordinary call of the network for whatever a CUDA graph would leave out.
+
+A graph repeats the launches and none of the Python. So only code that is known to do the same on each call may run,
+and nothing may wait for the GPU or read from it.
+"""
+
+import contextlib
+import itertools
+import operator
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+_SEAR = __name__.removesuffix("host.fusion.forward.rehearsal")
+_PACKAGES = {"comfy", "comfy_aimdo", "comfy_kitchen", "einops", "numpy", "torch", "triton", *sys.stdlib_module_names}
+# The host's allocation recorder (after 0.33), compiled code, and Sear Calibrate.
+_STATEFUL = ("comfy_aimdo.malloc_graph", "torch._inductor", f"{_SEAR}host.save")
+_WAITING = ("wait_stream", "synchronize")
+WAITS = "it waits for the GPU, or for weights to be copied there"
+
+
+class State:
+    """Tells whether any entry of these namespaces has been set, added or removed."""
+
+    def __init__(self, namespaces: Iterable[Mapping[Any, Any]]) -> None:
+        self._views = [namespace.values() for namespace in namespaces]
+        self._values = list(itertools.chain.from_iterable(self._views))
+
+    def is_unchanged(self) -> bool:
+        now = list(itertools.chain.from_iterable(self._views))
+        return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+
+
+def namespaces(modules: list[Module]) -> list[Mapping[Any, Any]]:
+    """Where another pack would set a patch, a hook or a setting."""
+    classes = {cls for kind in set(map(type, modules)) for cls in kind.__mro__}
+    own = (each for m in modules for each in (vars(m), m._modules, m._forward_hooks, m._forward_pre_hooks))
+    return [*own, *map(vars, classes), vars(torch.nn.functional)]
+
+
+@contextlib.contextmanager
+def waits_are(mode: str) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _is_known(module: str) -> bool:
+    own = module.startswith((_SEAR, "namedtuple_")) or module.partition(".")[0] in _PACKAGES
+    return own and not module.startswith(_STATEFUL)
+
+
+class Rehearsal:
+    def __init__(self, modules: list[Module]) -> None:
+        self._modules = modules
+        self._functions: dict[int, tuple[CodeType, dict[str, Any]]] = {}
+        self._waited = self._kept_state = False
+
+    def _entered(self, frame: FrameType, *_: object) -> None:
+        if id(frame.f_code) not in self._functions:
+            self._functions[id(frame.f_code)] = frame.f_code, frame.f_globals
+
+    @contextlib.contextmanager
+    def watching(self, device: torch.device) -> Iterator[None]:
+        state, debugger = State(namespaces(self._modules)), sys.gettrace()
+        with warnings.catch_warnings(record=True) as raised:
+            warnings.simplefilter("always")
+            with waits_are("warn") if device.type == "cuda" else contextlib.nullcontext():
+                sys.settrace(self._entered)
+                try:
+                    yield
+                finally:
+                    sys.settrace(debugger)
+        self._waited = any("synchronizing CUDA operation" in str(each.message) for each in raised)
+        self._kept_state = not state.is_unchanged()
+
+    def obstacle(self) -> str | None:
+        for code, scope in self._functions.values():
+            if not _is_known(module := str(scope.get("__name__"))):
+                return f"it runs {code.co_name} of {module}, which may change from step to step"
+        if self._waited or any(code.co_name in _WAITING for code, _ in self._functions.values()):
+            return WAITS
+        return "it keeps something from one step to the next" if self._kept_state else None
+
+    def state(self) -> State:
+        """Of the modules, and of the host's files whose code ran."""
+        scopes = {id(scope): scope for _, scope in self._functions.values()}.values()
+        hosts = [scope for scope in scopes if str(scope.get("__name__")).startswith("comfy.")]
+        return State([*namespaces(self._modules), *hosts])

@@ -1,0 +1,129 @@
+"""Long clips in chunks: ComfyUI's result, each weight decoded once, less memory, and nothing shown to other packs."""
+
+import functools
+
+import comfy.model_management
+import pytest
+
+from comfy_sear.bench import models, weights
+from comfy_sear.bench.sampling import Sampler
+from comfy_sear.dispatch import Settings
+from comfy_sear.host.fusion import dit
+from comfy_sear.host.fusion.dit import chunks
+from comfy_sear.host.fusion.dit.steps import Steps
+from comfy_sear.host.load import diffusion
+from support import diffusion as families
+from support import error, ops
+from support.blocks import build, step
+from support.patching import adapt
+from support.vaes import notes
+
+pytestmark = pytest.mark.usefixtures("exact_float32")
+CLIPS = ["Wan", "Wan with a timestep for each frame", "Wan from an image", "Wan VACE", "MiniMax H3"]
+
+
+@pytest.fixture
+def attended(monkeypatch):
+    """Makes every clip long, and lists the calls that attend a group of heads at a time, but for the trial's."""
+    monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=3))
+    seen, attend_ = [], chunks.attend_
+
+    def counted(host, attention, q, *args):
+        seen.extend([q.shape] * (q.shape[1] > 7))
+        attend_(host, attention, q, *args)
+
+    monkeypatch.setattr(chunks, "attend_", counted)
+    return seen
+
+
+def plain_step(patcher, name, **more):
+    return step(patcher, name, options={"optimized_attention_override": None}, **more)
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_it_gives_comfyuis_result(name, attended):
+    stock = build(name)
+    assert error(plain_step(dit.fuse(stock), name), plain_step(stock, name)) < 1e-5
+    assert len(attended) == (4 if "VACE" in name else 2) and not notes("passed through")
+
+
+@pytest.mark.parametrize("tokens", [16385, 32760, 37838, 75600, 300_000])
+def test_the_spans_cover_the_clip_evenly(tokens):
+    spans = chunks.spans(Steps(Settings(), True, True), tokens)
+    assert [span.start for span in spans] == [0, *(span.stop for span in spans[:-1])] and spans[-1].stop == tokens
+    assert 3 <= len(spans) <= 8 and spans[-1].stop - spans[-1].start > 0.7 * spans[0].stop and spans[0].stop % 256 == 0
+
+
+@pytest.mark.parametrize("kind", ["hook", "forward", "patch", "override"])
+def test_another_packs_code_sees_the_whole_clip(kind, attended):
+    stock, seen = build("Wan"), []
+    layer = stock.model.diffusion_model.blocks[0].ffn[0]
+    patches, options = {}, {"optimized_attention_override": None}
+    if kind == "hook":
+        layer.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[1]))
+    elif kind == "forward":
+        layer.forward = lambda x: seen.append(x.shape[1]) or type(layer).forward(layer, x)
+    elif kind == "patch":
+        patches = {"attn2_patch": [lambda given: seen.append(given["x"].shape[1]) or given["x"]]}
+    else:
+        options["optimized_attention_override"] = lambda run, q, *a, **k: seen.append(q.shape[1]) or run(q, *a, **k)
+    step(dit.fuse(stock), "Wan", patches, options)
+    assert set(seen) == {12} and len(attended) == (kind in ("hook", "forward"))
+
+
+def packed(name, folder):
+    family = families.FAMILIES[name]
+    path = weights.write_gguf(folder / "model.gguf", family.shapes, "Q8_0")
+    return family, path, dit.fuse_loaded(diffusion.load(str(path), Settings()))
+
+
+@pytest.mark.usefixtures("float32_models")
+@pytest.mark.parametrize("name", ["Wan", "MiniMax H3"])
+@pytest.mark.parametrize("patch", [None, "LoRA", "LoKr"])
+def test_packed_layers_with_patches(name, patch, tmp_path, attended):
+    family, path, ours = packed(name, tmp_path)
+    stock = families.twin(path, family)
+    if patch:
+        shapes = {key: shape for key, shape in family.shapes.items() if key.startswith("blocks.")}
+        file = weights.random_lora(shapes) if patch == "LoRA" else weights.random_adapter(patch, shapes, 4)
+        ours, stock = adapt(ours, file), adapt(stock, file)
+    assert error(families.sample(ours, family), families.sample(stock, family)) < 1e-4 and len(attended) == 2
+
+
+def test_each_weight_is_decoded_once_in_a_step(tmp_path, attended):
+    family, _, ours = packed("Wan", tmp_path)
+    families.sample(ours, family, steps=1)
+    assert len(attended) == 1 and sum(op["calls"] for op in ops("decode")) == 10
+    assert not [op for op in ops("linear") if "256x256" in op["key"] and op["calls"] > 2]  # those of the embedders
+
+
+@pytest.mark.parametrize("name", ["Wan", "MiniMax H3"])
+def test_comfyui_is_told_the_lower_need_only_where_it_holds(name, tmp_path, monkeypatch, attended):
+    family, _, ours = packed(name, tmp_path)
+    needs, load = [], comfy.model_management.load_models_gpu
+    monkeypatch.setattr(
+        comfy.model_management,
+        "load_models_gpu",
+        lambda *args, **kwargs: needs.append(kwargs.get("minimum_memory_required")) or load(*args, **kwargs),
+    )
+
+    def need(model):
+        needs.clear()
+        families.sample(model, family, steps=1)
+        return needs[0]
+
+    patched, factor = ours.clone(), ours.model.memory_usage_factor
+    patched.model_options["transformer_options"]["optimized_attention_override"] = lambda run, *a, **k: run(*a, **k)
+    whole = need(dit.fuse(ours, rope=False))
+    assert need(ours) == pytest.approx(0.6 * whole) and need(patched) == whole and len(attended) == 1
+    assert ours.model.memory_usage_factor == factor
+
+
+@pytest.mark.gpu
+def test_a_long_clip_takes_about_half_the_memory(tmp_path):
+    shapes = models.declared_shapes(comfy.ldm.wan.model.WanModel, dim=1536, ffn_dim=4096, num_heads=12, num_layers=2)
+    stock = diffusion.load(str(weights.write_gguf(tmp_path / "wan.gguf", shapes, "Q8_0")), Settings())
+    sampler = Sampler((1, 16, 21, 90, 160), 4096, 1)
+    comfy.model_management.load_models_gpu([stock])
+    theirs, ours = (sampler.run(model) for model in (stock, dit.fuse_loaded(stock)))
+    assert ours.peak_gib < 0.6 * theirs.peak_gib and error(ours.prediction, theirs.prediction) < 5e-3

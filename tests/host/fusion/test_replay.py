@@ -1,0 +1,256 @@
+"""Steps that are replayed as CUDA graphs give the bytes of those that are not, whatever happens around them."""
+
+import shutil
+
+import comfy.controlnet
+import comfy.hooks
+import comfy.ldm.flux.model
+import comfy.model_management
+import comfy.samplers
+import comfy_extras.nodes_easycache
+import pytest
+import safetensors.torch
+import torch
+
+from comfy_sear.bench import weights
+from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
+from comfy_sear.fused.linear import ahead
+from comfy_sear.host.fusion import dit, forward
+from comfy_sear.host.fusion.forward import run
+from comfy_sear.host.load import diffusion
+from support import DEVICE, noise, ops
+from support import diffusion as families
+from support.patching import DORA, LOKR, LORA, SHAPES, adapt, sample
+from support.workflows import ProbedServer, node, sampler, with_lora
+
+pytestmark = pytest.mark.gpu
+STEPS = 8
+
+
+@pytest.fixture(autouse=True)
+def whatever_the_clock_says(monkeypatch):
+    for name, value in {"KEEPS_UP": 1, "MARGIN": -1e9, "LONGEST_S": 1e9}.items():
+        monkeypatch.setattr(run, name, value)
+    monkeypatch.setattr(run.Verdict, "pays", lambda _, replays: replays > 1)
+
+
+def loaded(path, precision="strict"):
+    return dit.fuse_loaded(diffusion.load(str(path), Settings(precision)))
+
+
+@pytest.fixture
+def ours(packed_file):
+    return loaded(packed_file)
+
+
+def eagerly(work):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(comfy.model_management.args, "disable_cuda_graphs", True, raising=False)
+        return work()
+
+
+def replays(model, work):
+    """In the second of two runs, the first of which makes the trial. Both must give an eager run's bytes."""
+    eagerly(work)  # a process's first attention takes another kernel
+    expected = eagerly(work)
+    assert forward.replays(model) == 0
+    assert torch.equal(work(), expected) and torch.equal(work(), expected)
+    return forward.replays(model)
+
+
+def reason():
+    return next(note.reason for note in DISPATCHER.notes() if note.block == forward.PART)
+
+
+@pytest.mark.parametrize("name", ["Flux 1", "Flux 2", "Qwen-Image", "Z-Image", "SDXL", "SD 1.5", "Wan"])
+def test_each_family_is_replayed(name, tmp_path, monkeypatch):
+    family = families.FAMILIES[name]
+    family.narrow(monkeypatch)
+    model = loaded(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0"))
+    assert replays(model, lambda: families.sample(model, family, steps=STEPS)) == STEPS - 1, reason()
+
+
+@pytest.mark.parametrize("name", ["MiniMax H3", "LTX 2", "SD3", "Hunyuan Video"])
+def test_families_that_may_read_from_the_gpu_stay_right(name, tmp_path):
+    family = families.FAMILIES[name]
+    model = loaded(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0", metadata=family.metadata))
+    assert replays(model, lambda: families.sample(model, family, steps=STEPS)) or name == "MiniMax H3" or reason()
+
+
+def test_replayed_calls_are_counted_and_the_graph_is_freed_with_the_run(ours):
+    def calls(work):
+        before = sum(op["calls"] for op in ops())
+        work()
+        return sum(op["calls"] for op in ops()) - before
+
+    assert replays(ours, lambda: sample(ours, STEPS)) and reason() == f"{STEPS - 1} of {STEPS} calls replayed"
+    held = torch.cuda.memory_reserved()
+    assert calls(lambda: sample(ours, STEPS)) == calls(lambda: eagerly(lambda: sample(ours, STEPS))) > 0
+    sample(ours, STEPS)
+    assert torch.cuda.memory_reserved() <= held
+
+
+def test_one_lora_after_another(ours):
+    results = []
+    for model in (ours, adapt(ours, LORA), adapt(ours, LOKR), adapt(ours, DORA), ours):
+        assert replays(model, lambda model=model: sample(model, STEPS)), reason()
+        results.append(sample(model, STEPS))
+    assert torch.equal(results[0], results[-1]) and len({result.sum().item() for result in results}) == 4
+
+
+def test_hooks_that_change_during_the_run_and_with_the_prompt(ours):
+    def group(*strengths):
+        hooks = comfy.hooks.create_hook_lora(LORA, 1, 0)
+        frames = comfy.hooks.HookKeyframeGroup()
+        for at, strength in enumerate(strengths):
+            frames.add(comfy.hooks.HookKeyframe(strength, at / len(strengths)))
+        hooks.set_keyframes_on_hooks(frames)
+        return hooks
+
+    assert replays(ours, lambda: sample(ours, 12, group(1, -1)))
+    replays(ours, lambda: sample(ours, 12, group(1, -1), group(0.5)))
+
+
+class Control(comfy.controlnet.ControlBase):
+    """Its residuals depend on the step, and it ends half way."""
+
+    def get_control(self, x, t, *_):
+        residual = noise(1, 16, 256).mul(t[0]).to(torch.bfloat16 if x.is_cuda else x.dtype)
+        return {"input": [residual], "output": [residual.flip(1)], "middle": []} if t[0] > 0.75 else None
+
+
+def test_a_controlnets_residuals_are_inputs(ours):
+    control = Control()
+    assert replays(ours, lambda: sample(ours, 16, control=control)) > 8
+    assert not torch.equal(sample(ours, 16, control=control), sample(ours, 16))
+
+
+def test_a_step_cache_stays_outside(ours):
+    cached = comfy_extras.nodes_easycache.EasyCacheNode.execute(ours, 0.5, 0.15, 0.95, False)[0]
+    assert replays(cached, lambda: sample(cached, 20)) > 1
+
+
+def test_another_size(ours):
+    for side in (8, 16, 8):
+        assert replays(ours, lambda side=side: sample(ours, STEPS, side=side))
+
+
+@pytest.mark.parametrize("kind", ["hook", "patch", "function"])
+def test_another_packs_code_runs_once_on_each_step(ours, kind, monkeypatch):
+    seen, network = [], ours.model.diffusion_model
+
+    def counting(x):
+        seen.append(None)
+        return x * (1 + len(seen) % STEPS / 10)
+
+    if kind == "hook":
+        network.img_in.register_forward_hook(lambda _, args, out: counting(out))
+    elif kind == "patch":
+        ours.set_model_post_input_patch(lambda given: given | {"img": counting(given["img"])})
+    else:
+        rope = comfy.ldm.flux.layers.EmbedND.forward
+        monkeypatch.setattr(comfy.ldm.flux.layers.EmbedND, "forward", lambda self, ids: rope(self, counting(ids)))
+    assert replays(ours, lambda: sample(ours, STEPS)) == 0 and len(seen) == 4 * STEPS
+    assert "may change from step to step" in reason()
+
+
+@pytest.mark.parametrize("kind", ["hook", "setting", "function"])
+def test_a_change_between_two_steps_takes_effect(ours, kind):
+    network, plain = ours.model.diffusion_model, eagerly(lambda: sample(ours, 12))
+
+    def work():
+        with pytest.MonkeyPatch.context() as monkeypatch:
+
+            def change(step, *_):
+                if step == 6 and kind == "hook":
+                    monkeypatch.setitem(network.img_in._forward_hooks, -1, lambda _, args, out: out * 2)
+                elif step == 6 and kind == "setting":
+                    monkeypatch.setattr(network.single_blocks[0].pre_norm, "eps", 10.0)
+                elif step == 6:
+                    monkeypatch.setattr(comfy.ldm.flux.model, "timestep_embedding", lambda t, n: t.new_ones(len(t), n))
+
+            return sample(ours, 12, callback=change)
+
+    assert replays(ours, work) >= 6 and not torch.equal(work(), plain)
+
+
+def test_weights_that_leave_the_card_during_the_run(ours):
+    def unload(step, *_):
+        if step == 5:
+            assert ours.partially_unload(ours.offload_device, ours.model_size() // 2)
+            torch.cuda.empty_cache()
+
+    assert replays(ours, lambda: sample(ours, 12, callback=unload)) == 5
+
+
+@pytest.mark.parametrize("step", [0, 3], ids=["while recording", "while replaying"])
+def test_cancel(ours, step, monkeypatch):
+    assert replays(ours, lambda: sample(ours, STEPS))
+    expected, seen = sample(ours, STEPS), []
+
+    def cancel(done, *_):
+        seen.append(done)
+        comfy.model_management.interrupt_current_processing(done == step)
+
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        sample(ours, STEPS, callback=cancel)
+    assert seen[-1] == step and torch.equal(sample(ours, STEPS), expected) and forward.replays(ours)
+
+
+def test_a_capture_that_cuda_ends_leaves_torch_usable():
+    x = torch.ones(8, device=DEVICE)
+    with pytest.raises(RuntimeError):
+        graphs.capture(DEVICE, lambda: (x * 2).sum().item(), warm_up=lambda: None)
+    torch.cuda.empty_cache()
+    assert torch.randn(4096, device=DEVICE).std().item() == pytest.approx(1, abs=0.1)
+    graphs.capture(DEVICE, lambda: x.add_(x * 2)).replay()
+    assert x.tolist() == [9] * 8
+
+
+def test_a_replay_that_differs_is_never_used(ours, monkeypatch):
+    monkeypatch.setattr(run.Recording, "result_for", lambda self, inputs: torch.zeros_like(self._result))
+    assert replays(ours, lambda: sample(ours, STEPS)) == 0 and reason() == "a replay does not give the same bytes"
+
+
+def test_lossy_layers_are_checked_as_often(packed_file, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    model, checks, checked = (
+        dit.fuse(loaded(packed_file), precision="fast", backend="triton"),
+        [],
+        each_layer.Layers._checked,
+    )
+    monkeypatch.setattr(each_layer.Layers, "_checked", lambda *args: checks.append(args[3]) or checked(*args))
+    assert replays(model, lambda: sample(model, 24, side=128)) >= 18
+    assert len(checks) % 4 == 0 and checks[: len(checks) // 4] * 4 == checks and {0, 10, 20} == set(checks)
+
+
+def test_weights_that_are_decoded_ahead_give_the_same_bytes(packed_file, monkeypatch):
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    model, products, product = loaded(packed_file), [], ahead.DecodeAhead.product
+    monkeypatch.setattr(run, "KEEPS_UP", -1)
+    monkeypatch.setattr(ahead.DecodeAhead, "product", lambda *args: products.append(y := product(*args)) or y)
+    assert replays(model, lambda: sample(model, STEPS, side=128)) == 0
+    assert sum(y is not None for y in products) >= 6 * STEPS
+
+
+@pytest.mark.parametrize("flags", [[], ["--disable-cuda-malloc"], ["--disable-dynamic-vram"]], ids=" ".join)
+def test_in_a_server(flags, tmp_path, packed_file):
+    server = ProbedServer(tmp_path, *flags)
+    shutil.copy(packed_file, server.place("diffusion_models", "flux.gguf"))
+    safetensors.torch.save_file(weights.random_lora(SHAPES), server.place("loras", "lora.safetensors"))
+    plain = node("SearLoadDiffusionModel", unet_name="flux.gguf")
+
+    def sampled(model, on, side):
+        latent = node("EmptySD3LatentImage", width=side, height=side, batch_size=1)
+        result, report = server.compute(sampler(node("Replaying", model=model, on=on), 512, latent, steps=STEPS))
+        return result, report["prompt"]["models"][0]["line"]
+
+    with server:
+        sampled(plain, False, 64)
+        for model, side in ((plain, 64), (with_lora(plain, "lora.safetensors"), 64), (plain, 512), (plain, 64)):
+            expected, line = sampled(model, False, side)
+            assert "CUDA graph" not in line
+            for _ in range(2):
+                result, line = sampled(model, True, side)
+                assert torch.equal(result, expected) and "calls replayed as a CUDA graph" in line, line
+                server.free()
