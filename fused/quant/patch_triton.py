@@ -44,6 +44,7 @@ def patch_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    WHOLE_RUNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """K is a multiple of BLOCK_K."""
@@ -58,13 +59,16 @@ def patch_kernel(
         change = add_low_rank(change, left, right, rank, n, k, K, BLOCK_R)
     if second_left is not None:
         change *= add_low_rank(tl.zeros_like(change), second_left, second_right, second_rank, n, k, K, BLOCK_R)
-    if outer is not None:
-        change = tl.load(outer + (n // inner_rows)[:, None] * outer_columns + (k // inner_columns)[None, :])
-        change = change.to(tl.float32) * tl.load(
-            inner + (n % inner_rows)[:, None] * inner_columns + (k % inner_columns)[None, :]
-        ).to(tl.float32)
-
     rows = tl.minimum(first_n + t // (BLOCK_K // 16), N - 1)
+    if outer is not None:
+        # Where no run of 16 weights crosses a block's edge, it has one outer factor and a run of the inner ones.
+        RUN: tl.constexpr = 16 if WHOLE_RUNS else 1
+        starts = first_k + tl.arange(0, BLOCK_K // RUN) * RUN
+        factor = tl.load(outer + (n // inner_rows)[:, None] * outer_columns + (starts // inner_columns)[None, :])
+        at = (n % inner_rows)[:, None] * inner_columns + (starts % inner_columns)[None, :]
+        runs = tl.load(inner + tl.multiple_of(at, (RUN, RUN))[:, :, None] + tl.arange(0, RUN))
+        change = tl.reshape(factor.to(tl.float32)[:, :, None] * runs.to(tl.float32), (BLOCK_N, BLOCK_K))
+
     weights = unit_weights(raw, rows * (K // BLOCK), first_k // 16 + t % (BLOCK_K // 16), table, DECODE, PLAIN, True)
     acc = tl.reshape(weights, (BLOCK_N, BLOCK_K))
     gain = strength
@@ -81,8 +85,8 @@ def patch_kernel(
 
 
 @functools.cache
-def _launch(type_name: str) -> Launch:
-    return Launch(patch_kernel, **reading(type_name), **TILE)
+def _launch(type_name: str, whole_runs: bool) -> Launch:
+    return Launch(patch_kernel, **reading(type_name), **TILE, WHOLE_RUNS=whole_runs)
 
 
 def patch_(call: Patch) -> None:
@@ -92,7 +96,7 @@ def patch_(call: Patch) -> None:
     )
     inner_rows, inner_columns = (0, 0) if call.inner is None else call.inner.shape
     by_row, by_column = (ratio, None) if ratio is not None and ratio.shape[1] == 1 else (None, ratio)
-    _launch(call.type_name)(
+    _launch(call.type_name, inner_columns % 16 == 0)(
         (-(-n // TILE["BLOCK_N"]) * (k // TILE["BLOCK_K"]), 1),
         *(call.out, n, k, float(call.strength), float(call.alpha), by_row, by_column),
         *(call.left, call.right, rank, call.second_left, call.second_right, second_rank),

@@ -228,20 +228,20 @@ class PackedLayer(torch.nn.Module):
         weight, bias, lease = self._fetch(x.device, x.dtype)
         try:
             own = None if bias is None else bias.clone()
-            if self._needs_whole_weight() or not is_packed(weight) or (decoded and self.sear_patches is None):
+            if self.needs_whole_weight() or not is_packed(weight) or (decoded and self.sear_patches is None):
                 return at_hand.Fetched(x.dtype, self._dense(weight, x.dtype), own)
             resident = self.weight._qdata.device == x.device
             return at_hand.Fetched(x.dtype, weight if resident else repack(weight, weight._qdata.clone()), own)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)
 
-    def _needs_whole_weight(self) -> bool:
+    def needs_whole_weight(self) -> bool:
         patches = self.sear_patches
         return bool(self.weight_function and self._wrappers()) or (patches is not None and not patches.low_rank)
 
     def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         patches = self.sear_patches
-        if self._needs_whole_weight():
+        if self.needs_whole_weight():
             return F.linear(input, self._dense(weight, input.dtype), bias)
         if patches is None:
             return multiply(input, weight, bias)
@@ -293,7 +293,7 @@ class Operations(comfy.ops.manual_cast):
         def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
             weight, bias, lease = self._fetch(input.device, dtype)
             try:
-                if not is_packed(weight) or self._needs_whole_weight():
+                if not is_packed(weight) or self.needs_whole_weight():
                     return F.embedding(input, self._dense(weight, dtype))
                 rows = expand(weight, dtype, input.flatten())
                 if self.sear_patches is not None:

@@ -1,4 +1,4 @@
-"""Modulation for all of a run's steps at once, where its weights would otherwise be copied to the card on each.
+"""Modulation for all steps at once, where its weights would otherwise be copied to the card or merged on each.
 
 It depends on the timestep and not on the latent. Each step still gets a call of its own, and so the same bytes, and a
 result is used only for a vector that equals the one it was made from.
@@ -57,7 +57,7 @@ class Schedule:
         steady = not (patcher.hook_patches or patcher.weight_wrapper_patches)
         self._layers = layers_of(network, families) if steady else []
         self._tables: list[_Table] = []
-        self._streamed: set[Module] = set()
+        self._costly: set[Module] = set()
         self._call: tuple[Arguments, Arguments] = {}, {}
         self._found: tuple[Tensor, _Table | None, int] | None = None
         self._patches, self._calls = None, 0
@@ -66,10 +66,14 @@ class Schedule:
     def following(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments, options: Arguments
     ) -> Iterator[bool]:
-        """Around a call of the network. Gives whether any of the layers is streamed."""
+        """Around a call of the network. Gives whether any of the layers is streamed or merged."""
         self._calls += 1
-        self._streamed = {layer for layer in self._layers if compat.is_streamed(layer, self._device, self._calls == 1)}
-        if not self._streamed:
+        self._costly = {
+            layer
+            for layer in self._layers
+            if layer.needs_whole_weight() or compat.is_streamed(layer, self._device, self._calls == 1)
+        }
+        if not self._costly:
             yield False
             return
         if self._patches != self._model.current_weight_patches_uuid:
@@ -83,7 +87,7 @@ class Schedule:
             self._call, self._found = ({}, {}), None
 
     def result(self, module: Module, vector: Tensor, rows: slice) -> Any:
-        layers = [layer for layer in module.modules() if layer in self._streamed]
+        layers = [layer for layer in module.modules() if layer in self._costly]
         if not (layers and is_untouched(module)):
             return module(vector[rows])
         if self._found is None or self._found[0] is not vector:

@@ -79,8 +79,8 @@ class Forwards:
         options = next((each for each in (*args, *kwargs.values()) if type(each) is dict and "sigmas" in each), None)
         if options is None or "sample_sigmas" not in options:  # not a sampler's call
             return executor(*args, **kwargs)
-        with schedule.following(executor.original, args, kwargs, options) as streaming:
-            if run is None or streaming or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
+        with schedule.following(executor.original, args, kwargs, options) as looks_up:
+            if run is None or looks_up or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
                 return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)

@@ -115,16 +115,21 @@ def test_kitchen_serves_the_modulated_norms_and_passes_strict(change, winner, re
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "function, gated, in_place",
-    [("silu", True, True), ("silu", True, False), ("gelu_tanh", False, False), ("gelu_tanh", True, True)],
+    [
+        ("silu", True, True),
+        ("silu", True, False),
+        ("gelu_tanh", False, False),
+        ("gelu_tanh", True, True),
+        ("gelu", True, False),
+    ],
 )
 def test_activate_matches_float64_and_stays_in_its_slice(run, dtype, function, gated, in_place):
     whole = noise(5, 3 * 2100, dtype=dtype) * 4
     whole[0, :2] = whole[0, 2100:2102] = torch.tensor([-300.0, 30.0])
     before, (x, out, factor) = whole.clone(), whole.chunk(3, 1)
     source = (out if in_place else x).double()
-    reference = (F.silu(source) if function == "silu" else F.gelu(source, approximate="tanh")) * (
-        factor if gated else 1
-    )
+    kind = "tanh" if function == "gelu_tanh" else "none"
+    reference = (F.silu(source) if function == "silu" else F.gelu(source, approximate=kind)) * (factor if gated else 1)
     run(Activate(out, None if in_place else x, factor if gated else None, function))
     assert error(out, reference) < tolerance(dtype)
     assert torch.equal(x, before[:, :2100]) and torch.equal(factor, before[:, 4200:])

@@ -11,12 +11,13 @@ from comfy_sear.bench import weights
 from comfy_sear.dispatch import Settings
 from comfy_sear.host import compat
 from comfy_sear.host.fusion import dit
+from comfy_sear.host.fusion.dit import schedule
 from comfy_sear.host.load import diffusion
 from comfy_sear.host.packed import at_hand
 from comfy_sear.host.packed.layers import PackedLayer
 from support import DEVICE, GPU, noise
 from support import diffusion as families
-from support.patching import adapt, factors, sample
+from support.patching import adapt, factors, sample, tensors
 
 MODULATION = "diffusion_model.double_blocks.0.img_mod.lin"
 STEPS = 6
@@ -28,8 +29,10 @@ def loaded(path):
 
 def fetches(model, work):
     """How often a modulation layer's weight is asked for when it is streamed. The result must be the usual one."""
-    work()  # a process's first attention takes another kernel
-    expected, counts, layers = work(), collections.Counter(), model.model.sear_packed.seldom_used
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(schedule.Schedule, "result", lambda _, module, vector, rows: module(vector[rows]))
+        work()  # a process's first attention takes another kernel
+        expected, counts, layers = work(), collections.Counter(), model.model.sear_packed.seldom_used
     copy, project = PackedLayer.fetched_copy, PackedLayer.project
 
     def projected(layer, x):
@@ -54,8 +57,11 @@ def test_each_weight_is_fetched_once_in_a_run(name, references, tmp_path, monkey
     assert fetches(model, lambda: families.sample(model, family, steps=STEPS, **given)) == 1
 
 
-def test_with_a_lora_on_it(packed_file):
-    model = adapt(loaded(packed_file), factors(MODULATION, 1536, 256))
+@pytest.mark.parametrize(
+    "patch", [factors(MODULATION, 1536, 256), tensors(MODULATION, lokr_w1=(4, 4), lokr_w2=(384, 64))]
+)
+def test_with_a_patch_on_it(packed_file, patch):
+    model = adapt(loaded(packed_file), patch)
     assert fetches(model, lambda: sample(model, STEPS)) == 1
 
 
