@@ -1,9 +1,11 @@
 """What users run: a KSampler step of each family from the loader node alone, against stock ComfyUI's, dense."""
 
+import asyncio
 import dataclasses
 import functools
 import statistics
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,12 +13,12 @@ from unittest import mock
 import folder_paths
 import nodes
 
+from .. import comfy_entrypoint
 from ..dispatch import DISPATCHER, PRECISIONS
 from ..dispatch.each_layer import Layer
 from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
 from ..host.fusion.dit import chunks
-from ..nodes import SearFuseModel, SearLoadDiffusionModel
 from . import measure, peers, weights
 from .comparison import Comparison, Contender, first_run
 from .sampling import adapted, exact_twin
@@ -24,6 +26,8 @@ from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
 ADAPTERS, RANK = ("LoKr", "LoHa", "DoRA"), 32
+with ThreadPoolExecutor(1) as _thread:  # in a server, this one has an event loop running
+    NODES = {node.__name__: node for node in _thread.submit(asyncio.run, comfy_entrypoint().get_node_list()).result()}
 
 
 class _Suite:
@@ -40,7 +44,7 @@ class _Suite:
                 yield self._comparison.row(work, contender)
 
     def _loaded(self, precision: str) -> Any:
-        return SearLoadDiffusionModel.execute(self._path.name, precision)[0]
+        return NODES["SearLoadDiffusionModel"].execute(self._path.name, precision)[0]
 
     def packed(self) -> Rows:
         for precision in self._precisions:
@@ -109,7 +113,7 @@ class _Suite:
             peers.write_int8(GGUFFile(self._path), path, self._job.device)
             model = nodes.UNETLoader().load_unet(path.name, "default")[0]
             yield from self._rows(Contender("ComfyUI's int8 file", model, "fast", peer=True), sizes=1)
-            fused = SearFuseModel.execute(model)[0]
+            fused = NODES["SearFuseModel"].execute(model)[0]
             yield from self._rows(
                 Contender("ComfyUI's int8 file, fused", fused, "fast", fused=True, peer=True), sizes=1
             )

@@ -17,7 +17,7 @@ _HOST = {"comfy", "comfy_api", "comfy_execution", "comfy_extras", "comfy_kitchen
 # Every other public method of a subclass of the host's is an override. Only some hosts have `host_rows`.
 _NOT_OVERRIDES = {"adopt", "checked", "decoded", "forward_packed", "host_rows", "take_over", "unconverted"}
 # Without these, memory is counted or pinned less well, and results stay right.
-_DISPENSABLE = {"loaded_size", "model_size", "pin_weight_to_device", "unpin_weight"}
+_DISPENSABLE = {"_load_list", "loaded_size", "model_size", "pin_weight_to_device", "unpin_weight"}
 # What Sear replaces on objects whose class the host picks at run time, or imitates, by a class that has it.
 _REPLACED = {
     "comfy.sd.CLIP": ("decode", "generate", "tokenize"),
@@ -54,7 +54,7 @@ def require(path: str, host_class: type, methods: Iterable[str]) -> None:
 
 
 def _is_override(method: str) -> bool:
-    return not method.startswith("_") and method not in _NOT_OVERRIDES
+    return method in _DISPENSABLE or not (method.startswith("_") or method in _NOT_OVERRIDES)
 
 
 def _absent(name: str) -> str | None:

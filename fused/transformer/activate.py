@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from ..runtime.arguments import Written
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
+    "sigmoid": torch.sigmoid,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
@@ -32,4 +34,4 @@ def activate_(call: Activate) -> None:
     else:
         x = x.clone() if call.x is None and x.requires_grad else x  # autograd needs it as it was
         y = FUNCTIONS[call.function](x)
-    call.out.copy_(y if call.factor is None else y.mul_(call.factor))
+    call.out.copy_(y if call.factor is None else y * call.factor if y.requires_grad else y.mul_(call.factor))

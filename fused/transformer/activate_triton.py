@@ -44,6 +44,8 @@ def activate_kernel(
         y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
     elif FUNCTION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi)
         y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif FUNCTION == "sigmoid":
+        y = sigmoid(y)
     else:
         y *= sigmoid(y)
     if factor is not None:

@@ -16,7 +16,7 @@ PER_THREAD = 16
 
 
 @triton.jit
-def _row(
+def load_row(
     tensor: tl.tensor, stride_b: tl.tensor, stride_s: tl.tensor, b: tl.tensor, s: tl.tensor, c: tl.tensor, C: tl.tensor
 ) -> tl.tensor:
     return tl.load(tensor + (b * stride_b + s * stride_s) + c, mask=c < C, other=0).to(tl.float32)
@@ -53,11 +53,11 @@ def add_norm_kernel(
     row, c = tl.program_id(0), tl.arange(0, BLOCK)
     b, s, at = (row // S).to(tl.int64), (row % S).to(tl.int64), row.to(tl.int64) * C + c
     await_inputs(CHAINED)
-    y = _row(x, x_b, x_s, b, s, c, C)
+    y = load_row(x, x_b, x_s, b, s, c, C)
     if branch is not None:
-        added = _row(branch, branch_b, branch_s, b, s, c, C)
+        added = load_row(branch, branch_b, branch_s, b, s, c, C)
         if gate is not None:
-            added *= _row(gate, gate_b, gate_s, b, s, c, C)
+            added *= load_row(gate, gate_b, gate_s, b, s, c, C)
         rounded = (y + added).to(total.dtype.element_ty)
         tl.store(total + at, rounded, mask=c < C)
         y = rounded.to(tl.float32)
@@ -67,9 +67,9 @@ def add_norm_kernel(
     if weight is not None:
         y *= tl.load(weight + c, mask=c < C, other=0).to(tl.float32)
     if scale is not None:
-        y *= _row(scale, scale_b, scale_s, b, s, c, C) + (1.0 if PLUS_ONE else 0.0)
+        y *= load_row(scale, scale_b, scale_s, b, s, c, C) + (1.0 if PLUS_ONE else 0.0)
     if shift is not None:
-        y += _row(shift, shift_b, shift_s, b, s, c, C)
+        y += load_row(shift, shift_b, shift_s, b, s, c, C)
     tl.store(normed + at, y, mask=c < C)
 
 
@@ -80,7 +80,7 @@ def _launch(width: int, centred: bool, plus_one: bool) -> Launch:
     return Launch(add_norm_kernel, BLOCK=block, CENTRED=centred, PLUS_ONE=plus_one, num_warps=warps)
 
 
-def _broadcast(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
+def broadcast(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
     if tensor is None:
         return None, 0, 0
     (b, s, _), (stride_b, stride_s, _) = tensor.shape, tensor.stride()
@@ -90,6 +90,6 @@ def _broadcast(tensor: Tensor | None) -> tuple[Tensor | None, int, int]:
 def add_norm(call: AddNorm) -> list[Tensor]:
     """Every tensor's last stride is 1."""
     (b, s, c), outputs = call.x.shape, call.empty_outputs()
-    inputs = [part for tensor in call[:5] for part in _broadcast(tensor)]
+    inputs = [part for tensor in call[:5] for part in broadcast(tensor)]
     _launch(c, call.centred, call.plus_one)((b * s, 1), *[*outputs, None][:2], *inputs, call.weight, call.eps, s, c)
     return outputs

@@ -37,11 +37,11 @@ class _LoadList(list[Any]):
 
     def __init__(self, entries: Sequence[Any], last: Collection[Any], best_first: bool) -> None:
         super().__init__(entries)
-        self._last, self._best_first = last, best_first
+        self._last, self._best_first = set(map(id, last)), best_first
 
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
         super().sort(key=key, reverse=reverse)
-        super().sort(key=lambda entry: (entry[-2] in self._last) == (self._best_first != reverse))
+        super().sort(key=lambda entry: (id(entry[-2]) in self._last) == (self._best_first != reverse))
 
 
 class PackedPatcher(GuardedPatcher):

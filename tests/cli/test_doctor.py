@@ -164,7 +164,7 @@ def test_each_family_is_listed_as_fused_or_not_with_the_reason(monkeypatch):
     rewrite(monkeypatch, comfy.ldm.wan.vae.RMS_norm.forward, replaced("self.scale", "self.scale * 1.1"))
     monkeypatch.delattr(comfy.ldm.chroma.model, "Chroma")
     finding = check("fusion")
-    assert finding.status == "works" and finding.detail.startswith("5 of 10") and finding.remedy
+    assert finding.status == "works" and finding.detail.startswith("6 of 11") and finding.remedy
     assert finding.families["Flux"].startswith("partly fused: single_blocks.0: computes something else")
     assert finding.families["Wan 2.1 VAE"].startswith("not fused") and finding.families["Chroma"].startswith(
         "not tried"

@@ -14,7 +14,7 @@ from support.attention import offer
 _FOUND = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
 MODULES = {module.OP.name: module for module in _FOUND if hasattr(module, "OP")}
 # Those that any diffusion model and VAE reach, and all whose examples take a dtype.
-DIFFUSION_OPS = ["decode", "linear", "norm_pad", "conv3d", "rms_rope", "add_norm", "activate"]
+DIFFUSION_OPS = ["decode", "linear", "norm_pad", "conv3d", "rms_rope", "add_norm", "activate", "gated_add"]
 DTYPE_OPS = [*DIFFUSION_OPS, "patch"]
 
 

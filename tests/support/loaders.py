@@ -9,7 +9,7 @@ from comfy_sear.dispatch import DISPATCHER
 from comfy_sear.nodes.fuse import SearFuseModel
 from comfy_sear.nodes.loaders import SearLoadDiffusionModel
 
-BLOCK_OPS = {"rms_rope", "add_norm", "activate"}
+BLOCK_OPS = {"rms_rope", "add_norm", "activate", "gated_add"}
 FUSED_OPS = {*BLOCK_OPS, "attention"}
 
 

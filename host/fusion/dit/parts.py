@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ....fused.transformer.add_norm import summed
+from .steps import Steps
 
 Span = tuple[int, int]
 
@@ -55,6 +54,11 @@ def in_parts(
     return normed, total
 
 
-def gated(x: Tensor, branch: Tensor, parts: Sequence[Part]) -> Tensor:
-    sums = [summed(x[:, p.start : p.stop], branch[:, p.start : p.stop], p.gate) for p in parts]
-    return sums[0] if len(sums) == 1 else torch.cat(sums, dim=1)
+def gated(steps: Steps, x: Tensor, branch: Tensor, parts: Sequence[Part]) -> Tensor:
+    out = x.new_empty(x.shape)
+    for part in parts:
+        at = slice(part.start, part.stop)
+        assert part.gate is not None
+        if part.stop > part.start:
+            steps.gated(x[:, at], branch[:, at], part.gate, out[:, at])
+    return out

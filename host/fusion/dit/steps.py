@@ -13,7 +13,7 @@ from ....fused.conv.norm_pad import NormPad
 from ....fused.transformer import add_norm as plain
 from ....fused.transformer.add_norm import AddNorm
 from ....fused.transformer.rms_rope import RmsRope
-from ....ops import activate, add_norm, norm_pad, rms_rope
+from ....ops import activate, add_norm, gated_add, norm_pad, rms_rope
 from ..weights import norm_vectors
 
 FLOAT32_EPS = torch.finfo(torch.float32).eps  # what an RMSNorm without one uses, also in half precision
@@ -95,6 +95,14 @@ class Steps:
         else:
             outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
         return outputs[0], x if branch is None else outputs[1]
+
+    def gated(self, x: Tensor, branch: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:
+        """x + branch * gate. `out` may be x."""
+        if not (branch.shape == x.shape and add_norm.broadcasts(branch, x) and add_norm.broadcasts(gate, x)):
+            return torch.addcmul(x, branch, gate) if out is None else torch.addcmul(x, branch, gate, out=out)
+        out = x.new_empty(x.shape) if out is None else out
+        self._run(gated_add, self.elementwise, out, None if out is x else x, branch, gate)
+        return out
 
     def activate_(self, out: Tensor, x: Tensor | None, factor: Tensor | None, function: str) -> None:
         """All are [..., columns], slices of contiguous tensors."""

@@ -84,7 +84,7 @@ class Forwards:
                 return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
-            return run.call(executor, inputs, override and override.run, len(options["sample_sigmas"]) - 1)
+            return run.call(executor, inputs, override.run if override else None, len(options["sample_sigmas"]) - 1)
 
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:

@@ -26,7 +26,7 @@ class Inputs:
         latent, *others = [tensor for tensor in self.tensors if tensor.dim() > 1] or [torch.empty(0)]
         return latent.shape, latent.dtype, tuple(tensor.numel().bit_length() for tensor in others)
 
-    def _read(self, value: Any, name: str) -> Hashable:
+    def _read(self, value: Any, name: str) -> Any:
         kind = type(value)
         if kind in _PLAIN or value is self._own:
             return kind, value

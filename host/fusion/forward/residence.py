@@ -39,7 +39,7 @@ class Residence:
     def settled(self) -> set[int]:
         """While held, the addresses of the packed weights that are complete on the card."""
         weights = (getattr(self._at_hand.get(layer), "weight", None) for layer in self.packed)
-        both = (*weights, *(layer._parameters["weight"] for layer in self.packed))
+        both: tuple[Any, ...] = (*weights, *(layer._parameters["weight"] for layer in self.packed))
         return {each._qdata.data_ptr() for each in both if is_packed(each) and each._qdata.device == self._device}
 
     def _functions(self) -> list[Any]:

@@ -8,7 +8,14 @@ from comfy_kitchen.backends import eager
 from comfy_sear.dispatch import Dispatcher, Settings, backends
 from comfy_sear.dispatch.backends import KITCHEN
 from comfy_sear.fused import kitchen
-from comfy_sear.fused.transformer import activate, activate_triton, add_norm, add_norm_triton
+from comfy_sear.fused.transformer import (
+    activate,
+    activate_triton,
+    add_norm,
+    add_norm_triton,
+    gated_add,
+    gated_add_triton,
+)
 from comfy_sear.fused.transformer.activate import Activate
 from comfy_sear.fused.transformer.add_norm import AddNorm
 from comfy_sear.ops.add_norm import OP
@@ -121,6 +128,7 @@ def test_kitchen_serves_the_modulated_norms_and_passes_strict(change, winner, re
         ("gelu_tanh", False, False),
         ("gelu_tanh", True, True),
         ("gelu", True, False),
+        ("sigmoid", True, True),
     ],
 )
 def test_activate_matches_float64_and_stays_in_its_slice(run, dtype, function, gated, in_place):
@@ -129,10 +137,24 @@ def test_activate_matches_float64_and_stays_in_its_slice(run, dtype, function, g
     before, (x, out, factor) = whole.clone(), whole.chunk(3, 1)
     source = (out if in_place else x).double()
     kind = "tanh" if function == "gelu_tanh" else "none"
-    reference = (F.silu(source) if function == "silu" else F.gelu(source, approximate=kind)) * (factor if gated else 1)
+    reference = F.gelu(source, approximate=kind) if "gelu" in function else getattr(F, function)(source)
+    reference = reference * (factor if gated else 1)
     run(Activate(out, None if in_place else x, factor if gated else None, function))
     assert error(out, reference) < tolerance(dtype)
     assert torch.equal(x, before[:, :2100]) and torch.equal(factor, before[:, 4200:])
+
+
+@pytest.mark.parametrize("run", [gated_add.gated_add_, gated_add_triton.gated_add_], ids=["torch", "triton"])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gates", [(1, 1), (2, 1), (2, 3)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gated_add_matches_float64_and_stays_in_its_tokens(run, dtype, gates, in_place):
+    whole, gate = noise(2, 9, 1100, dtype=dtype), noise(*gates, 2200, dtype=dtype, seed=1)[..., 1100:]
+    before, (x, out, branch) = whole.clone(), whole.chunk(3, 1)
+    reference = (out if in_place else x).double() + branch.double() * gate
+    run(gated_add.GatedAdd(out, None if in_place else x, branch, gate))
+    assert error(out, reference) < tolerance(dtype)
+    assert torch.equal(x, before[:, :3]) and torch.equal(branch, before[:, 6:])
 
 
 @pytest.mark.gpu

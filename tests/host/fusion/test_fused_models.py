@@ -80,7 +80,7 @@ def test_the_triton_kernels_stay_within_strict(name, dtype, monkeypatch):
 def test_each_switch_stops_its_own_kernels(name, off, on):
     stock = build(name)
     assert error(step(dit.fuse(stock, **{off: False}), name), step(stock, name)) < 1e-5
-    live = {op["op"] for op in ops() if op["backend"] != "torch"} - {"activate"}
+    live = {op["op"] for op in ops() if op["backend"] != "torch"} - {"activate", "gated_add"}
     assert live == (set() if (name, off) == ("LTX", "rope") else {on})
 
 

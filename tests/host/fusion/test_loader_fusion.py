@@ -26,7 +26,7 @@ from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("float32_models", "exact_float32")
 BLOCK = "diffusion_model.single_blocks.0"
-UNKNOWN = ["SD3", "SD 1.5", "SDXL"]
+UNKNOWN = ["SD3"]
 
 
 @pytest.fixture
@@ -49,7 +49,8 @@ def test_each_family_is_fused_or_left_as_it_was_without_a_word(name, tmp_path, m
         ]
     else:
         assert error(result, miniatures.sample(miniatures.twin(path, family), family)) < 1e-5
-        assert ran["rms_rope"] == {("strict", "auto")} and notes("fused") and not notes("passed through")
+        assert ran["norm_pad" if "SD" in name else "rms_rope"] == {("strict", "auto")}
+        assert notes("fused") and not notes("passed through")
     assert said() == [] and ran["attention"] == {("strict", "auto")}
 
 

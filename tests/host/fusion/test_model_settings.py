@@ -172,12 +172,11 @@ def test_with_all_switches_off_it_unfuses_and_the_report_follows(packed_file):
     assert torch.equal(result, sample(load(packed_file, fuse=False)))
 
 
-def test_a_family_with_no_fused_block_still_takes_the_settings(tmp_path, monkeypatch):
-    family = miniatures.FAMILIES["SD 1.5"]
-    family.narrow(monkeypatch)
-    model = load(miniatures.write_flattened(tmp_path / "sd.gguf", family))
+def test_a_family_with_no_fused_block_still_takes_the_settings(tmp_path):
+    family = miniatures.FAMILIES["SD3"]
+    model = load(weights.write_gguf(tmp_path / "sd3.gguf", family.shapes, "Q8_0"))
     for each, expected in ((fuse(model, precision="fast"), FAST), (model, STRICT)):
-        assert watched(miniatures.sample, each, family)[1] == dict.fromkeys(("linear", "decode", "attention"), expected)
+        assert watched(miniatures.sample, each, family)[1] == dict.fromkeys(("linear", "attention"), expected)
 
 
 def write_quantised(path, family, format, **options):

@@ -20,8 +20,8 @@ from ..steps import Steps, finite_, unsupported_norm
 from ..twin import Noise
 
 
-def _add_(x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
-    return x.addcmul_(branch, gate) if ranges is None else x.add_(stock.apply_mod(branch, gate, None, ranges))
+def _add_(steps: Steps, x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
+    return steps.gated(x, branch, gate, x) if ranges is None else x.add_(stock.apply_mod(branch, gate, None, ranges))
 
 
 def _modulated(
@@ -85,7 +85,7 @@ def double(
 
     def finish(x: Tensor, branch: Tensor, norm: Any, mlp: Any, mods: Any, ranges: Any) -> Tensor:
         branch, x = _modulated(steps, norm, x, mods[1], ranges, branch, mods[0].gate)
-        return _add_(x, mlp(branch), mods[1].gate, ranges)
+        return _add_(steps, x, mlp(branch), mods[1].gate, ranges)
 
     of_txt, of_img = attended[:, : txt.shape[1]], attended[:, txt.shape[1] :]
     img = finish(img, block.img_attn.proj(of_img), block.img_norm2, block.img_mlp, img_mods, modulation_dims_img)
@@ -115,7 +115,7 @@ def single(
     else:
         gate, value = hidden.chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
         steps.activate_(joined[..., width:], gate, value, "silu")
-    return finite_(_add_(x, block.linear2(joined), mod.gate, modulation_dims))
+    return finite_(_add_(steps, x, block.linear2(joined), mod.gate, modulation_dims))
 
 
 def _unsupported(module: Any) -> str | None:

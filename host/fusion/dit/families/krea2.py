@@ -48,9 +48,9 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
         k, v = (each.repeat_interleave(attn.heads // attn.kvheads, dim=2) for each in (k, v))
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attn)}
-    return attn.wo(
-        stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords) * attn.gate(x).sigmoid()
-    )
+    attended, gate = stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords), attn.gate(x)
+    steps.activate_(gate, None, attended, "sigmoid")
+    return attn.wo(gate)
 
 
 def block(
@@ -68,7 +68,7 @@ def block(
     y, x = in_parts(partial(_modulated, steps, block.prenorm), x, first)
     y = block.attn(y, freqs, mask, transformer_options=transformer_options)
     y, x = in_parts(partial(_modulated, steps, block.postnorm), x, second, y)
-    return gated(x, block.mlp.down(steps.swiglu(block.mlp.gate(y), block.mlp.up(y))), last)
+    return gated(steps, x, block.mlp.down(steps.swiglu(block.mlp.gate(y), block.mlp.up(y))), last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

@@ -33,8 +33,13 @@ def _modulated(steps: Steps, x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return steps.add_norm(AddNorm(frames, None, None, scale, shift, EPS, False, True))[0].view(x.shape)
 
 
-def _add_(x: Tensor, branch: Tensor, gate: Tensor) -> None:
-    x.unflatten(1, (gate.shape[1], -1)).addcmul_(branch.unflatten(1, (gate.shape[1], -1)), gate)
+def _add_(steps: Steps, x: Tensor, branch: Tensor, gate: Tensor) -> None:
+    frames, added = (each.unflatten(1, (gate.shape[1], -1)) for each in (x, branch))
+    if x.is_contiguous() and len(gate) == len(x):
+        frames = frames.flatten(0, 1)
+        steps.gated(frames, added.flatten(0, 1), gate.flatten(0, 1), frames)
+    else:
+        frames.addcmul_(added, gate)
 
 
 def _text(
@@ -44,7 +49,12 @@ def _text(
         x.add_(attn(steps.add_norm(AddNorm(x, eps=EPS, centred=False))[0], context=context, **keywords))
         return
     shift, scale = (table.to(x.device, x.dtype) + timestep.reshape(len(x), timestep.shape[1], 2, -1)).unbind(2)
-    _add_(x, attn(_modulated(steps, x, rows[7], rows[6]), context=context * (1 + scale) + shift, **keywords), rows[8])
+    _add_(
+        steps,
+        x,
+        attn(_modulated(steps, x, rows[7], rows[6]), context=context * (1 + scale) + shift, **keywords),
+        rows[8],
+    )
 
 
 def block(
@@ -79,13 +89,16 @@ def block(
     if with_video:
         v = _rows(block.scale_shift_table, v_timestep, batch)
         _add_(
-            video, block.attn1(_modulated(steps, video, v[1], v[0]), pe=v_pe, mask=self_attention_mask, **options), v[2]
+            steps,
+            video,
+            block.attn1(_modulated(steps, video, v[1], v[0]), pe=v_pe, mask=self_attention_mask, **options),
+            v[2],
         )
         table = block.prompt_scale_shift_table if adaptive else None
         _text(steps, block.attn2, video, v, v_context, table, v_prompt_timestep, mask=attention_mask, **options)
     if with_sound:
         a = _rows(block.audio_scale_shift_table, a_timestep, batch)
-        _add_(sound, block.audio_attn1(_modulated(steps, sound, a[1], a[0]), pe=a_pe, **options), a[2])
+        _add_(steps, sound, block.audio_attn1(_modulated(steps, sound, a[1], a[0]), pe=a_pe, **options), a[2])
         table = block.audio_prompt_scale_shift_table if adaptive else None
         _text(steps, block.audio_attn2, sound, a, a_context, table, a_prompt_timestep, mask=attention_mask, **options)
 
@@ -97,18 +110,18 @@ def block(
         if to_video:
             query, context = _modulated(steps, video, *of_video[:2]), _modulated(steps, sound, *of_sound[:2])
             query = block.audio_to_video_attn(query, context=context, pe=v_cross_pe, k_pe=a_cross_pe, **options)
-            _add_(video, query, *_rows(v_table[4:], v_cross_gate_timestep, batch))
+            _add_(steps, video, query, *_rows(v_table[4:], v_cross_gate_timestep, batch))
         if to_sound:
             seen = _modulated(steps, video, *of_video[2:]) if seen is None else seen
             query = _modulated(steps, sound, *of_sound[2:])
             query = block.video_to_audio_attn(query, context=seen, pe=a_cross_pe, k_pe=v_cross_pe, **options)
-            _add_(sound, query, *_rows(a_table[4:], a_cross_gate_timestep, batch))
+            _add_(steps, sound, query, *_rows(a_table[4:], a_cross_gate_timestep, batch))
         del seen, query
 
     if with_video:
-        _add_(video, block.ff(_modulated(steps, video, v[4], v[3])), v[5])
+        _add_(steps, video, block.ff(_modulated(steps, video, v[4], v[3])), v[5])
     if with_sound:
-        _add_(sound, block.audio_ff(_modulated(steps, sound, a[4], a[3])), a[5])
+        _add_(steps, sound, block.audio_ff(_modulated(steps, sound, a[4], a[3])), a[5])
     return video, sound
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import comfy.ldm.lumina.model as stock
 from torch import Tensor
 
-from .....fused.transformer.add_norm import summed
 from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
@@ -47,7 +46,8 @@ def block(
     y, x = steps.modulated(block.ffn_norm1, x, scales[1], branch=y, gate=gates[0])
     mlp = block.feed_forward
     y = mlp.w2(finite_(steps.swiglu(mlp.w1(y), mlp.w3(y))))
-    return summed(x, steps.modulated(block.ffn_norm2, finite_(y) if block.modulation else y)[0], gates[1])
+    y = steps.modulated(block.ffn_norm2, finite_(y) if block.modulation else y)[0]
+    return x + y if gates[1] is None else steps.gated(x, y, gates[1])
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

@@ -69,7 +69,8 @@ def block(
 
     def add_(branch: Tensor, gate: Tensor, at: slice) -> None:
         for start, stop, row in segments(at):
-            x[at][start:stop].addcmul_(branch[start:stop], gate[row, 0])
+            part = x[None, at][:, start:stop]
+            steps.gated(part, branch[None, start:stop], gate[row], part)
 
     attn, mlp, spans = block.attn, block.mlp, [slice(0, len(x))]
     keywords = {"rope_freqs": rope_freqs, "transformer_options": transformer_options}
@@ -82,10 +83,10 @@ def block(
                 add_(attn.out_proj(attended[at].contiguous()), rows[2], at)
         del attended
     else:
-        add_(attn(modulated(block.norm1, *rows[:2], spans[0]), **keywords), rows[2], spans[0])
+        add_(attn(modulated(block.norm1, rows[0], rows[1], spans[0]), **keywords), rows[2], spans[0])
     with chunks.kept(steps, x, mlp.fc1, mlp.fc2) if chunked else contextlib.nullcontext():
         for at in spans:
-            add_(_mlp(steps, mlp, modulated(block.norm2, *rows[3:5], at)), rows[5], at)
+            add_(_mlp(steps, mlp, modulated(block.norm2, rows[3], rows[4], at)), rows[5], at)
     return x
 
 

@@ -75,8 +75,8 @@ def block(
     )
     of_img, img = in_parts(partial(steps.modulated, block.img_norm2), img, second, of_img)
     of_txt, txt = steps.modulated(block.txt_norm2, txt, txt_mod[4], txt_mod[3], of_txt, txt_mod[2])
-    txt = torch.addcmul(txt, block.txt_mlp(of_txt), txt_mod[5])
-    return txt, gated(img, block.img_mlp(of_img), last)
+    txt = steps.gated(txt, block.txt_mlp(of_txt), txt_mod[5])
+    return txt, gated(steps, img, block.img_mlp(of_img), last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

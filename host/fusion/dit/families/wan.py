@@ -55,7 +55,7 @@ def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor
         for at in spans:
             y, part = modulated(block.norm3, x[:, at], branch=attn.o(out[:, at].contiguous()), gate=row(2, at))
             y, part = modulated(block.norm2, part, row(4, at), row(3, at), block.cross_attn(y, **across))
-            torch.addcmul(part, block.ffn(y), row(5, at), out=out[:, at])
+            steps.gated(part, block.ffn(y), row(5, at), out[:, at])
     return out
 
 
@@ -92,7 +92,7 @@ def block(
     for patch in patches:
         x = patch({"x": x, "transformer_options": options})
     y, x = modulated(block.norm2, x, row(4), row(3), None if patches else y)
-    return torch.addcmul(x, block.ffn(y), row(5))
+    return steps.gated(x, block.ffn(y), row(5))
 
 
 def vace_block(
