@@ -22,13 +22,16 @@ class Miniature:
     latent: Any
     inputs: Mapping[str, Any] = field(default_factory=dict)  # here and in `latent`, a tuple is the shape of some noise
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    zero_centred: bool = False  # its norms add 1 to their scales. At twice the size, rounding errors vary by chance
 
     def build(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Any:
         """A patcher. The weights are exact in bfloat16, and so the same in every dtype."""
         cls, holder = pkgutil.resolve_name(f"comfy.ldm.{self.cls}"), torch.nn.Module()
         model = holder.diffusion_model = cls(**self.arguments, dtype=dtype, operations=comfy.ops.disable_weight_init)
         for key, weight in model.requires_grad_(False).named_parameters():
-            weight.data.copy_(random_dense(key, weight.shape).bfloat16())
+            weight.data.copy_(
+                (random_dense(key, weight.shape) - int(self.zero_centred and key.endswith(".scale"))).bfloat16()
+            )
         for key, buffer in model.named_buffers():
             if key.endswith("inv_freq"):  # H3's come from its file
                 buffer.copy_(torch.linspace(1, 0.01, len(buffer)))
@@ -119,8 +122,10 @@ MODELS = {
     "Qwen-Image-Edit": Miniature(_QWEN, QWEN, _FRAME, {"ref_latents": [(2, 16, 1, 4, 4)], **AT_ZERO}),
     "Z-Image": Miniature(_LUMINA, Z_IMAGE, IMAGE, {"num_tokens": 5}),
     "Lumina 2": Miniature(_LUMINA, {**LUMINA, "n_kv_heads": 2}, IMAGE, {"num_tokens": 5}),
-    "Krea 2": Miniature(_KREA, KREA, IMAGE),
-    "Krea 2 with a reference": Miniature(_KREA, KREA, IMAGE, {"ref_latents": [(2, 16, 4, 8)], **AT_ZERO}),
+    "Krea 2": Miniature(_KREA, KREA, IMAGE, zero_centred=True),
+    "Krea 2 with a reference": Miniature(
+        _KREA, KREA, IMAGE, {"ref_latents": [(2, 16, 4, 8)], **AT_ZERO}, zero_centred=True
+    ),
     "MiniMax H3": Miniature("minimax.model:MiniMaxH3Model", H3, [(1, 24, 2, 4, 4), (1, 32, 2, 3)]),
     "Wan": Miniature(_WAN, WAN, CLIP),
     "Wan with a timestep for each frame": Miniature(_WAN, WAN, CLIP, {"timestep": (2, 2)}),

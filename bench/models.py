@@ -1,6 +1,8 @@
 """ComfyUI's own model classes with random weights, at full and miniature size."""
 
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import comfy.ldm.flux.model
 import comfy.ldm.krea2.model
@@ -10,6 +12,7 @@ import comfy.ldm.minimax.model
 import comfy.ldm.modules.diffusionmodules.openaimodel
 import comfy.ldm.qwen_image.model
 import comfy.ldm.wan.model
+import comfy.memory_management
 import comfy.ops
 import comfy.text_encoders.llama
 import comfy.text_encoders.t5
@@ -20,8 +23,13 @@ from .weights import Shapes
 MINIATURE_TEXT_WIDTH = 512
 
 
+def eager_layers() -> AbstractContextManager[object]:
+    """Under dynamic VRAM, ComfyUI's linear layers get no weights until they are loaded."""
+    return mock.patch.object(comfy.memory_management, "aimdo_enabled", False)
+
+
 def declared_shapes(model_class: Any, *args: Any, **sizes: Any) -> Shapes:
-    with torch.device("meta"):
+    with torch.device("meta"), eager_layers():
         model = model_class(
             *args, **sizes, dtype=torch.float32, device="meta", operations=comfy.ops.disable_weight_init
         )

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..dispatch import Settings
 from ..gguf import GGUFFile
 from ..host.load import common, diffusion
-from . import measure, weights
+from . import measure, models, weights
 
 
 class Run(NamedTuple):
@@ -100,7 +100,7 @@ def dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:
     """Stock ComfyUI's model on the file's decoded values. Built on blanks, so that they are never held twice."""
     blanks = weights.blanks(weights.shapes_of(file), dtype, device)
     home = measure.roomy(device, 2 * dtype.itemsize * sum(blank.numel() for blank in blanks.values()))
-    with home:
+    with home, models.eager_layers():
         options = {"dtype": dtype, "offload_device": home}
         patcher = comfy.sd.load_diffusion_model_state_dict(
             blanks, options, common.scalar_metadata(file), disable_dynamic=True

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,14 +35,29 @@ def _released() -> None:
 
 @contextlib.contextmanager
 def _uncollected() -> Iterator[None]:
-    """An object that waits for the GPU as it is freed would end a capture."""
+    """An older object that waits for the GPU as it is freed would end a capture."""
     enabled = gc.isenabled()
+    gc.collect(0)
     gc.disable()
     try:
         yield
     finally:
         if enabled:
             gc.enable()
+
+
+def _leaving_nothing(run: Callable[[], Any]) -> None:
+    """Under cudaMallocAsync, freeing a tensor of a graph that has never run ends the process."""
+    try:
+        run()
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        gc.collect(0)
 
 
 def _recover(device: torch.device, pool: Any) -> None:
@@ -58,16 +74,20 @@ def _recover(device: torch.device, pool: Any) -> None:
 def capture(
     device: torch.device, run: Callable[[], Any], pool: Any = None, warm_up: Callable[[], Any] | None = None
 ) -> torch.cuda.CUDAGraph:
-    """Records the work. `warm_up`, or else the work itself, runs first, so that libraries set up for the stream."""
+    """Records the work. It runs once before, so that libraries set up their state for the stream.
+
+    `warm_up` does that in its place, on tensors of its own, and the GPU may then go on with earlier work meanwhile.
+    """
     stream, graph, pool = _stream(device), torch.cuda.CUDAGraph(), pool or torch.cuda.graph_pool_handle()
     weakref.finalize(graph, _released)
-    stream.wait_stream(torch.cuda.current_stream(device))
+    if warm_up is None:
+        stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream), _uncollected():
         (warm_up or run)()
         stream.synchronize()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
-            run()
+            _leaving_nothing(run)
         finally:
             try:
                 graph.capture_end()

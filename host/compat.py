@@ -120,6 +120,12 @@ def has_cuda_graphs(device: torch.device) -> bool:
     return allowed and device.type == "cuda" and torch.version.hip is None
 
 
+def reserved_bytes() -> float:
+    """What the user's flags keep free on the card. Only some versions have the second."""
+    host = comfy.model_management
+    return float(host.extra_reserved_memory() + getattr(host.args, "vram_headroom", 0) * 2**30)
+
+
 def paged(modules: Iterable[Any]) -> list[Any]:
     """Those that have a place in dynamic VRAM, in the order of their addresses."""
     return sorted((module for module in modules if hasattr(module, "_v")), key=lambda module: module._v[1])

@@ -24,6 +24,7 @@ from .common import (
 )
 from .examples import Inputs
 
+WIDE_SCALE = "scale in float32"
 TWINS = "q and k alike in strides and in having a scale, with contiguous heads"
 PER_HEAD = "a norm for each head, of both q and k"
 WHOLE_HEADS = "a table that covers the head"
@@ -49,8 +50,9 @@ def _describe(call: RmsRope) -> Traits:
     b, s, heads, d = q.shape
     width = heads * d if call.across_heads else d
     expect("k", k, q.shape, q.dtype)
+    wide = q_scale is not None and q_scale.dtype == torch.float32 != q.dtype
     for scale in (q_scale, k_scale):
-        expect("a norm's scale", scale, (width,), q.dtype)
+        expect("a norm's scale", scale, (width,), torch.float32 if wide else q.dtype)
     if table is not None and not table_fits(table, q.shape):
         raise ValueError(f"a rotation table of shape {list(table.shape)} does not fit q of shape {list(q.shape)}")
     rotated, per_head = (0, False) if table is None else (2 * table.shape[3], table.shape[2] > 1)
@@ -75,7 +77,7 @@ def _describe(call: RmsRope) -> Traits:
                 DENSE_VECTORS: contiguous(q_scale, k_scale),
             }
         ),
-        present(scale=q_scale),
+        present(scale=q_scale) + (WIDE_SCALE,) * wide,
         q.numel() * (q if table is None else max(q, table, key=Tensor.element_size)).element_size(),
     )
 
@@ -125,7 +127,7 @@ OP = Op(
             Needs(
                 at_most={"head size": 1024, "norm width": 16384, "heads in all": INT32_MAX},
                 layout=(TWINS, DENSE_VECTORS),
-                epilogues=("scale",),
+                epilogues=("scale", WIDE_SCALE),
             ),
             allocates=False,
         ),

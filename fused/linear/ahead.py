@@ -1,7 +1,7 @@
-"""Decodes a layer's weight on a second stream, while the layer before it still multiplies.
+"""Within a CUDA graph, decodes a layer's weight on a second stream while the layer before it still multiplies.
 
-A large GEMM leaves multiprocessors idle in its last wave, and the decoder's programs take those. The kernels and their
-inputs are the same as without this, and so are the bytes.
+A GEMM leaves multiprocessors idle in its last wave, and the decoder's programs take those. The kernels and their inputs
+are the same as without this, and so are the bytes. Outside a graph, its events cost the CPU more than it saves.
 """
 
 import contextlib
@@ -15,55 +15,58 @@ from torch import Tensor
 from ...gguf.types.blocks import BLOCK_TYPES
 from .reference import Linear, linear
 
-LEAST_ROWS = 256
-_CURRENT: ContextVar["DecodeAhead | None"] = ContextVar("sear_ahead", default=None)
+# With more rows, the card is at its power limit and nothing is hidden. A smaller weight takes less than the hand-over.
+ROWS, WEIGHT_BYTES = range(256, 2049), range(16 << 20, (160 << 20) + 1)
+SCRATCH_BYTES = 2 * WEIGHT_BYTES[-1]
 
 
-class DecodeAhead:
-    """Holds two decoded weights of up to `nbytes`: one that is multiplied, and the next."""
+class _Decoder:
+    """Holds two decoded weights: the one that is multiplied, and the next."""
 
-    def __init__(self, device: torch.device, nbytes: int) -> None:
-        self._slots = [torch.empty(nbytes, dtype=torch.uint8, device=device) for _ in range(2)]
+    def __init__(self, device: torch.device, settled: Collection[int]) -> None:
+        self._settled, self._slots = settled, [torch.empty(0, dtype=torch.uint8)] * 2
         self._side, self._main = torch.cuda.Stream(device), torch.cuda.current_stream(device)
-        self._may_start, self._decoded = torch.cuda.Event(), torch.cuda.Event()
-        self._settled: Collection[int] = ()
+        self._may_start = torch.cuda.Event()
 
-    @contextlib.contextmanager
-    def active(self, settled: Collection[int]) -> Iterator[None]:
-        """`settled` has the addresses of the packed weights that nothing writes to or frees meanwhile."""
-        self._main, self._settled = torch.cuda.current_stream(self._side.device), settled
-        self._may_start.record(self._main)
-        token = _CURRENT.set(self)
-        try:
-            yield
-        finally:
-            _CURRENT.reset(token)
+    def takes(self, call: Linear) -> bool:
+        x, raw, k = call.x, call.raw, call.x.shape[-1]
+        plain = call.down is None and BLOCK_TYPES[call.type_name].plain_dtype is None and x.is_contiguous()
+        sized = x.numel() // k in ROWS and len(raw) * k * x.element_size() in WEIGHT_BYTES
+        return plain and sized and raw.data_ptr() in self._settled
 
-    def product(self, decode: Callable[..., Tensor], call: Linear) -> Tensor | None:
+    def product(self, decode: Callable[..., Tensor], call: Linear) -> Tensor:
         x, raw, type_name, bias = call[:4]
-        n, k = len(raw), x.shape[-1]
-        nbytes, slot = n * k * x.element_size(), self._slots[0]
-        fits = nbytes <= len(slot) and x.numel() >= LEAST_ROWS * k and x.is_contiguous()
-        if not (fits and raw.data_ptr() in self._settled and torch.cuda.current_stream(x.device) == self._main):
-            return None
-        weight = slot[:nbytes].view(x.dtype).view(n, k)
+        nbytes = len(raw) * x.shape[-1] * x.element_size()
+        if len(self._slots[0]) < nbytes:
+            self._slots[0] = raw.new_empty(nbytes)
+            self._may_start.record(self._main)
+        weight = self._slots[0][:nbytes].view(x.dtype).view(len(raw), -1)
         # The last GEMM is about to start then, and the one before it, which read this slot, has ended.
         self._side.wait_event(self._may_start)
-        torch.cuda.set_stream(self._side)
         try:
-            decode(raw, type_name, x.dtype, weight)
+            with torch.cuda.stream(self._side):
+                decode(raw, type_name, x.dtype, weight)
         finally:
-            torch.cuda.set_stream(self._main)
-        self._decoded.record(self._side)
-        self._main.wait_event(self._decoded)
+            self._main.wait_stream(self._side)
         self._may_start.record(self._main)
         self._slots.reverse()
         return F.linear(x, weight, bias)
 
 
+_CURRENT: ContextVar[_Decoder | None] = ContextVar("sear_ahead", default=None)
+
+
+@contextlib.contextmanager
+def decoding(device: torch.device, settled: Collection[int]) -> Iterator[None]:
+    """For work on one stream. `settled` has the addresses of the packed weights that nothing writes to meanwhile."""
+    token = _CURRENT.set(_Decoder(device, settled))
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
 def linear_ahead(decode: Callable[..., Tensor], call: Linear) -> Tensor:
     """`decode` takes its output as a fourth argument."""
     ahead = _CURRENT.get()
-    plain = call.down is None and BLOCK_TYPES[call.type_name].plain_dtype is None
-    y = None if ahead is None or not plain else ahead.product(decode, call)
-    return linear(decode, call) if y is None else y
+    return ahead.product(decode, call) if ahead is not None and ahead.takes(call) else linear(decode, call)

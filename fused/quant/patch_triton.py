@@ -10,7 +10,7 @@ from ..runtime.launch_triton import Launch, await_inputs
 from .decode_triton import add_low_rank, reading, table_for
 from .patch import Patch
 
-TILE = {"BLOCK_N": 64, "BLOCK_K": 128, "BLOCK_R": 32, "num_warps": 8, "num_stages": 1}
+TILE = {"BLOCK_N": 64, "BLOCK_K": 128, "BLOCK_R": 32, "num_warps": 4, "num_stages": 1}
 
 
 @triton.jit(do_not_specialize=["N", "inner_rows", "outer_columns"])

@@ -14,7 +14,7 @@ class RmsRope(NamedTuple):
     q: Written  # [B, S, heads, D], often a view of one fused qkv
     k: Written | None  # the same shape
     table: Tensor | None  # [B or 1, S, heads or 1, P, 2, 2]: each pair's rotation. Dimensions from 2P on have none
-    q_scale: Tensor | None = None  # as wide as the norm
+    q_scale: Tensor | None = None  # as wide as the norm. One in float32 makes the norm float32
     k_scale: Tensor | None = None
     eps: float = 1e-6
     across_heads: bool = False  # one norm over heads x D, not one a head
@@ -35,8 +35,8 @@ def rms_rope_(call: RmsRope) -> None:
     table, pairs = call.table, 0 if call.table is None else call.table.shape[3]
     for x, scale in call.parts():
         rows = x.flatten(2) if call.across_heads else x
-        # Autograd needs the norm's input as it was.
-        normed = F.rms_norm(rows.clone() if x.requires_grad else rows, rows.shape[-1:], scale, call.eps).view(x.shape)
+        rows = rows.to(x.dtype if scale is None else scale.dtype, copy=x.requires_grad)  # autograd needs it as it was
+        normed = F.rms_norm(rows, rows.shape[-1:], scale, call.eps).to(x.dtype).view(x.shape)
         x[..., 2 * pairs :] = normed[..., 2 * pairs :]
         if table is not None:
             first, second = halves(normed, pairs, call.interleaved)

@@ -91,16 +91,25 @@ class Replaying:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",), "on": ("BOOLEAN", {})}}
+        return {"required": {"model": ("MODEL",), "on": ("BOOLEAN", {})}, "optional": {"cancel": ("BOOLEAN", {})}}
 
     @classmethod
     def IS_CHANGED(cls, **_):
         return float("nan")
 
-    def run(self, model, on):
-        """Whatever the clock says."""
+    def run(self, model, on, cancel=False):
+        """Whatever the clock says. `cancel` presses Cancel as the next recording begins."""
         run = next(module for name, module in sys.modules.items() if name.endswith(".host.fusion.forward.run"))
-        run.KEEPS_UP, run.MARGIN, run.LONGEST_S, run.Verdict.pays = 1, -1e9, 1e9, lambda _, replays: replays > 1
+        settled = run.Residence.settled
+
+        def cancelling(residence):
+            run.Residence.settled = settled
+            comfy.model_management.interrupt_current_processing()
+            return settled(residence)
+
+        run.Residence.settled = cancelling if cancel else settled
+        verdict = next(module for name, module in sys.modules.items() if name.endswith(".host.fusion.forward.verdict"))
+        verdict.Verdict.is_short, verdict.Verdict.pays = True, lambda _, replays: replays > 1
         comfy.model_management.args.disable_cuda_graphs = not on
         return (model,)
 

@@ -1,6 +1,6 @@
 """What Sear does around a whole call of a diffusion model's network, inside every other node's wrappers.
 
-`run.py` replays calls that wait for the CPU as CUDA graphs, and decodes weights ahead of their layers.
+`run.py` replays short calls as CUDA graphs, where `rehearsal.py` allows it and `verdict.py` says that it pays.
 """
 
 import weakref
@@ -19,7 +19,8 @@ from ..dit.schedule import Modulations, Schedule
 from ..notes import Notes
 from ..replacement import Refusal
 from .inputs import Inputs
-from .run import Run, Verdict
+from .run import Call, Run
+from .verdict import Verdict
 
 KEY, PART = "sear_forward", "step graph"
 
@@ -84,7 +85,9 @@ class Forwards:
                 return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
-            return run.call(executor, inputs, override.run if override else None, len(options["sample_sigmas"]) - 1)
+            return run.result_of(
+                Call(executor, inputs, override.run if override else None, len(options["sample_sigmas"]) - 1)
+            )
 
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:

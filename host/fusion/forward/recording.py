@@ -13,27 +13,30 @@ from .rehearsal import Rehearsal, waits_are
 
 
 class Recording:
-    def __init__(
+    def __init__(self, inputs: Inputs) -> None:
+        """Before the rehearsal, in which the network may change its arguments."""
+        self._given = [torch.empty_like(tensor) for tensor in inputs.tensors]
+        self._arguments = [inputs.on(self._given)]
+
+    def record(
         self,
         run: Callable[..., Any],
-        inputs: Inputs,
         like: Any,
         rehearsal: Rehearsal,
         addresses: Callable[[], Any],
         counted: Iterable[Counted],
     ) -> None:
         """`like` is the rehearsal's result. All that the graph allocates, it frees, so graphs can share memory."""
-        given = self._given = [torch.empty_like(tensor) for tensor in inputs.tensors]
-        result = self._result = tree_map_only(Tensor, torch.empty_like, like)
+        result = tree_map_only(Tensor, torch.empty_like, like)
 
         def work() -> None:
-            args, kwargs = inputs.on(given)
+            args, kwargs = self._arguments.pop()  # the network may leave tensors in them
             with waits_are("error"):  # which a capture survives, unlike the wait
                 for buffer, part in zip(tree_leaves(result), tree_leaves(run(*args, **kwargs)), strict=True):
                     buffer.copy_(part)
 
-        self.replay = Replay(given[0].device, work, addresses, counted)
-        self._state, self._last = rehearsal.state(), torch.cuda.Event()
+        self.replay = Replay(self._given[0].device, work, addresses, counted)
+        self._result, self._state, self._last = result, rehearsal.state(), torch.cuda.Event()
 
     def result_for(self, inputs: Inputs) -> Any:
         """None if the weights have moved, or another pack has changed anything."""

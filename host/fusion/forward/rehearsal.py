@@ -8,8 +8,9 @@ import contextlib
 import itertools
 import operator
 import sys
+import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -53,6 +54,34 @@ def waits_are(mode: str) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(before)
 
 
+@contextlib.contextmanager
+def _tracing(entered: Callable[[FrameType], None]) -> Iterator[None]:
+    """Shows it the frame of each function that this thread calls, at least once."""
+    monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12, where a trace function slows every line
+    tool = next((number for number in (3, 4) if monitoring and monitoring.get_tool(number) is None), None)
+    thread, debugger = threading.get_ident(), sys.gettrace()
+
+    def started(*_: object) -> object:
+        if threading.get_ident() != thread:
+            return None
+        entered(sys._getframe(1))
+        return monitoring.DISABLE
+
+    with contextlib.ExitStack() as stack:
+        if tool is None:
+            stack.callback(sys.settrace, debugger)
+            sys.settrace(lambda frame, *_: entered(frame))
+        else:
+            monitoring.use_tool_id(tool, "sear")
+            stack.callback(monitoring.free_tool_id, tool)
+            stack.callback(monitoring.register_callback, tool, monitoring.events.PY_START, None)
+            stack.callback(monitoring.set_events, tool, 0)
+            monitoring.register_callback(tool, monitoring.events.PY_START, started)
+            monitoring.restart_events()
+            monitoring.set_events(tool, monitoring.events.PY_START)
+        yield
+
+
 def _is_known(module: str) -> bool:
     own = module.startswith((_SEAR, "namedtuple_")) or module.partition(".")[0] in _PACKAGES
     return own and not module.startswith(_STATEFUL)
@@ -64,21 +93,17 @@ class Rehearsal:
         self._functions: dict[int, tuple[CodeType, dict[str, Any]]] = {}
         self._waited = self._kept_state = False
 
-    def _entered(self, frame: FrameType, *_: object) -> None:
+    def _entered(self, frame: FrameType) -> None:
         if id(frame.f_code) not in self._functions:
             self._functions[id(frame.f_code)] = frame.f_code, frame.f_globals
 
     @contextlib.contextmanager
     def watching(self, device: torch.device) -> Iterator[None]:
-        state, debugger = State(namespaces(self._modules)), sys.gettrace()
+        state = State(namespaces(self._modules))
         with warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
-            with waits_are("warn") if device.type == "cuda" else contextlib.nullcontext():
-                sys.settrace(self._entered)
-                try:
-                    yield
-                finally:
-                    sys.settrace(debugger)
+            with waits_are("warn") if device.type == "cuda" else contextlib.nullcontext(), _tracing(self._entered):
+                yield
         self._waited = any("synchronizing CUDA operation" in str(each.message) for each in raised)
         self._kept_state = not state.is_unchanged()
 

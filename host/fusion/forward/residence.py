@@ -17,7 +17,7 @@ class Residence:
     """Of one sampling run."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
+        self._model, self.device = model, device
         self.modules = list(model.diffusion_model.modules())
         self._tables = [table for m in self.modules for table in (m._parameters, m._buffers) if table]
         self._casting = [module for module in self.modules if compat.casts_weights(module)]
@@ -40,7 +40,7 @@ class Residence:
         """While held, the addresses of the packed weights that are complete on the card."""
         weights = (getattr(self._at_hand.get(layer), "weight", None) for layer in self.packed)
         both: tuple[Any, ...] = (*weights, *(layer._parameters["weight"] for layer in self.packed))
-        return {each._qdata.data_ptr() for each in both if is_packed(each) and each._qdata.device == self._device}
+        return {each._qdata.data_ptr() for each in both if is_packed(each) and each._qdata.device == self.device}
 
     def _functions(self) -> list[Any]:
         return [each for module in self._casting for each in (*module.weight_function, *module.bias_function)]

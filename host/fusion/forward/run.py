@@ -1,69 +1,63 @@
-"""The calls of the network in one sampling run: each is made as it is, rehearsed, recorded or replayed."""
+"""The calls of the network in one sampling run: each is made as it is, or rehearsed and recorded, or replayed."""
 
 import contextlib
 import dataclasses
 import functools
-import math
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import comfy.model_management
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ....dispatch import DISPATCHER, environment, graphs
 from ....dispatch.each_layer import Layer
-from ....dispatch.tuning.selection import MARGIN, summary
-from ....fused.linear.ahead import DecodeAhead
-from ....fused.linear.reference import SCRATCH_BYTES
+from ....dispatch.tuning.selection import summary
+from ....fused.linear import ahead
+from ... import compat
 from ..attention.run import Run as AttentionRun
 from .inputs import Inputs
 from .recording import Recording
 from .rehearsal import WAITS, Rehearsal
 from .residence import Residence
+from .verdict import LONGEST_S, Verdict, timed
 
-LONGEST_S = 1.0  # Python's share of a longer call is small, and so is that of the decoding
-KEEPS_UP = 0.25  # if the GPU has this share of a call left when Python is done, it has not been waiting
-MOST_KINDS, MOST_REHEARSALS, LEAST_CALLS = 4, 3, 2
+MOST_KINDS, MOST_REHEARSALS = 4, 3
 SPARE_BYTES = 512 << 20
-AHEAD = True
-
-
-@dataclasses.dataclass
-class Verdict:
-    """On calls of one size, for as long as the model is loaded."""
-
-    waits_for_cpu: bool
-    short: bool = True
-    obstacle: str | None = None
-    gain_s: float | None = None  # of a replay, once one has given the same bytes as the call
-    cost_s: float = 0.0  # of recording
-
-    def pays(self, replays: int) -> bool:
-        return replays >= LEAST_CALLS if self.gain_s is None else replays * self.gain_s > self.cost_s
 
 
 @dataclasses.dataclass
 class _Kind:
     """The calls that one graph could serve."""
 
-    roomy: bool
     calls: int = 0
     rehearsals: int = 0
     obstacle: str | None = None
-    rehearsed: tuple[Rehearsal, Any] | None = None  # with its result
-    lossy: list[Layer] = dataclasses.field(default_factory=list)
+    lossy: list[Layer] = dataclasses.field(default_factory=list)  # their attention layers that are checked
     recording: Recording | None = None
+
+
+@dataclasses.dataclass
+class Call:
+    network: Callable[..., Any]
+    inputs: Inputs
+    attention: AttentionRun | None
+    steps: int  # of the run
+
+    def begin(self) -> None:
+        if self.attention is not None:
+            self.attention.begin_forward()
+
+    def eagerly(self) -> Any:
+        return self.network(*self.inputs.args, **self.inputs.kwargs)
 
 
 class Run:
     def __init__(self, model: Any, device: torch.device, verdicts: dict[Hashable, Verdict]) -> None:
         self._model, self._device, self._verdicts = model, device, verdicts
         self._kinds: dict[Hashable, _Kind] = {}
-        self._ahead: DecodeAhead | None = None
-        self._recorded = False
+        self._recorded: list[Verdict] = []
         self.calls = self.replays = 0
         self.obstacle: str | None = None  # that has kept a call which waits for the CPU from being replayed
 
@@ -72,153 +66,138 @@ class Run:
         return Residence(self._model, self._device)
 
     def close(self) -> None:
-        self._kinds, self._ahead = {}, None
         if self._recorded:
-            graphs.give_back(self._device)
+            with timed(self._device) as clock:
+                self._kinds.clear()
+                graphs.give_back(self._device)
+            for verdict in self._recorded:
+                verdict.release_s = clock.total
 
-    def call(self, network: Callable[..., Any], inputs: Inputs, attention: AttentionRun | None, steps: int) -> Any:
-        """`steps` is how many the run has."""
+    def result_of(self, call: Call) -> Any:
         self.calls += 1
-        if attention is not None:
-            attention.begin_forward()
-        key = inputs.key, environment.host_flags()
-        if key not in self._kinds and len(self._kinds) < MOST_KINDS and inputs.tensors:
-            self._kinds[key] = _Kind(self._has_room(inputs.tensors[0]))
-        kind, verdict = self._kinds.get(key), self._verdicts.get(inputs.size)
-        if kind is None or not kind.roomy or (verdict is not None and not verdict.short):
-            return network(*inputs.args, **inputs.kwargs)
+        call.begin()
+        key = call.inputs.key, environment.host_flags()
+        if key not in self._kinds and len(self._kinds) < MOST_KINDS and call.inputs.tensors:
+            self._kinds[key] = _Kind()
+        kind, verdict = self._kinds.get(key), self._verdicts.get(call.inputs.size)
+        if kind is None or (verdict is not None and not verdict.is_short):
+            return call.eagerly()
         kind.calls += 1
-        if kind.calls == 1 and (verdict is None or (attention is not None and attention.checks_layers)):
-            return network(*inputs.args, **inputs.kwargs)  # which may choose kernels
+        if kind.calls == 1 and (verdict is None or (call.attention is not None and call.attention.checks_layers)):
+            return self._first(kind, call)
+        if kind.recording is None and not self._has_room(call):
+            return call.eagerly()
         with self._residence.held() as held:
             if not held or any(layer.is_due for layer in kind.lossy):
-                return network(*inputs.args, **inputs.kwargs)
-            if verdict is not None and not verdict.waits_for_cpu:
-                return self._decoding_ahead(network, inputs)(*inputs.args, **inputs.kwargs)
-            if (result := self._replayed(kind, inputs)) is not None:
+                return call.eagerly()
+            if verdict is not None and (result := self._replayed(kind, verdict, call)) is not None:
                 return result
-            if verdict is None or self._may_pay(kind, verdict, inputs, steps - kind.calls + 1):
-                if kind.rehearsed is None or verdict is None:
-                    return self._rehearse(kind, network, inputs, attention)
-                return self._record(kind, verdict, network, inputs, attention)
-            return network(*inputs.args, **inputs.kwargs)
+            next_is_due = any(layer.kernels and (layer.calls + 1) % layer.interval == 0 for layer in kind.lossy)
+            if not next_is_due and (verdict is None or self._may_pay(kind, verdict, call)):
+                return self._rehearsed(kind, call)
+            return call.eagerly()
 
-    def _has_room(self, latent: Tensor) -> bool:
+    def _has_room(self, call: Call) -> bool:
         """A graph's activations are beside those of the other calls, and dynamic VRAM evicts nothing for them."""
-        needed = 2 * self._model.memory_required(latent.shape) + 2 * SCRATCH_BYTES + SPARE_BYTES
-        return bool(torch.cuda.mem_get_info(self._device)[0] - comfy.model_management.extra_reserved_memory() >= needed)
+        free = torch.cuda.mem_get_info(self._device)[0] - compat.reserved_bytes()
+        needed = 2 * self._model.memory_required(call.inputs.tensors[0].shape)
+        return bool(free >= needed + ahead.SCRATCH_BYTES + SPARE_BYTES)
 
-    def _decoding_ahead(self, network: Callable[..., Any], inputs: Inputs) -> Callable[..., Any]:
-        linears = [layer for layer in self._residence.packed if isinstance(layer, torch.nn.Linear)]
-        if not (linears and AHEAD):
-            return network
-        if self._ahead is None:
-            largest = max(layer.in_features * layer.out_features for layer in linears) * inputs.tensors[0].itemsize
-            with DISPATCHER.unrecorded(self._device):
-                self._ahead = DecodeAhead(self._device, min(largest, SCRATCH_BYTES))
-        ahead, settled = self._ahead, self._residence.settled()
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with ahead.active(settled):
-                return network(*args, **kwargs)
-
-        return run
-
-    def _replayed(self, kind: _Kind, inputs: Inputs) -> Any:
-        if kind.recording is None:
-            return None
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        if (result := kind.recording.result_for(inputs)) is None:
-            kind.recording, self.obstacle = None, "its weights or patches change during the run"
-            return None
-        kind.recording.replay.count()
-        self.replays += 1
+    def _first(self, kind: _Kind, call: Call) -> Any:
+        """Which chooses kernels, and checks the lossy ones."""
+        layers = () if call.attention is None else call.attention.layers
+        before = {id(layer): layer.calls for layer in layers}
+        result = call.eagerly()
+        kind.lossy = [layer for layer in layers if layer.calls != before.get(id(layer))]
         return result
 
-    def _may_pay(self, kind: _Kind, verdict: Verdict, inputs: Inputs, calls_left: int) -> bool:
-        if obstacle := inputs.obstacle or verdict.obstacle or kind.obstacle:
-            self.obstacle = obstacle
+    def _may_pay(self, kind: _Kind, verdict: Verdict, call: Call) -> bool:
+        if obstacle := call.inputs.obstacle or verdict.obstacle or kind.obstacle:
+            self.obstacle = obstacle if verdict.waits_for_cpu else self.obstacle
             return False
-        replays = calls_left - (kind.rehearsed is None)
-        if kind.rehearsed is None and kind.rehearsals >= MOST_REHEARSALS:
-            return False
-        return verdict.pays(replays)
+        return verdict.pays(call.steps - kind.calls)
 
-    def _rehearse(
-        self, kind: _Kind, network: Callable[..., Any], inputs: Inputs, attention: AttentionRun | None
-    ) -> Any:
-        rehearsal, choices = Rehearsal(self._residence.modules), len(DISPATCHER.choices())
-        before = {id(layer): layer.calls for layer in attention.layers} if attention else {}
-        with _timed(self._device) as clock, rehearsal.watching(self._device):
-            result = network(*inputs.args, **inputs.kwargs)
-        kind.rehearsals += 1
-        kind.lossy = [layer for layer in attention.layers if layer.calls != before.get(id(layer))] if attention else []
-        obstacle = rehearsal.obstacle()
-        if not self._residence.patches_are_on_the_card():
-            obstacle = obstacle or "a patch to its weights is copied or merged on each step"
+    def _rehearsed(self, kind: _Kind, call: Call) -> Any:
+        inputs, choices, verdict = call.inputs, len(DISPATCHER.choices()), self._verdicts.get(call.inputs.size)
+        rehearsal, recording, earlier = Rehearsal(self._residence.modules), None, torch.cuda.Event()
+        if inputs.obstacle is None:
+            recording = Recording(inputs)
+        earlier.record()
+        with (
+            timed(self._device) if verdict is None else contextlib.nullcontext() as clock,
+            rehearsal.watching(self._device),
+        ):
+            result = call.eagerly()
         if len(DISPATCHER.choices()) != choices:  # so this call was like no other
             return result
-        last = obstacle != WAITS or kind.rehearsals >= MOST_REHEARSALS or clock.total > LONGEST_S
-        if last and inputs.size not in self._verdicts:
-            short = clock.total <= LONGEST_S
-            self._verdicts[inputs.size] = Verdict(short and clock.python > (1 - KEEPS_UP) * clock.total, short)
-        if obstacle is None:
-            kind.rehearsed = rehearsal, result
-        elif last and obstacle == WAITS:  # as it will in the next run
-            self._verdicts[inputs.size].obstacle = obstacle
-        elif last:
-            kind.obstacle = obstacle
+        obstacle, kind.rehearsals = rehearsal.obstacle(), kind.rehearsals + 1
+        if not self._residence.patches_are_on_the_card():
+            obstacle = obstacle or "a patch to its weights is copied or merged on each step"
+        if obstacle == WAITS and kind.rehearsals < MOST_REHEARSALS and (clock is None or clock.total <= LONGEST_S):
+            return result  # perhaps only for weights that are there from now on
+        if verdict is None:
+            assert clock is not None
+            verdict = self._verdicts[inputs.size] = Verdict(clock)
+        if obstacle == WAITS and verdict.gain_s is None:  # as it will in the next run
+            verdict.obstacle = obstacle
+        kind.obstacle = obstacle
+        if recording is not None and verdict.is_short and self._may_pay(kind, verdict, call):
+            # Dynamic VRAM waits for the GPU whenever it is short of memory, which no capture survives.
+            earlier.synchronize()
+            with self._residence.held() as still_held:
+                if still_held and self._has_room(call):
+                    self._record(kind, verdict, call, recording, rehearsal, result)
         return result
 
     def _record(
-        self, kind: _Kind, verdict: Verdict, network: Callable[..., Any], inputs: Inputs, attention: AttentionRun | None
-    ) -> Any:
-        assert kind.rehearsed is not None
-        (rehearsal, like), kind.rehearsed = kind.rehearsed, None
-        residence, lossy, self._recorded = self._residence, kind.lossy, True
+        self, kind: _Kind, verdict: Verdict, call: Call, recording: Recording, rehearsal: Rehearsal, like: Any
+    ) -> None:
+        residence, network, lossy, start = self._residence, call.network, kind.lossy, time.perf_counter()
+
+        def decoding_ahead(*args: Any, **kwargs: Any) -> Any:
+            with ahead.decoding(residence.device, residence.settled()):
+                return network(*args, **kwargs)
 
         def addresses() -> Any:
             return residence.addresses(), [len(layer.kernels) for layer in lossy]
 
+        self._recorded.append(verdict)
+        call.begin()
         try:
-            with _timed(self._device) as first:
-                recording = Recording(self._decoding_ahead(network, inputs), inputs, like, rehearsal, addresses, lossy)
-                result = recording.result_for(inputs)
+            recording.record(decoding_ahead, like, rehearsal, addresses, lossy)
         except Exception as error:
-            kind.obstacle, result = f"it could not be recorded ({summary(error)})", None
-        if attention is not None:
-            attention.begin_forward()
+            kind.obstacle = f"it could not be recorded ({summary(error)})"
+        else:
+            kind.recording, verdict.recording_s = recording, time.perf_counter() - start
+
+    def _replayed(self, kind: _Kind, verdict: Verdict, call: Call) -> Any:
+        """None if the call is yet to be made."""
+        if (recording := kind.recording) is None:
+            return None
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        kind.recording = None
+        try:
+            with timed(self._device) if verdict.gain_s is None else contextlib.nullcontext() as first:
+                result = recording.result_for(call.inputs)
+        except RuntimeError as error:  # under cudaMallocAsync, a graph gets its memory as it is launched
+            kind.obstacle = f"it could not be replayed ({summary(error)})"
+            return None
         if result is None:
-            return network(*inputs.args, **inputs.kwargs)
-        if verdict.gain_s is not None:
+            if kind.rehearsals >= MOST_REHEARSALS:
+                kind.obstacle = "its weights or patches change during the run"
+            return None
+        if first is None:
             kind.recording, self.replays = recording, self.replays + 1
             recording.replay.count()
             return result
-        with _timed(self._device) as replayed:
-            recording.result_for(inputs)
-        with _timed(self._device) as eager:
-            expected = network(*inputs.args, **inputs.kwargs)
+        # The trial, on other inputs than the recorded call's.
+        with timed(self._device) as eager:
+            expected = call.eagerly()
+        with timed(self._device) as again:
+            recording.replay.launch()
         if not all(map(torch.equal, tree_leaves(result), tree_leaves(expected))):
             verdict.obstacle = "a replay does not give the same bytes"
-        elif replayed.total > (1 - MARGIN) * eager.total:
-            verdict.waits_for_cpu = False
         else:
-            verdict.gain_s, verdict.cost_s = eager.total - replayed.total, first.total - replayed.total
-            kind.recording = recording
+            verdict.settle(first, eager, again)
+            kind.recording = recording if again.total < eager.total else None
         return expected
-
-
-@dataclasses.dataclass
-class _Clock:
-    python: float = math.inf  # seconds until the last launch
-    total: float = math.inf
-
-
-@contextlib.contextmanager
-def _timed(device: torch.device) -> Iterator[_Clock]:
-    torch.cuda.synchronize(device)
-    clock, start = _Clock(), time.perf_counter()
-    yield clock
-    clock.python = time.perf_counter() - start
-    torch.cuda.synchronize(device)
-    clock.total = time.perf_counter() - start

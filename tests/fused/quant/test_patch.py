@@ -71,7 +71,7 @@ def test_the_baseline_works_in_chunks_and_ignores_autocast(monkeypatch):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"right": None}, {"ratio": torch.ones(3, 1)}, {"outer": torch.ones(2, 2), "inner": torch.ones(35, 128)}],
+    [{"right": None}, {"ratio": MAKE.noise(3, 1)}, {"outer": MAKE.noise(2, 2), "inner": MAKE.noise(35, 128)}],
     ids=["one factor", "a short ratio", "two changes"],
 )
 def test_arguments_that_do_not_fit_never_reach_a_kernel(wrong):

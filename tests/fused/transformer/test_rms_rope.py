@@ -34,6 +34,7 @@ CASES = {
     "Wan": ((2, 12, 128), (1, 1, 64), ("scaled", "interleaved", "across", "float32 table")),
     "LTX": ((2, 5, 64), (2, 5, 32), ("scaled", "interleaved", "across", "alone")),
     "LTX 2": ((1, 4, 128), (1, 4, 64), ("scaled", "across", "alone")),
+    "Krea 2": ((1, 3, 128), (1, 1, 64), ("scaled", "interleaved", "alone", "float32 scale")),
     "norm alone": ((1, 3, 96), None, ("scaled",)),
 }
 
@@ -48,7 +49,9 @@ def make(case, dtype):
     q, k = qkv[..., 0, :], None if "alone" in options else qkv[..., 1, :]
     width = heads * d if "across" in options else d
     scales = [
-        noise(width, dtype=dtype, seed=i) if "scaled" in options and x is not None else None
+        noise(width, dtype=torch.float32 if "float32 scale" in options else dtype, seed=i)
+        if "scaled" in options and x is not None
+        else None
         for i, x in enumerate((q, k), 2)
     ]
     return qkv, RmsRope(q, k, table, *scales, 1e-5, "across" in options, "interleaved" in options)

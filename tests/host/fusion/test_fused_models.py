@@ -28,6 +28,7 @@ def test_every_adapter_imports_and_has_a_model_here():
     assert {adapter.block for adapter in known} <= set(map(type, modules))
 
 
+@pytest.mark.usefixtures("exact_float32")
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_stock_and_leaves_it_as_it_was(name):
     stock = build(name)

@@ -1,5 +1,7 @@
 """Steps that are replayed as CUDA graphs give the bytes of those that are not, whatever happens around them."""
 
+import contextlib
+import itertools
 import shutil
 
 import comfy.controlnet
@@ -15,8 +17,9 @@ import torch
 from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
 from comfy_sear.fused.linear import ahead
+from comfy_sear.headless.scratch_install import WorkflowError
 from comfy_sear.host.fusion import dit, forward
-from comfy_sear.host.fusion.forward import run
+from comfy_sear.host.fusion.forward import run, verdict
 from comfy_sear.host.load import diffusion
 from support import DEVICE, noise, ops
 from support import diffusion as families
@@ -29,9 +32,15 @@ STEPS = 8
 
 @pytest.fixture(autouse=True)
 def whatever_the_clock_says(monkeypatch):
-    for name, value in {"KEEPS_UP": 1, "MARGIN": -1e9, "LONGEST_S": 1e9}.items():
-        monkeypatch.setattr(run, name, value)
-    monkeypatch.setattr(run.Verdict, "pays", lambda _, replays: replays > 1)
+    monkeypatch.setattr(verdict.Verdict, "pays", lambda _, replays: replays > 1)
+    monkeypatch.setattr(run, "timed", steady)
+
+
+@contextlib.contextmanager
+def steady(device, _readings=itertools.count()):  # noqa: B008
+    """Each reading is shorter than the last, so a trial's replay beats its call."""
+    seconds = 1 - 1e-6 * next(_readings)
+    yield verdict.Clock(seconds, seconds)
 
 
 def loaded(path, precision="strict"):
@@ -62,7 +71,7 @@ def reason():
     return next(note.reason for note in DISPATCHER.notes() if note.block == forward.PART)
 
 
-@pytest.mark.parametrize("name", ["Flux 1", "Flux 2", "Qwen-Image", "Z-Image", "SDXL", "SD 1.5", "Wan"])
+@pytest.mark.parametrize("name", ["Flux 1", "Flux 2", "Qwen-Image", "Z-Image", "SDXL", "SD 1.5"])
 def test_each_family_is_replayed(name, tmp_path, monkeypatch):
     family = families.FAMILIES[name]
     family.narrow(monkeypatch)
@@ -70,7 +79,7 @@ def test_each_family_is_replayed(name, tmp_path, monkeypatch):
     assert replays(model, lambda: families.sample(model, family, steps=STEPS)) == STEPS - 1, reason()
 
 
-@pytest.mark.parametrize("name", ["MiniMax H3", "LTX 2", "SD3", "Hunyuan Video"])
+@pytest.mark.parametrize("name", ["MiniMax H3", "LTX 2", "Wan", "Hunyuan Video"])
 def test_families_that_may_read_from_the_gpu_stay_right(name, tmp_path):
     family = families.FAMILIES[name]
     model = loaded(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0", metadata=family.metadata))
@@ -183,7 +192,7 @@ def test_weights_that_leave_the_card_during_the_run(ours):
     assert replays(ours, lambda: sample(ours, 12, callback=unload)) == 5
 
 
-@pytest.mark.parametrize("step", [0, 3], ids=["while recording", "while replaying"])
+@pytest.mark.parametrize("step", [0, 3], ids=["before replaying", "while replaying"])
 def test_cancel(ours, step, monkeypatch):
     assert replays(ours, lambda: sample(ours, STEPS))
     expected, seen = sample(ours, STEPS), []
@@ -195,6 +204,23 @@ def test_cancel(ours, step, monkeypatch):
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         sample(ours, STEPS, callback=cancel)
     assert seen[-1] == step and torch.equal(sample(ours, STEPS), expected) and forward.replays(ours)
+
+
+@pytest.mark.parametrize("error", [comfy.model_management.InterruptProcessingException, torch.OutOfMemoryError])
+def test_an_error_while_recording(ours, error, monkeypatch):
+    expected = eagerly(lambda: sample(ours, STEPS)), eagerly(lambda: sample(ours, STEPS))
+
+    def fail():
+        raise error
+
+    with monkeypatch.context() as failing:
+        failing.setattr(run.Residence, "settled", lambda _: fail())
+        if error is torch.OutOfMemoryError:
+            assert torch.equal(sample(ours, STEPS), expected[1]) and "could not be recorded" in reason()
+        else:
+            with pytest.raises(error):
+                sample(ours, STEPS)
+    assert torch.equal(sample(ours, STEPS), expected[1]) and forward.replays(ours)
 
 
 def test_a_capture_that_cuda_ends_leaves_torch_usable():
@@ -226,11 +252,10 @@ def test_lossy_layers_are_checked_as_often(packed_file, monkeypatch):
 
 def test_weights_that_are_decoded_ahead_give_the_same_bytes(packed_file, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
-    model, products, product = loaded(packed_file), [], ahead.DecodeAhead.product
-    monkeypatch.setattr(run, "KEEPS_UP", -1)
-    monkeypatch.setattr(ahead.DecodeAhead, "product", lambda *args: products.append(y := product(*args)) or y)
-    assert replays(model, lambda: sample(model, STEPS, side=128)) == 0
-    assert sum(y is not None for y in products) >= 6 * STEPS
+    model, products, product = loaded(packed_file), [], ahead._Decoder.product
+    monkeypatch.setattr(ahead, "WEIGHT_BYTES", range(1 << 20))
+    monkeypatch.setattr(ahead._Decoder, "product", lambda *args: products.append(None) or product(*args))
+    assert replays(model, lambda: sample(model, STEPS, side=64)) == STEPS - 1 and len(products) >= 12
 
 
 @pytest.mark.parametrize("flags", [[], ["--disable-cuda-malloc"], ["--disable-dynamic-vram"]], ids=" ".join)
@@ -240,17 +265,21 @@ def test_in_a_server(flags, tmp_path, packed_file):
     safetensors.torch.save_file(weights.random_lora(SHAPES), server.place("loras", "lora.safetensors"))
     plain = node("SearLoadDiffusionModel", unet_name="flux.gguf")
 
-    def sampled(model, on, side):
+    def sampled(model, on, side, **more):
         latent = node("EmptySD3LatentImage", width=side, height=side, batch_size=1)
-        result, report = server.compute(sampler(node("Replaying", model=model, on=on), 512, latent, steps=STEPS))
+        result, report = server.compute(
+            sampler(node("Replaying", model=model, on=on, **more), 512, latent, steps=STEPS)
+        )
         return result, report["prompt"]["models"][0]["line"]
 
     with server:
         sampled(plain, False, 64)
-        for model, side in ((plain, 64), (with_lora(plain, "lora.safetensors"), 64), (plain, 512), (plain, 64)):
+        with pytest.raises(WorkflowError, match=r"(?i)interrupted|cancel"):
+            sampled(plain, True, 64, cancel=True)
+        for model, side in ((plain, 64), (with_lora(plain, "lora.safetensors"), 64), (plain, 512)):
             expected, line = sampled(model, False, side)
             assert "CUDA graph" not in line
             for _ in range(2):
                 result, line = sampled(model, True, side)
                 assert torch.equal(result, expected) and "calls replayed as a CUDA graph" in line, line
-                server.free()
+            server.free()

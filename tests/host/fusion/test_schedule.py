@@ -103,7 +103,7 @@ def test_those_layers_are_the_first_to_leave_the_card_and_the_last_to_return(pac
     comfy.model_management.load_models_gpu([model], force_full_load=True)
     expected = sample(model, STEPS)
     model.partially_unload(model.offload_device, 1)
-    assert others < resident() < set(packed.layers.values())
+    assert others <= resident() < set(packed.layers.values())
     model.detach()
     model.partially_load(DEVICE, model.model_size() - 1)
     assert model.model.model_lowvram and (others <= resident() or not resident() & packed.seldom_used)

@@ -82,7 +82,7 @@ def test_the_importance_is_that_of_the_samplers_before_it_whether_or_not_they_ar
 
     def squares(*seeds):
         first, *others = (sampled(calibrating, seed) for seed in seeds)
-        after = node("LatentAdd", samples1=first, samples2=others[0]) if others else first
+        after = node("LatentBlend", samples1=first, samples2=others[0], blend_factor=0.5) if others else first
         graph, (key,) = flatten(node("SearImportance", model=calibrating, after=after))
         name = server.run(graph)[key]["text"][0].partition("saved in ")[2]
         return imatrix.read(str(server.base / name)).layers["img_in.weight"].squares

@@ -81,7 +81,9 @@ def test_a_gguf_model_keeps_its_bytes_where_nothing_changed_and_a_small_lora_sur
         ),
     ],
 )
-def test_comfyuis_own_formats_are_decoded_under_a_lora(layout, description, options, tmp_path):
+def test_comfyuis_own_formats_are_decoded_under_a_lora(layout, description, options, tmp_path, monkeypatch):
+    # On a GPU, ComfyUI would load the rest of such a file in 16 bits, whatever its flags say.
+    monkeypatch.setattr(comfy.model_management, "unet_manual_cast", lambda *_, **__: torch.float32)
     tensors = dense(FLUX.shapes, torch.float32)
     weight = QuantizedTensor.from_float(tensors[LAYER], layout, **options)
     stated = torch.tensor(list(json.dumps(description).encode()), dtype=torch.uint8)

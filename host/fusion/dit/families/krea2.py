@@ -42,8 +42,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
         return stock.Attention.forward(attn, x, freqs, mask, transformer_options=options)
     q, k, v = (layer(x).unflatten(2, (-1, attn.headdim)) for layer in (attn.wq, attn.wk, attn.wv))
     for heads, norm in ((q, attn.qknorm.qnorm), (k, attn.qknorm.knorm)):
-        scale = _weight(norm, x).to(heads.dtype)
-        steps.rms_rope_(RmsRope(heads, None, table, scale, None, norm.eps, interleaved=True))
+        steps.rms_rope_(RmsRope(heads, None, table, _weight(norm, x), None, norm.eps, interleaved=True))
     if attn.kvheads != attn.heads:
         k, v = (each.repeat_interleave(attn.heads // attn.kvheads, dim=2) for each in (k, v))
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
