@@ -74,6 +74,10 @@ def _read_and_write(sources: list[Path], target: Path, size: int) -> None:
 
 def _whole_file(job: measure.Job) -> measure.Row:
     work, shapes, target = "Flux.1, bf16 to Q4_K_M, file to file", models.flux(job.miniature), job.scratch / "made.gguf"
+    if not job.miniature:  # an earlier use of the command would have compiled and chosen its kernels
+        (small,) = _write_shards(job.scratch, models.flux(True), job.device)
+        _command(small, target)
+        small.unlink()
     sources = _write_shards(job.scratch, shapes, job.device)
     try:
         ours, ram = _command(sources[0], target)
@@ -112,5 +116,5 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     if (library := ggml.library()) is None:
         print(f"The row against ggml {ggml.NEEDS}.")
     else:
-        yield _alone(job, library)  # which also compiles the kernel, as an earlier use of the command would have
+        yield _alone(job, library)
     yield _whole_file(job)

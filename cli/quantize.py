@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..gguf.making.meter import Status
     from ..gguf.making.model import Model
 
+WORKERS = {"cpu": 0, "cuda": 3}  # on a CPU, torch has every core at work already
 LINE_SECONDS = 30  # between lines of progress, anywhere but on a terminal
 # ComfyUI joins these families' q, k and v as it loads them.
 _RENAMED = ("flux", "sd3", "aura", "lumina2", "pixart")
@@ -67,7 +68,8 @@ def _run(options: argparse.Namespace) -> int:
     try:
         importance = None if options.imatrix is None else imatrix.read(options.imatrix)
         model = _model(options.input, options.type)
-        made = make(model, options.output, options.type or options.fit, importance, device, quantize, progress.show)
+        goal, workers = options.type or options.fit, WORKERS[device.type]
+        made = make(model, options.output, goal, importance, device, quantize, progress.show, workers)
     except (ModelFileError, OSError) as error:
         return fail(str(error))
     except torch.cuda.OutOfMemoryError:

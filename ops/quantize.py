@@ -40,7 +40,7 @@ def _describe(call: Quantize) -> Traits:
             f"rows of {list(values.shape)} need a float32 number for each column, got {list(columns.shape)}"
         )
     layout = holding({DENSE: values.is_contiguous() and columns.is_contiguous()})
-    # The packers hold a few int64 copies of the codes, and the torch search some twenty floats a weight.
+    # The packers hold a few int64 copies of a codebook's codes, and the torch search some twenty floats a weight.
     scratch = 32 * values.numel() + 80 * min(values.numel(), CHUNK_WEIGHTS["gpu"])
     return Traits(type_name, values.dtype, {"weights": values.numel()}, layout, (), scratch)
 

@@ -230,5 +230,6 @@ def encode(values: Tensor, columns: Tensor, type_name: str) -> Tensor:
     programs = -(-values.numel() // TILE_WEIGHTS)
     _launch(type_name)((programs, 1), units, integers, levels, values, columns, table, blocks, len(columns) // size)
     scales, minima = integers.long().chunk(2, 1)
-    found = search.Blocks(units[:, :1], units[:, 1:], scales, minima, grid.codes(levels.float()))
+    codes = grid.codes(levels.float()) if grid.codebook else levels.view(torch.uint8) + -grid.levels[0]  # which wraps
+    found = search.Blocks(units[:, :1], units[:, 1:], scales, minima, codes)
     return packed(found, type_name).view(len(values), -1)

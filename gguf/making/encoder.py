@@ -1,7 +1,8 @@
 """Turns a weight's rows into the bytes of a type, and measures what that loses."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,12 @@ class Loss(NamedTuple):
         return self.error / self.size if self.size else 0.0
 
 
+class Slab(NamedTuple):
+    raw: Tensor  # on the CPU
+    loss: Loss
+    effort: int
+
+
 def effort(weight: Weight, type_name: str) -> int:
     """For each of its weights."""
     return 5 if type_name not in QUANTIZERS or weight.is_copied(type_name) else _EFFORT[type_name]
@@ -53,16 +60,22 @@ class Encoder:
     quantize: Quantize
     advance: Callable[[int], None]  # by so much effort
 
-    def slabs(self, weight: Weight, type_name: str) -> Iterator[tuple[Tensor, Loss]]:
-        """The weight's bytes on the CPU, a part at a time."""
+    def slabs(self, weight: Weight, type_name: str, pinned: bool) -> list[Callable[[], Slab]]:
+        """Jobs that give the weight's bytes, a part each. They report no progress, so any thread may run them."""
         size, span = SLAB_WEIGHTS["cpu" if self.device.type == "cpu" else "gpu"], weight.span(type_name)
-        if weight.packed and weight.is_copied(type_name):
-            yield weight.packed(), Loss()
-            self.advance(weight.count * effort(weight, type_name))
-        elif weight.count:
-            for rows in torch.arange(weight.rows).split(max(size // (span * weight.width), 1) * span):
-                raw, _, loss = self.encode(weight, type_name, weight.read(rows))
-                yield raw.cpu(), loss
+        quiet, each, packed = replace(self, advance=lambda _: None), effort(weight, type_name), weight.packed
+
+        def slab(rows: Tensor) -> Slab:
+            values = weight.read(rows)
+            if pinned and type_name in QUANTIZERS:
+                values = values.pin_memory().to(self.device, non_blocking=True)
+            raw, _, loss = quiet.encode(weight, type_name, values)
+            return Slab(raw.cpu(), loss, values.numel() * each)
+
+        if packed and weight.is_copied(type_name):
+            return [lambda: Slab(packed(), Loss(), weight.count * each)]
+        parts = torch.arange(weight.rows).split(max(size // (span * weight.width), 1) * span) if weight.count else ()
+        return [functools.partial(slab, rows) for rows in parts]
 
     def encode(self, weight: Weight, type_name: str, values: Tensor) -> tuple[Tensor, Tensor, Loss]:
         """The bytes of some of its rows, and what they decode to."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from .imatrix import Importance
 from .meter import Meter, Status
 from .mixes import MIXES, type_in
 from .model import Key, Model, Weight
+from .overlap import in_order
 from .places import Grade, Place, places
 
 WORST_SHOWN = 5
@@ -64,8 +66,9 @@ def make(
     device: torch.device,
     quantize: Quantize,
     show: Callable[[Status], None],
+    workers: int = 0,
 ) -> Made:
-    """`goal` is one of `MIXES`, or the most bytes that the file may take."""
+    """`goal` is one of `MIXES`, or the most bytes that the file may take. `workers` is for a model in a file."""
     model = dataclasses.replace(model, weights=sorted(model.weights, key=_order))
     placed = places(model.weights)
     if all(place.grade is not Grade.FREE for place in placed.values()):
@@ -78,7 +81,8 @@ def make(
 
     def slabs(weight: Weight) -> Iterator[Tensor]:
         total = Loss()
-        for raw, loss in encoder.slabs(weight, types[weight.name]):
+        for raw, loss, spent in itertools.islice(results, len(jobs[weight.name])):
+            meter.advance(spent)
             total = Loss(total.error + loss.error, total.size + loss.size)
             yield raw
         if types[weight.name] in QUANTIZERS and not weight.is_copied(types[weight.name]):
@@ -95,7 +99,10 @@ def make(
             types = {each.name: patched.type_that_keeps(encoder, each, asked[each.name]) for each in model.weights}
         output.require_room(path, _size(model, goal, types))
         meter.start("Quantising", _effort(model, types))
-        output.write(draft, model.label, *_contents(model, goal, types, slabs))
+        pinned = workers > 0 and device.type == "cuda"
+        jobs = {weight.name: encoder.slabs(weight, types[weight.name], pinned) for weight in model.weights}
+        with in_order(itertools.chain(*jobs.values()), workers) as results:
+            output.write(draft, model.label, *_contents(model, goal, types, slabs))
         path = output.publish(draft, path)
     weighted = len(errors.keys() & columns) if importance else None
     return Made(path, model.weights, types, errors, weighted, sum(types[name] != asked[name] for name in types))

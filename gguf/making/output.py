@@ -1,11 +1,13 @@
 """Writes a GGUF file through gguf-py, so that it appears whole or not at all, and never in place of another."""
 
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -95,11 +97,17 @@ def require_room(path: Path, nbytes: int) -> None:
 
 
 def write(draft: Path, label: str, keys: Mapping[str, Key], entries: list[Entry]) -> None:
-    with _headed(draft, label, keys, entries) as writer:
+    with _headed(draft, label, keys, entries) as writer, ThreadPoolExecutor(1) as disk:
+        sync = functools.partial(os.fsync, writer.fout[0].fileno())
+        syncing = disk.submit(sync)  # or the disk would idle until the end
         for entry in entries:
             writer.write_tensor_data(entry)
+            if syncing.done():
+                syncing.result()
+                syncing = disk.submit(sync)
+        syncing.result()
         writer.flush()
-        os.fsync(writer.fout[0].fileno())  # some file systems tell only now that they are full
+        sync()  # some file systems tell only now that they are full
 
 
 def publish(draft: Path, path: Path) -> Path:

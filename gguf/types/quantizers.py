@@ -15,8 +15,8 @@ LEAST_IMPORTANCE = 1e-6
 
 def _joined(fields: Tensor, bits: int) -> Tensor:
     """[..., 8 // bits, n] into bytes [..., n], lowest field first. Higher bits are dropped."""
-    shifts = torch.arange(0, 8, bits, device=fields.device)[:, None]
-    return ((fields & ((1 << bits) - 1)) << shifts).sum(-2).flatten(1)
+    shifts = torch.arange(0, 8, bits, dtype=fields.dtype, device=fields.device)[:, None]
+    return ((fields & ((1 << bits) - 1)) << shifts).sum(-2, dtype=fields.dtype).flatten(1)
 
 
 def _runs(values: Tensor, bits: int, run: int) -> Tensor:

@@ -173,6 +173,7 @@ def test_the_bytes_depend_on_neither_the_threads_nor_the_slabs(source, monkeypat
     with started(source, "--fit", "750kB", env=os.environ | {"OMP_NUM_THREADS": "3"}) as process:
         assert process.wait() == 0
     monkeypatch.setattr(encoder, "SLAB_WEIGHTS", {"cpu": 5000, "gpu": 5000})
+    monkeypatch.setattr("comfy_sear.cli.quantize.WORKERS", {"cpu": 3, "cuda": 0})
     again = quantised(source, "--fit", "750kB", name="again.gguf")
     assert again.read_bytes() == source.with_name("out.gguf").read_bytes()
 
