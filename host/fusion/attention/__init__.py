@@ -16,7 +16,7 @@ from torch.nn import Module
 from ....dispatch import Settings
 from ....dispatch.each_layer import EXACT
 from ....ops import attention
-from ... import compat
+from ... import callbacks, compat
 from ..notes import Notes
 from ..refusals import PATCHED
 from ..replacement import Refusal
@@ -139,14 +139,10 @@ class FusedAttention:
 
 def install(patcher: Any, settings: Settings | None, notes: Notes) -> None:
     """In place of any that `patcher` has inherited. With no settings, attention is left to ComfyUI."""
-    for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
-        patcher.remove_callbacks_with_key(event, KEY)
-    patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-    patcher.remove_attachments(KEY)
+    callbacks.remove(patcher, KEY, WrappersMP.APPLY_MODEL)
     if settings is not None:
         fused = FusedAttention(settings, notes)
-        patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, fused.start)
-        patcher.add_callback_with_key(CallbacksMP.ON_CLEANUP, KEY, fused.stop)
+        callbacks.around_runs(patcher, KEY, fused.start, fused.stop)
         patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, fused.around_model)
         patcher.set_attachments(KEY, fused)
 

@@ -12,8 +12,7 @@ from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
 from torch.nn import Module
 
 from ....dispatch import DISPATCHER
-from ... import compat
-from ...callbacks import around_runs
+from ... import callbacks, compat
 from ..attention import override_in
 from ..dit.schedule import Modulations, Schedule
 from ..notes import Notes
@@ -92,13 +91,10 @@ class Forwards:
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:
     """In place of any that `patcher` has inherited. With None, the network is called as ComfyUI calls it."""
-    for event in (CallbacksMP.ON_PRE_RUN, CallbacksMP.ON_CLEANUP):
-        patcher.remove_callbacks_with_key(event, KEY)
-    patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, KEY)
-    patcher.remove_attachments(KEY)
+    callbacks.remove(patcher, KEY, WrappersMP.DIFFUSION_MODEL)
     if modulations is not None:
         forwards = Forwards(modulations, notes)
-        around_runs(patcher, KEY, forwards.start, forwards.stop)
+        callbacks.around_runs(patcher, KEY, forwards.start, forwards.stop)
         patcher.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, KEY, forwards.last)
         patcher.set_attachments(KEY, forwards)
 
