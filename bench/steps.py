@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import functools
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +15,11 @@ import nodes
 from .. import comfy_entrypoint
 from ..dispatch import DISPATCHER, PRECISIONS
 from ..dispatch.each_layer import Layer
-from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
 from ..host.fusion.dit import chunks
 from . import measure, peers, weights
 from .comparison import Comparison, Contender, first_run
-from .sampling import adapted, exact_twin
+from .sampling import Run, Sampler, adapted, exact_twin
 from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
@@ -55,23 +53,19 @@ class _Suite:
         contender = Contender(f"Q4_K, {precision}", self._loaded(precision), precision, fused=True)
         return contender.model, self._comparison.row(self._work._replace(rounds=0), contender)
 
-    def _without(self, model: Any, target: Any, name: str, value: Any, time: str) -> tuple[float, float]:
-        """A `Run`'s time as Sear is, and with this attribute replaced."""
-
-        def timer(replaced: bool) -> float:
-            with mock.patch.object(target, name, value if replaced else vars(target)[name]):
-                return float(getattr(self._work.sampler.run(model), time))
-
-        timers = {str(replaced): functools.partial(timer, replaced) for replaced in (False, True)}
-        for warm_up in timers.values():
-            warm_up()
-        ours, without = compare(timers, 1 if self._job.miniature else 2).values()
-        return ours, without
+    def _without(self, sampler: Sampler, model: Any, target: Any, name: str, value: Any) -> list[Run]:
+        """A run as Sear is, and one with this attribute replaced. Each follows a short one, which may tune."""
+        runs = []
+        for each in (vars(target)[name], value):
+            with mock.patch.object(target, name, each):
+                sampler.sample(model, 2)
+                runs.append(sampler.run(model))
+        return runs
 
     def checks(self) -> Rows:
-        model, row = self._checked("fast")
-        ours, without = self._without(model, Layer, "is_due", False, "whole_ms")
-        steps = self._work.sampler.timed_steps + 1
+        (model, row), steps = self._checked("fast"), 2 if self._job.miniature else 20
+        sampler = dataclasses.replace(self._work.sampler, timed_steps=steps - 1)
+        ours, without = (run.whole_ms for run in self._without(sampler, model, Layer, "is_due", False))
         yield dataclasses.replace(
             row, work=f"{row.work}, {steps} steps", baseline="no layer checks", ours_ms=ours, baseline_ms=without,
             max_ratio=1.02, ceiling_ms=steps * (row.ceiling_ms or 0), baseline_peak_gib=None,
@@ -80,7 +74,8 @@ class _Suite:
     def in_chunks(self) -> Rows:
         """The peak is compared with stock's."""
         model, row = self._checked("strict")
-        ours, whole = self._without(model, chunks, "is_long", lambda *_: False, "step_ms")
+        sampler = dataclasses.replace(self._work.sampler, timed_steps=1 if self._job.miniature else 5)
+        ours, whole = (run.step_ms for run in self._without(sampler, model, chunks, "is_long", lambda *_: False))
         yield dataclasses.replace(
             row, work=f"{row.work}, in chunks", baseline="whole blocks", ours_ms=ours, baseline_ms=whole,
             max_ratio=1.02, max_peak_gib=row.baseline_peak_gib and 0.55 * row.baseline_peak_gib,

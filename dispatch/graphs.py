@@ -34,7 +34,7 @@ def _released() -> None:
 
 
 @contextlib.contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """An older object that waits for the GPU as it is freed would end a capture."""
     enabled = gc.isenabled()
     gc.collect(0)
@@ -82,7 +82,7 @@ def capture(
     weakref.finalize(graph, _released)
     if warm_up is None:
         stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream), _uncollected():
+    with torch.cuda.stream(stream), uncollected():
         (warm_up or run)()
         stream.synchronize()
         graph.capture_begin(pool, capture_error_mode="thread_local")

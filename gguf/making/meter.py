@@ -26,6 +26,7 @@ class Meter:
     def __init__(self, show: Callable[[Status], None]) -> None:
         self._show, self._began = show, time.monotonic()
         self._stage, self._done, self._total = "", 0, 0
+        self._first = 0  # the effort that is left out of the rate, since it also started the GPU
 
     def start(self, stage: str, effort_left: int) -> None:
         """`effort_left` counts the later stages too."""
@@ -33,7 +34,10 @@ class Meter:
         self.advance(0)
 
     def advance(self, effort: int) -> None:
+        if effort and not self._done:
+            self._first, self._began = effort, time.monotonic()
         self._done += effort
         spent, left = time.monotonic() - self._began, max(self._total - self._done, 0)
-        estimate = spent * left / self._done if self._done and spent >= SETTLING_SECONDS else None
+        timed = self._done - self._first
+        estimate = spent * left / timed if timed and spent >= SETTLING_SECONDS else None
         self._show(Status(self._stage, self._done / max(self._done + left, 1), estimate))

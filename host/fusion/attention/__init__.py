@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 import torch
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from comfy.patcher_extension import WrappersMP
 from torch.nn import Module
 
 from ....dispatch import Settings

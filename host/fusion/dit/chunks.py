@@ -33,7 +33,8 @@ class Chunking(NamedTuple):
 
 
 def is_long(steps: Steps, tokens: int) -> bool:
-    return tokens > 2 * steps.chunk_tokens and steps.rope and steps.elementwise
+    """A shorter clip needs little beside its weights, and would lose a few percent to its smaller launches."""
+    return tokens > 4 * steps.chunk_tokens and steps.rope and steps.elementwise
 
 
 def is_unobserved(block: Module, options: Arguments) -> bool:

@@ -42,7 +42,9 @@ def in_parts(
 
     The longest part's modulation is applied to all tokens and the others are done again, which moves less than a join.
     """
-    longest = max(parts, key=lambda part: part.stop - part.start)
+    longest = parts[0]
+    for part in parts:  # torch 2.11 cannot trace `max` with a key
+        longest = part if part.stop - part.start > longest.stop - longest.start else longest
     normed, total = modulated(x, longest.scale, longest.shift, branch, longest.gate)
     for part in parts:
         if part is not longest and part.stop > part.start:

@@ -123,7 +123,7 @@ def _try(adapter: BlockAdapter, steps: Steps, block: Module, source: Source) -> 
         for example in examples if dtype == torch.float32 else examples[:1]:
             reason = _verdict(adapter, steps, model, example, tolerance)
             if adapter.chunking and reason is None:
-                reason = _verdict(adapter, dataclasses.replace(steps, chunk_tokens=2), model, example, tolerance)
+                reason = _verdict(adapter, dataclasses.replace(steps, chunk_tokens=1), model, example, tolerance)
             # A miss counts against what this example adds to the first, or else against all.
             added = {
                 *_features(adapter, example),

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch.nn import Module
 
 from ....dispatch import DISPATCHER

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ....dispatch import graphs
+
 _SEAR = __name__.removesuffix("host.fusion.forward.rehearsal")
 _PACKAGES = {"comfy", "comfy_aimdo", "comfy_kitchen", "einops", "numpy", "torch", "triton", *sys.stdlib_module_names}
 # The host's allocation recorder (after 0.33), compiled code, and Sear Calibrate.
@@ -100,7 +102,8 @@ class Rehearsal:
     @contextlib.contextmanager
     def watching(self, device: torch.device) -> Iterator[None]:
         state = State(namespaces(self._modules))
-        with warnings.catch_warnings(record=True) as raised:
+        # What the collector frees runs its own code, which is no part of the call.
+        with graphs.uncollected(), warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
             with waits_are("warn") if device.type == "cuda" else contextlib.nullcontext(), _tracing(self._entered):
                 yield

@@ -119,8 +119,8 @@ def test_spending_comes_close_to_the_best_of_all_choices_and_never_overspends(se
 
 
 def test_the_time_left_follows_from_the_effort_done_in_all_stages(monkeypatch):
-    clock, seen = iter([0, 0, 1, 10, 10, 4000]), []
-    monkeypatch.setattr("time.monotonic", lambda: next(clock, 4000))
+    clock, seen = iter([0, 0, 5, 5, 14, 14, 4005]), []  # the first effort also starts the GPU
+    monkeypatch.setattr("time.monotonic", lambda: next(clock, 4005))
     meter = Meter(seen.append)
     meter.start("Measuring", 1000)
     meter.advance(10)
@@ -132,6 +132,6 @@ def test_the_time_left_follows_from_the_effort_done_in_all_stages(monkeypatch):
         "Measuring: 1%",
         "Measuring: 10%, about 90 s left",
         "Quantising: 5%, about 3 min left",
-        "Quantising: 25%, about 3.3 h left",
+        "Quantising: 25%, about 3.4 h left",
     ]
     assert str(Status("Quantising", 1, 0)) == "Quantising: 100%"

@@ -25,7 +25,7 @@ CLIPS = ["Wan", "Wan with a timestep for each frame", "Wan from an image", "Wan 
 @pytest.fixture
 def attended(monkeypatch):
     """Makes every clip long, and lists the calls that attend a group of heads at a time, but for the trial's."""
-    monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=3))
+    monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=2))
     seen, attend_ = [], chunks.attend_
 
     def counted(host, attention, q, *args):
@@ -47,11 +47,11 @@ def test_it_gives_comfyuis_result(name, attended):
     assert len(attended) == (4 if "VACE" in name else 2) and not notes("passed through")
 
 
-@pytest.mark.parametrize("tokens", [16385, 32760, 37838, 75600, 300_000])
+@pytest.mark.parametrize("tokens", [32769, 37838, 75600, 300_000])
 def test_the_spans_cover_the_clip_evenly(tokens):
     spans = chunks.spans(Steps(Settings(), True, True), tokens)
     assert [span.start for span in spans] == [0, *(span.stop for span in spans[:-1])] and spans[-1].stop == tokens
-    assert 3 <= len(spans) <= 8 and spans[-1].stop - spans[-1].start > 0.7 * spans[0].stop and spans[0].stop % 256 == 0
+    assert 5 <= len(spans) <= 8 and spans[-1].stop - spans[-1].start > 0.7 * spans[0].stop and spans[0].stop % 256 == 0
 
 
 @pytest.mark.parametrize("kind", ["hook", "forward", "patch", "override"])

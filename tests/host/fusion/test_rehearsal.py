@@ -50,6 +50,19 @@ def test_a_hook_is_named():
     assert obstacle == f"it runs nudge of {__name__}, which may change from step to step"
 
 
+def test_what_is_collected_meanwhile_is_no_part_of_the_call():
+    class Litter:
+        def __del__(self):
+            pass
+
+    rehearsal, litter = Rehearsal([]), Litter()
+    litter.cycle = litter
+    with rehearsal.watching(DEVICE):
+        del litter
+        list(map(list, [()] * 200_000))
+    assert rehearsal.obstacle() is None
+
+
 def test_a_network_that_keeps_a_tensor_is_not_replayed():
     rehearsal = Rehearsal([layer := torch.nn.Linear(2, 2)])
     with rehearsal.watching(DEVICE):
