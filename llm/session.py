@@ -56,7 +56,7 @@ class Session:
         )  # fmt: skip
         self.clearings = DISPATCHER.clearings
         self._graph: Replay | None = None
-        self._phase = _Phase.SELECTING
+        self._phase, self._allocates = _Phase.SELECTING, True
 
     @property
     def token(self) -> Tensor:
@@ -89,7 +89,7 @@ class Session:
             self._run()
         else:
             if self._graph is None:
-                self._graph = Replay(self._device, self._run, self._model.addresses)
+                self._graph = Replay(self._device, self._run, self._model.addresses, allocates=self._allocates)
                 self._note(None)
             self._graph.launch()
             self._graph.count()
@@ -121,6 +121,7 @@ class Session:
         """Every kernel is selected here, before any capture."""
         with DISPATCHER.watching() as used:
             self._run()
+        self._allocates = any(choice.allocates for choice in used)
         obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
         self._phase = _Phase.EAGER if obstacle else _Phase.REPLAYING
         if obstacle:

@@ -84,9 +84,8 @@ class Forwards:
                 return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
-            return run.result_of(
-                Call(executor, inputs, override.run if override else None, len(options["sample_sigmas"]) - 1)
-            )
+            attention, steps = override.run if override else None, len(options["sample_sigmas"]) - 1
+            return run.result_of(Call(executor, inputs, attention, options["sigmas"], steps))
 
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:

@@ -36,6 +36,7 @@ class _Kind:
     obstacle: str | None = None
     lossy: list[Layer] = dataclasses.field(default_factory=list)  # their attention layers that are checked
     recording: Recording | None = None
+    repeated: bool = False  # whether one came after a recording
 
 
 @dataclasses.dataclass
@@ -43,6 +44,7 @@ class Call:
     network: Callable[..., Any]
     inputs: Inputs
     attention: AttentionRun | None
+    sigmas: object  # one object for all calls of a step
     steps: int  # of the run
 
     def begin(self) -> None:
@@ -57,7 +59,8 @@ class Run:
     def __init__(self, model: Any, device: torch.device, verdicts: dict[Hashable, Verdict]) -> None:
         self._model, self._device, self._verdicts = model, device, verdicts
         self._kinds: dict[Hashable, _Kind] = {}
-        self._recorded: list[Verdict] = []
+        self._recorded: list[tuple[_Kind, Verdict]] = []
+        self._step, self._sigmas = 0, object()
         self.calls = self.replays = 0
         self.obstacle: str | None = None  # that has kept a call which waits for the CPU from being replayed
 
@@ -68,13 +71,15 @@ class Run:
     def close(self) -> None:
         if self._recorded:
             with timed(self._device) as clock:
-                self._kinds.clear()
+                for kind, _ in self._recorded:
+                    kind.recording = None
                 graphs.give_back(self._device)
-            for verdict in self._recorded:
-                verdict.release_s = clock.total
+            for kind, verdict in self._recorded:
+                verdict.release_s, verdict.may_not_recur = clock.total, verdict.may_not_recur or not kind.repeated
 
     def result_of(self, call: Call) -> Any:
         self.calls += 1
+        self._step, self._sigmas = self._step + (call.sigmas is not self._sigmas), call.sigmas
         call.begin()
         key = call.inputs.key, environment.host_flags()
         if key not in self._kinds and len(self._kinds) < MOST_KINDS and call.inputs.tensors:
@@ -83,7 +88,8 @@ class Run:
         if kind is None or (verdict is not None and not verdict.is_short):
             return call.eagerly()
         kind.calls += 1
-        if kind.calls == 1 and (verdict is None or (call.attention is not None and call.attention.checks_layers)):
+        checks = call.attention is not None and call.attention.checks_layers
+        if kind.calls == 1 and (verdict is None or verdict.may_not_recur or checks):
             return self._first(kind, call)
         if kind.recording is None and not self._has_room(call):
             return call.eagerly()
@@ -115,7 +121,7 @@ class Run:
         if obstacle := call.inputs.obstacle or verdict.obstacle or kind.obstacle:
             self.obstacle = obstacle if verdict.waits_for_cpu else self.obstacle
             return False
-        return verdict.pays(call.steps - kind.calls)
+        return verdict.pays(call.steps - self._step)
 
     def _rehearsed(self, kind: _Kind, call: Call) -> Any:
         inputs, choices, verdict = call.inputs, len(DISPATCHER.choices()), self._verdicts.get(call.inputs.size)
@@ -161,7 +167,7 @@ class Run:
         def addresses() -> Any:
             return residence.addresses(), [len(layer.kernels) for layer in lossy]
 
-        self._recorded.append(verdict)
+        self._recorded.append((kind, verdict))
         call.begin()
         try:
             recording.record(decoding_ahead, like, rehearsal, addresses, lossy)
@@ -175,7 +181,7 @@ class Run:
         if (recording := kind.recording) is None:
             return None
         comfy.model_management.throw_exception_if_processing_interrupted()
-        kind.recording = None
+        kind.recording, kind.repeated = None, True
         try:
             with timed(self._device) if verdict.gain_s is None else contextlib.nullcontext() as first:
                 result = recording.result_for(call.inputs)

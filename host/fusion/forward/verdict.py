@@ -35,6 +35,7 @@ class Verdict:
 
     rehearsal: Clock
     obstacle: str | None = None
+    may_not_recur: bool = False  # a recording went unused, so from then on a kind of call must come twice first
     recording_s: float = 0.0
     release_s: float = 0.0
     gain_s: float | None = None  # of one replay, once one has given the same bytes as the call

@@ -139,6 +139,19 @@ def test_a_step_cache_stays_outside(ours):
     assert replays(cached, lambda: sample(cached, 20)) > 1
 
 
+def test_calls_that_never_recur_are_not_recorded_in_every_run(ours, monkeypatch):
+    assert replays(ours, lambda: sample(ours, STEPS))
+    numbers, recorded, record = itertools.count(), [], run.Recording.record
+    monkeypatch.setattr(run.Recording, "record", lambda *args: recorded.append(None) or record(*args))
+
+    def numbered(apply, given):
+        given["c"]["transformer_options"]["number"] = next(numbers)
+        return apply(given["input"], given["timestep"], **given["c"])
+
+    ours.set_model_unet_function_wrapper(numbered)
+    assert replays(ours, lambda: sample(ours, STEPS)) == 0 and len(recorded) == run.MOST_KINDS
+
+
 def test_another_size(ours):
     for side in (8, 16, 8):
         assert replays(ours, lambda side=side: sample(ours, STEPS, side=side))
