@@ -204,11 +204,11 @@ def release_models() -> None:
 
 
 def ops_used(device: torch.device) -> list[dict[str, Any]]:
-    """The choices made since `DISPATCHER.forget`. Raises if a strict kernel of Sear's was wrong, although it lost."""
+    """The choices made since `DISPATCHER.forget`. Raises if a strict candidate was wrong, although it lost."""
     ops: list[dict[str, Any]] = DISPATCHER.report(device)["ops"]
     for op in ops:
         for verdict in op["candidates"]:
-            if verdict["status"] == "wrong" and op["precision"] == "strict" and verdict["name"].startswith("triton"):
+            if verdict["status"] == "wrong" and op["precision"] == "strict":
                 raise WrongResult(f"{verdict['name']} on {op['key']}: {verdict['reason']}")
     return ops
 
