@@ -75,12 +75,16 @@ def _write_fp8(file: GGUFFile, path: Path, device: torch.device) -> None:
     safetensors.torch.save_file(values, path)
 
 
-def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limit: float | None) -> float:
-    """The baseline's error."""
+def _check_ours(work: str, ours: Steps, resident: torch.Tensor, limit: float | None) -> None:
     if not torch.equal(ours.result, resident):
         raise measure.WrongResult(f"{work}: the result differs from that of the fully loaded model")
     if limit and abs((share := ours.resident_bytes / ours.model_bytes) - limit) > SHARE_TOLERANCE:
         raise measure.WrongResult(f"{work}: {share:.0%} of the weights stayed on the card, not {limit:.0%}")
+
+
+def _check(work: str, ours: Steps, theirs: Steps, resident: torch.Tensor, limit: float | None) -> float:
+    """The baseline's error."""
+    _check_ours(work, ours, resident, limit)
     error = float((theirs.result - resident).norm() / resident.norm())
     if not error <= MAX_FP8_ERROR:
         raise measure.WrongResult(f"{work}: the baseline's error is {error:.3e}")
@@ -98,7 +102,7 @@ def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: Steps, l
 
 def _mostly_loaded(manager: str, ours: Steps, resident: Steps) -> measure.Row:
     work = f"Flux.1 step, {MOST_SHARE:.0%} of Q4_K, {manager}"
-    _check(work, ours, ours, resident.result, MOST_SHARE)
+    _check_ours(work, ours, resident.result, MOST_SHARE)
     return measure.Row(
         work, "fully loaded", ours.step_ms, resident.step_ms, 0.0, None, ours.peak_gib, resident.peak_gib,
         max_ratio=1.05, ops=ours.ops, cases=[ours.memory()], ceiling_ms=resident.step_ms,

@@ -23,7 +23,7 @@ from .examples import Inputs
 def _describe(call: Activate) -> Traits:
     out, x, factor, function = call
     rows, columns = out.shape
-    one_of("the function", function, tuple(FUNCTIONS))
+    one_of("the function", function, FUNCTIONS)
     expect("x", x, out.shape, out.dtype)
     expect("the factor", factor, out.shape, out.dtype)
     return Traits(
