@@ -28,12 +28,7 @@ def _all(rows: list[Row], suite: str, work: str, kind: str = "default") -> list[
 
 
 def _from_the_loader(rows: list[Row]) -> list[Row]:
-    """The rows of `steps`, or until those are published, the ones that have fused blocks and ComfyUI's attention."""
-    pattern = r"(Flux\.1|Wan 14B|MiniMax H3).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)"
-    if found := [row for row in of_kind(rows, "default", "steps") if re.fullmatch(pattern, row["work"])]:
-        return found
-    found = _all(rows, "dit", f"{pattern}, fused")
-    return [row | {"work": row["work"].replace(" step", "").replace("fused", "with `attention` off")} for row in found]
+    return _all(rows, "steps", r"(Flux\.1|Wan 14B|MiniMax H3).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
 
 
 def _headline(rows: list[Row]) -> str:

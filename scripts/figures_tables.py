@@ -1,5 +1,6 @@
 """The full tables of docs/internals/benchmarks.md: one for each suite, and one for each flag."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 
 from figures_file import SUITES, Row, machines_of, of_kind
@@ -22,8 +23,10 @@ def table(lines: Iterable[Cells]) -> str:
 
 
 def hardware(machine: Row) -> str:
-    cpu = machine["cpu"]
-    return f"{machine['gpu']} and {cpu['name']} ({cpu['cores']} cores)" if cpu else str(machine["gpu"])
+    if not (cpu := machine["cpu"]):
+        return str(machine["gpu"])
+    name = re.sub(r"Intel\(R\) |\((R|TM)\)| Processor", "", cpu["name"])
+    return f"{machine['gpu']} and {name} ({cpu['cores']} cores)"
 
 
 def source(rows: list[Row]) -> str:

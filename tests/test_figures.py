@@ -52,7 +52,7 @@ def test_a_new_row_reaches_every_page_with_its_machine_and_without_its_target(do
     before = docs.rows("default", "flux")
     earlier, later = (measured("flux", f"{FLUX}, strict", ms, 100.0, peak_gib=5.0) for ms in (555.0, 777.0))
     publish(docs, results(docs, earlier), results(docs, later))
-    assert f"| {FLUX}, strict | dense | 777.0 / 100.0 | 7.770 |  | 1.0e-3 / 2.0e-3 | 5.00 |" in docs.tables
+    assert f"| {FLUX}, strict | dense | 777.0 / 100.0 | 7.770 |  |  | 1.0e-3 / 2.0e-3 | 5.00 |" in docs.tables
     assert f"| {docs.gpu} and Abacus (3 cores) | torch 7.7, cuDNN 9.19 | `flux` |" in docs.tables
     for name in ("README.md", "docs/speed.md"):
         assert "| 7.77x" in docs.read(name) and "Abacus (3 cores)" in docs.read(name)
@@ -74,15 +74,16 @@ def test_only_a_whole_suite_drops_rows_that_it_no_longer_has(docs):
 
 
 def test_some_models_of_the_steps_suite_leave_the_others_rows(docs):
-    flux, wan = (measured("steps", name, 60.0, 80.0) for name in ("an image", "a clip"))
+    image = "Flux.1, 1024x1024, Q4_K, strict"
+    flux, wan = (measured("steps", name, 60.0, 80.0) for name in (image, "a clip"))
     publish(docs, results(docs, flux, finished=["steps"]), results(docs, wan, finished=["steps"], changed=["models"]))
-    assert [row["work"] for row in docs.rows("default", "steps")] == ["an image", "a clip"]
+    assert [row["work"] for row in docs.rows("default", "steps")] == [image, "a clip"]
     assert "| a clip | dense | 60.0 / 80.0 | 0.750 |" in docs.tables and "a clip" not in docs.read("docs/speed.md")
     assert ">a clip<" in docs.read("docs/internals/benchmarks.svg")
     publish(docs, results(docs, finished=["steps"], changed=["families"]))
     assert len(docs.rows("default", "steps")) == 2  # a run with no row has nothing to replace them with
-    publish(docs, results(docs, wan, finished=["steps"], changed=["families"]))
-    assert [row["work"] for row in docs.rows("default", "steps")] == ["a clip"]
+    publish(docs, results(docs, flux, finished=["steps"], changed=["families"]))
+    assert [row["work"] for row in docs.rows("default", "steps")] == [image]
 
 
 def test_a_suite_that_has_not_been_run_says_so(docs):
@@ -108,7 +109,7 @@ def test_a_portable_run_stands_beside_the_default_one(docs):
     changed = publish(docs, results(docs, row, device=device, portable=True, finished=["vae"]))
     assert changed == {"docs/benchmarks.json", "docs/internals/benchmarks.md"}
     assert f"| {usual['work']} | stock | 30.0 / 40.0 | 0.750 | {usual['ratio']:.3f} |" in docs.tables
-    assert f"`comfy-sear bench vae --portable`, on {docs.gpu} and Abacus (3 cores)." in docs.tables
+    assert re.search(f"`comfy-sear bench vae.* --portable`, on {docs.gpu} and Abacus .3 cores.", docs.tables)
 
 
 def test_the_incumbent_keeps_the_baseline_of_its_own_run(docs):

@@ -154,12 +154,33 @@ def _decode_after(model: Any, made: list[Tensor], z: Tensor, **options: Any) -> 
     return first if first is not None and len(first) == len(z) else model.decode(z, **options)
 
 
+class _Output(Tensor):
+    """The host's buffer or a part of it, for a model that copies its frames there itself."""
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> "_Output":
+        if other.is_cuda and other.dim() == 5 and other.shape == self.shape:
+            fill(self.as_subclass(Tensor), [other])
+        else:
+            super().copy_(other, non_blocking)
+        return self
+
+
+def _decode_through(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Any:
+    if output_buffer is None:
+        return model.decode(z, **options)
+    model.decode(z, output_buffer=output_buffer.as_subclass(_Output), **options)
+    return output_buffer
+
+
 def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Presents the model as one that fills the host's output buffer itself, if the output's size is known ahead."""
     model = vae.first_stage_model
-    if compat.fills_output(model) or not _size_is_known(vae, samples_in.shape):
-        return host_decode(vae, samples_in, *args, **kwargs)
     view = copy.copy(vae)
+    if compat.fills_output(model):
+        view.first_stage_model = StandIn(model, decode=functools.partial(_decode_through, model))
+        return host_decode(view, samples_in, *args, **kwargs)
+    if not _size_is_known(vae, samples_in.shape):
+        return host_decode(vae, samples_in, *args, **kwargs)
     view.first_stage_model = StandIn(
         model,
         comfy_has_chunked_io=True,

@@ -56,6 +56,17 @@ def test_pixels_travel_in_pieces_and_arrive_as_the_host_would_bring_them(family,
     assert torch.equal(image, expected) and image.stride() == expected.stride()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["ltx", "h3"])
+def test_a_model_that_fills_the_hosts_buffer_itself_also_downloads_in_pieces(family, monkeypatch):
+    stock, pieces, download = miniature(family), [], transfer._Download
+    stock.first_stage_model.decode_noise_scale = 0
+    monkeypatch.setattr(transfer, "_Download", lambda *args: pieces.append(None) or download(*args))
+    latent = stock.encode(photograph(9, 64, 64))
+    image = fused(stock, norm=False, conv=False, rope=False).decode(latent)
+    assert pieces and type(image) is torch.Tensor and torch.equal(image, stock.decode(latent))
+
+
 def test_a_decoder_that_another_pack_made_to_upscale_still_works(stock):
     decoder, seen = stock.first_stage_model.decoder, []
     decoder.register_forward_hook(lambda module, args, out: seen.append(None) or out.repeat_interleave(2, -1))
