@@ -121,6 +121,7 @@ MODELS = {
     "Qwen-Image": Miniature(_QWEN, QWEN, _FRAME, {"attention_mask": (2, 5)}),
     "Qwen-Image-Edit": Miniature(_QWEN, QWEN, _FRAME, {"ref_latents": [(2, 16, 1, 4, 4)], **AT_ZERO}),
     "Z-Image": Miniature(_LUMINA, Z_IMAGE, IMAGE, {"num_tokens": 5}),
+    "Z-Image Omni": Miniature(_LUMINA, Z_IMAGE, IMAGE, {"num_tokens": 5, "ref_latents": [(2, 16, 4, 4)]}),
     "Lumina 2": Miniature(_LUMINA, {**LUMINA, "n_kv_heads": 2}, IMAGE, {"num_tokens": 5}),
     "Krea 2": Miniature(_KREA, KREA, IMAGE, zero_centred=True),
     "Krea 2 with a reference": Miniature(

@@ -33,14 +33,3 @@ def kept(layers: list[Any], x: Tensor, decoded: bool) -> contextlib.AbstractCont
     """For layers that are called many times in a row on inputs like `x`. Sear's are fetched once for all the calls."""
     own = {layer: layer.fetched_copy(x, decoded) for layer in layers if hasattr(layer, "fetched_copy")}
     return using({layer: found for layer, found in own.items() if found is not None})
-
-
-def project_into(out: Tensor, layer: Any, x: Tensor) -> None:
-    """`out` and `x` are contiguous rows. Only for a layer that nobody has hooked or patched."""
-    found = (CURRENT.get() or {}).get(layer)
-    if found is None or type(found.weight) is not Tensor:
-        out.copy_(layer(x))
-    elif found.bias is None:
-        torch.mm(x, found.weight.t(), out=out)
-    else:
-        torch.addmm(found.bias, x, found.weight.t(), out=out)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import comfy.model_management
 import comfy.ops
@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
+from ...fused.linear import ahead
+from ...fused.linear.reference import SCRATCH_BYTES
 from ...gguf.model_file import ModelFile, computing_from
 from .. import compat
 from . import at_hand
@@ -22,6 +24,7 @@ from .pages import copy_to_own_pages
 from .state_dict_view import StateDictWeight
 from .tensor import LAYOUT, Override, PackedWeight, as_dense, expand, is_packed, multiply, repack
 
+T = TypeVar("T")
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
 MIN_PACKED_TOKENS = 8192
 
@@ -199,27 +202,34 @@ class PackedLayer(torch.nn.Module):
             dense = wrapper(dense)
         return dense
 
-    def project(self, input: Tensor) -> Tensor:
-        """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
+    def with_weight(self, input: Tensor, use: Callable[[Tensor, Any, Tensor | None], T]) -> T:
+        """`use` also takes the weight and the bias, on the input's device. Only a packed weight lacks its patches."""
         own: dict[str, Any] = self._parameters  # quicker than attributes
         weight, bias, device = own["weight"], own["bias"], input.device
         known = at_hand.CURRENT.get()
         if known and (found := known.get(self)) is not None and found.dtype is input.dtype:
-            _, weight, bias = found
-            return F.linear(input, weight, bias) if type(weight) is Tensor else self._product(input, weight, bias)
+            return use(input, found.weight, found.bias)
         # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
         uncast = bias is None or (bias.dtype == input.dtype and not self.bias_function)
         if uncast and (bias is None or bias.device == device) and is_packed(weight) and weight._qdata.device == device:
-            return self._product(input, weight, bias)
+            return use(input, weight, bias)
         weight, bias, lease = self._fetch(device, input.dtype)
         try:
             if not is_packed(weight):
-                return F.linear(input, self._dense(weight, input.dtype), bias)
+                return use(input, self._dense(weight, input.dtype), bias)
             if known and uncast and self in known:
                 known[self] = at_hand.Fetched(input.dtype, weight, bias)
-            return self._product(input, weight, bias)
+            return use(input, weight, bias)
         finally:
             comfy.ops.uncast_bias_weight(self, weight, bias, lease)
+
+    def project(self, input: Tensor) -> Tensor:
+        """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
+        return self.with_weight(input, self._product)
+
+    def project_into(self, out: Tensor, input: Tensor) -> None:
+        """Both are contiguous rows."""
+        self.with_weight(input, functools.partial(self._product_into, out))
 
     def fetched_copy(self, x: Tensor, decoded: bool) -> at_hand.Fetched | None:
         """Out of the host's buffers, which its next layer reuses. A weight with plain LoRAs stays packed."""
@@ -241,11 +251,26 @@ class PackedLayer(torch.nn.Module):
 
     def _product(self, input: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         patches = self.sear_patches
+        if type(weight) is Tensor:
+            return F.linear(input, weight, bias)
         if self.needs_whole_weight():
             return F.linear(input, self._dense(weight, input.dtype), bias)
         if patches is None:
             return multiply(input, weight, bias)
         return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
+
+    def _product_into(self, out: Tensor, input: Tensor, weight: Any, bias: Tensor | None) -> None:
+        if type(weight) is not Tensor:
+            # For many tokens, the op would also decode the weight and hand it to torch.
+            plain = self.sear_patches is None and weight.numel() * input.element_size() <= SCRATCH_BYTES
+            if not (self.needs_whole_weight() or (plain and len(input) > ahead.ROWS[-1])):
+                out.copy_(self._product(input, weight, bias))
+                return
+            weight = self._dense(weight, input.dtype)
+        if bias is None:
+            torch.mm(input, weight.t(), out=out)
+        else:
+            torch.addmm(bias, input, weight.t(), out=out)
 
 
 class Operations(comfy.ops.manual_cast):

@@ -19,6 +19,7 @@ from ..attention import OVERRIDE, override_in
 from ..patch import Patch
 from ..refusals import is_untouched
 from ..replacement import Arguments
+from . import linears
 from .steps import Steps
 
 MOST_CHUNKS, HEAD_GROUPS = 8, 4
@@ -67,8 +68,8 @@ def kept(steps: Steps, x: Tensor, *layers: Module) -> contextlib.AbstractContext
 
 def project_into(out: Tensor, layer: Module, x: Tensor) -> None:
     """Both are [B, tokens, C], and `out` is a span of a contiguous one."""
-    for rows, given in zip(out, x, strict=True):
-        at_hand.project_into(rows, layer, given)
+    for at in range(len(x)):
+        linears.project_into(out[at : at + 1], layer, x[at : at + 1])
 
 
 def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:

@@ -25,7 +25,7 @@ def spans_of(x: Tensor, first_reference: int | None) -> list[Span]:
     return [(0, x.shape[1])] if first_reference is None else [(0, first_reference), (first_reference, x.shape[1])]
 
 
-def block_parts(spans: Sequence[Span], modulations: Sequence[Sequence[Tensor]]) -> tuple[list[Part], ...]:
+def block_parts(spans: Sequence[Span], modulations: Sequence[Sequence[Tensor | None]]) -> tuple[list[Part], ...]:
     """For before the attention, between it and the MLP, and after. A span has a scale, a shift and a gate for each."""
     pairs = list(zip(spans, modulations, strict=True))
     return (

@@ -32,6 +32,25 @@ def finite_(x: Tensor) -> Tensor:
     return x.nan_to_num_(0.0, FP16_MAX, -FP16_MAX) if x.dtype == torch.float16 else x
 
 
+def _in_words(x: Tensor) -> Tensor:
+    """A view for copying it, which torch does an element at a time unless both sides are contiguous."""
+    per_word = 8 // x.element_size()
+    if torch.compiler.is_compiling() or x.stride(-1) != 1:
+        return x
+    return x if any(n % per_word for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1])) else x.view(torch.int64)
+
+
+def copy_(out: Tensor, x: Tensor) -> None:
+    words = _in_words(out), _in_words(x)
+    alike = out.dtype == x.dtype and words[0].dtype == words[1].dtype
+    Tensor.copy_(*(words if alike else (out, x)))
+
+
+def repeated(x: Tensor, heads: int) -> Tensor:
+    """Grouped keys or values of [B, S, groups, D], with one copy for each head."""
+    return x if x.shape[2] == heads else _in_words(x).repeat_interleave(heads // x.shape[2], dim=2).view(x.dtype)
+
+
 @dataclass(frozen=True)
 class Steps:
     settings: Settings

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
+from .. import linears
 from ..adapter import BlockAdapter
 from ..schedule import Modulations, modulation
-from ..steps import Steps, finite_, unsupported_norm
+from ..steps import Steps, copy_, finite_, unsupported_norm
 from ..twin import Noise
 
 
@@ -75,11 +76,10 @@ def double(
     transformer_options: Any,
 ) -> tuple[Tensor, Tensor]:
     img_mods, txt_mods = (modulation(block.img_mod, vec), modulation(block.txt_mod, vec)) if block.modulation else vec
-    held = [
-        block.txt_attn.qkv(_modulated(steps, block.txt_norm1, txt, txt_mods[0], modulation_dims_txt)[0]),
-        block.img_attn.qkv(_modulated(steps, block.img_norm1, img, img_mods[0], modulation_dims_img)[0]),
-    ]
-    held = [torch.cat(held, dim=1)]
+    held = linears.joined(
+        ([block.txt_attn.qkv], _modulated(steps, block.txt_norm1, txt, txt_mods[0], modulation_dims_txt)[0]),
+        ([block.img_attn.qkv], _modulated(steps, block.img_norm1, img, img_mods[0], modulation_dims_img)[0]),
+    )
     streams = [(block.txt_attn.norm, txt.shape[1]), (block.img_attn.norm, img.shape[1])]
     attended = _attend(steps, block, held, streams, pe, attn_mask, transformer_options)
 
@@ -109,7 +109,7 @@ def single(
     attended = _attend(steps, block, held, [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
 
     joined = hidden.new_empty((*x.shape[:2], width + block.mlp_hidden_dim))
-    joined[..., :width] = attended
+    copy_(joined[..., :width], attended)
     if isinstance(block.mlp_act, torch.nn.GELU):
         steps.activate_(joined[..., width:], hidden, None, "gelu_tanh")
     else:

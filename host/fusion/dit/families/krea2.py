@@ -15,7 +15,7 @@ from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
 from ..parts import block_parts, gated, in_parts, spans_of
-from ..steps import Steps
+from ..steps import Steps, repeated
 from ..twin import Noise
 
 PATCHES: dict[str, Callable[..., Any]] = {
@@ -43,8 +43,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
     q, k, v = (layer(x).unflatten(2, (-1, attn.headdim)) for layer in (attn.wq, attn.wk, attn.wv))
     for heads, norm in ((q, attn.qknorm.qnorm), (k, attn.qknorm.knorm)):
         steps.rms_rope_(RmsRope(heads, None, table, _weight(norm, x), None, norm.eps, interleaved=True))
-    if attn.kvheads != attn.heads:
-        k, v = (each.repeat_interleave(attn.heads // attn.kvheads, dim=2) for each in (k, v))
+    k, v = repeated(k, attn.heads), repeated(v, attn.heads)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attn)}
     attended, gate = stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords), attn.gate(x)

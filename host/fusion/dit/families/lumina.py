@@ -1,6 +1,7 @@
 """The blocks of Z-Image and Lumina 2, which normalise each branch before and after it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import comfy.ldm.lumina.model as stock
@@ -9,7 +10,8 @@ from torch import Tensor
 from .... import compat
 from ...replacement import Arguments
 from ..adapter import BlockAdapter
-from ..steps import Steps, finite_
+from ..parts import Part, Span, block_parts, gated, in_parts
+from ..steps import Steps, finite_, repeated
 from ..twin import Noise
 
 
@@ -19,8 +21,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, x_mask: Any, freqs_cis: Tensor
         return stock.JointAttention.forward(attn, x, x_mask, freqs_cis, transformer_options=transformer_options)
     q, k, v = attn.qkv(x).unflatten(2, (-1, attn.head_dim)).split([heads, kv_heads, kv_heads], dim=2)
     steps.normalise_(q, k, (attn.q_norm, attn.k_norm), freqs_cis)
-    if kv_heads != heads:
-        k, v = (each.repeat_interleave(heads // kv_heads, dim=2) for each in (k, v))
+    k, v = repeated(k, heads), repeated(v, heads)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": transformer_options, **compat.attention_choice(attn)}
     return attn.out(stock.optimized_attention_masked(q, k, v, heads, x_mask, **keywords))
@@ -33,21 +34,37 @@ def block(
     x_mask: Any,
     freqs_cis: Any,
     adaln_input: Tensor | None,
-    timestep_zero_index: None,
+    timestep_zero_index: Sequence[Span] | None,
     transformer_options: Any,
 ) -> Tensor:
-    scales, gates = [None, None], [None, None]
+    first = second = last = [Part(0, x.shape[1])]
     if block.modulation:  # a scale and a gate for the attention, and then for the MLP
         rows = block.adaLN_modulation(adaln_input).unflatten(1, (2, 2, 1, -1))
-        scales, gates = rows[:, :, 0].unbind(1), rows[:, :, 1].tanh().unbind(1)
-    y, x = steps.modulated(block.attention_norm1, x, scales[0])
+        sets = rows.chunk(1 if timestep_zero_index is None else 2)
+        mods = [(each[:, 0, 0], *each[:, :, 1].tanh().unbind(1), each[:, 1, 0]) for each in sets]
+        spans = _spans(x, timestep_zero_index or ())
+        first, second, last = block_parts(
+            list(spans), [(a, None, gate, b, None, end) for a, gate, end, b in (mods[i] for i in spans.values())]
+        )
+    y, x = in_parts(partial(steps.modulated, block.attention_norm1), x, first)
     y = block.attention(y, x_mask, freqs_cis, transformer_options=transformer_options)
     y = steps.modulated(block.attention_norm2, finite_(y))[0]
-    y, x = steps.modulated(block.ffn_norm1, x, scales[1], branch=y, gate=gates[0])
+    y, x = in_parts(partial(steps.modulated, block.ffn_norm1), x, second, y)
     mlp = block.feed_forward
     y = mlp.w2(finite_(steps.swiglu(mlp.w1(y), mlp.w3(y))))
     y = steps.modulated(block.ffn_norm2, finite_(y) if block.modulation else y)[0]
-    return x + y if gates[1] is None else steps.gated(x, y, gates[1])
+    return gated(steps, x, y, last) if block.modulation else x + y
+
+
+def _spans(x: Tensor, listed: Sequence[Span]) -> dict[Span, int]:
+    """With references, as Z-Image Omni has, the listed spans take the second half of a batch of modulations."""
+    edges = [0, *(edge for span in sorted(listed) for edge in span), x.shape[1]]
+    return {(edges[i], edges[i + 1]): i % 2 for i in range(len(edges) - 1)}
+
+
+def _declines(block: Any, arguments: Arguments) -> str | None:
+    spans = _spans(arguments["x"], arguments["timestep_zero_index"] or ())
+    return "is called with references that overlap" if any(stop < start for start, stop in spans) else None
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:
@@ -57,11 +74,12 @@ def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:
 
 
 def _block_examples(block: Any, noise: Noise) -> Iterator[Arguments]:
-    """None has a `timestep_zero_index`, with which Z-Image Omni's references have a modulation of their own."""
     whole, *changes = _attention_examples(block.attention, noise)
     given = noise(2, block.adaLN_modulation[-1].in_features) if block.modulation else None
     yield {**whole, "adaln_input": given, "timestep_zero_index": None}
     yield from changes
+    if given is not None:
+        yield {"adaln_input": noise(4, given.shape[1]), "timestep_zero_index": [(4, 5), (1, 3)]}
 
 
 ADAPTERS = (
@@ -83,5 +101,6 @@ ADAPTERS = (
         examples=_block_examples,
         streams=("x",),
         passed_on=("x_mask", "freqs_cis"),
+        declines=_declines,
     ),
 )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
+from .. import linears
 from ..adapter import BlockAdapter
 from ..parts import block_parts, gated, in_parts, spans_of
 from ..schedule import Modulations, modulation
@@ -34,8 +35,8 @@ def attention(
         rest = {"image_rotary_emb": image_rotary_emb, "transformer_options": options}
         return stock.Attention.forward(attn, img, txt, text_mask, **rest)
 
-    layers = ((attn.add_q_proj, attn.to_q), (attn.add_k_proj, attn.to_k), (attn.add_v_proj, attn.to_v))
-    q, k, v = [torch.cat([of_txt(txt), of_img(img)], dim=1).view(shape) for of_txt, of_img in layers]
+    of_txt, of_img = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), (attn.to_q, attn.to_k, attn.to_v)
+    q, k, v = [each.view(shape) for each in linears.joined((of_txt, txt), (of_img, img))]
     steps.normalise_(q[:, :split], k[:, :split], (attn.norm_added_q, attn.norm_added_k), table[:, :split])
     steps.normalise_(q[:, split:], k[:, split:], (attn.norm_q, attn.norm_k), table[:, split:])
     mask = None
