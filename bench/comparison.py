@@ -12,6 +12,7 @@ from ..dispatch import DISPATCHER
 from ..dispatch.gates import dtype_name
 from ..dispatch.tuning.timing import compare
 from ..gguf import GGUFFile
+from ..host import int8
 from ..host.fusion import forward
 from ..host.fusion.attention import share_in_8_bits
 from . import ceiling, measure
@@ -121,5 +122,6 @@ class Comparison:
             name, f"dense {dtype_name(self.dtype)}", times["ours"], times["stock"], *errors, run.peak_gib,
             stock.run.peak_gib, run.first_peak_gib, work.max_ratios.get(contender.name), ops=ops,
             ceiling_ms=stock.products.least_ms(device, self.dtype, contender.precision),
-            share_in_8_bits=share_in_8_bits(model), run_ratio=run_ratio, replayed=forward.replays(model),
+            share_in_8_bits=share_in_8_bits(model), share_in_int8=int8.share_in_8_bits(model), run_ratio=run_ratio,
+            replayed=forward.replays(model),
         )  # fmt: skip

@@ -12,11 +12,13 @@ from .sampling import Sampler, in_float32
 NAME = "dense, fused"
 
 
-def _row(job: measure.Job, work: Work, shapes: weights.Shapes) -> measure.Row:
+def _rows(job: measure.Job, work: Work, shapes: weights.Shapes) -> Iterator[measure.Row]:
     with weights.temporary(job.scratch / f"{work.name.split()[0]}.gguf") as path:
         comparison = Comparison(job, GGUFFile(weights.write_gguf(path, shapes, "Q4_K", device=job.device)), [work])
         reference = work.checked.predict(in_float32(comparison.stock))
-        return comparison.row(work, Contender(NAME, dit.fuse(comparison.stock), fused=True), reference)
+        for name, precision in ((NAME, "strict"), (f"{NAME}, fast", "fast")):
+            contender = Contender(name, dit.fuse(comparison.stock, precision=precision), precision, fused=True)
+            yield dataclasses.replace(comparison.row(work, contender, reference), baseline="stock")
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
@@ -29,4 +31,4 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         (Work("Wan 14B step, 33x480x832", clip, short, 1), models.wan(job.miniature)),
     ):
         measure.release_models()
-        yield dataclasses.replace(_row(job, work, shapes), baseline="stock")
+        yield from _rows(job, work, shapes)

@@ -14,7 +14,7 @@ from .comparison import Comparison, Contender, Work, first_run
 from .sampling import Sampler, adapted, exact_twin
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
-MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.08}
+MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.05}
 MAX_EXTRA_GIB = 1.0
 LORAS, RANK = 4, 32
 

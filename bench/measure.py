@@ -71,6 +71,7 @@ class Row:
     max_added_s: float | None = None  # another: the most that ours may take beyond the baseline
     ceiling_ms: float | None = None  # the least that this GPU could take
     share_in_8_bits: float | None = None  # of the attention layers that are large enough for it
+    share_in_int8: float | None = None  # the same of the linear layers
     run_ratio: float | None = None  # of the whole sampler node, where a row's times are a step's
     replayed: int = 0  # steps of such a run
 
@@ -215,7 +216,9 @@ def ops_used(device: torch.device) -> list[dict[str, Any]]:
 
 def require_fused(work: str, device: torch.device) -> None:
     """A block that ran unchanged passes any check, and its time says nothing about Sear."""
-    blocks = [block for block in DISPATCHER.report(device)["blocks"] if block["block"] != "step graph"]
+    blocks = [
+        block for block in DISPATCHER.report(device)["blocks"] if block["block"] not in ("step graph", "int8 layers")
+    ]
     if all(block["block"] == "attention" for block in blocks):
         raise WrongResult(f"{work}: no block was fused")
     for block in blocks:

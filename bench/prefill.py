@@ -15,7 +15,6 @@ from ..dispatch.environment import describe_device
 from ..dispatch.op import Candidate
 from ..dispatch.tuning.timing import compare
 from ..fused.linear import int8_reference
-from ..fused.runtime import triton_launcher
 from ..ops import linear
 from . import incumbent, measure
 from .layers import Layer, settings
@@ -44,14 +43,8 @@ def _own_kernel(name: str, layer: Layer, x: Tensor, dtype: torch.dtype) -> Tenso
 
 
 def _int8_share(name: str, layer: Layer, x: Tensor) -> float:
-    """An int8 kernel's float32 output against float64 on the same quantised operands, as a share of the budget."""
-    if name in linear.INT8_PLANS:
-        codes, sizes = triton_launcher("linear.int8_quantize_triton", "rotate")(x, layer.raw, layer.type_name)
-        multiply = functools.partial(triton_launcher("linear.int8_triton", "multiply"), linear.INT8_PLANS[name])
-        out = _guarded(name, lambda out: multiply(out, codes, sizes, None, None, None), layer, len(x), torch.float32)
-        weight, rows = (codes.double() * sizes[:, :1]).split((layer.n, len(x)))
-    else:
-        out, weight, rows = _own_kernel(name, layer, x, torch.float32), layer.exact, int8_reference.in_groups(x)
+    """An int8 kernel's float32 output against float64 on the same quantised input, as a share of the budget."""
+    out, weight, rows = _own_kernel(name, layer, x, torch.float32), layer.exact, int8_reference.in_groups(x)
     budget = INT8_FLOOR + INT8_FACTOR * (rows.abs() @ weight.abs().T)
     return float(((out - rows @ weight.T).abs() / budget).max())
 
@@ -71,7 +64,7 @@ def check(candidate: Candidate, layer: Layer, x: Tensor) -> tuple[float, float]:
 
 
 def _variants(layer: Layer, x: Tensor) -> list[Candidate]:
-    """Those that the dispatcher would try, and the int8 kernels at any size."""
+    """Those that the dispatcher would try, and the lossy ones at any size."""
     candidates = tuple(gates.at_any_size(c) if c.lossy else c for c in linear.OP.candidates)
     op = dataclasses.replace(linear.OP, candidates=candidates)
     return gates.admit(op, settings("fast"), layer.arguments(x, layer.raw), describe_device(x.device)).eligible

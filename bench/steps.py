@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +16,11 @@ import nodes
 from .. import comfy_entrypoint
 from ..dispatch import DISPATCHER, PRECISIONS
 from ..dispatch.each_layer import Layer
+from ..dispatch.policy import Bound
 from ..gguf import GGUFFile
+from ..host import int8
 from ..host.fusion.dit import chunks
+from ..ops import int8_linear
 from . import measure, peers, weights
 from .comparison import Comparison, Contender, first_run
 from .sampling import Run, Sampler, adapted, exact_twin
@@ -71,6 +75,20 @@ class _Suite:
             max_ratio=1.02, ceiling_ms=steps * (row.ceiling_ms or 0), baseline_peak_gib=None,
         )  # fmt: skip
 
+    def misses(self) -> Rows:
+        (model, row), sampler, runs = self._checked("fast"), self._work.sampler, []
+        for name, value in (("bound_for", lambda _: Bound(1e-9, 1e-9)), ("LEAST_TOKENS", math.inf)):
+            with mock.patch.object(int8_linear, name, value):
+                sampler.sample(model, 4)  # which tunes the exact layers
+                runs.append(sampler.run(model))
+            if int8.share_in_8_bits(model):
+                raise measure.WrongResult(f"{row.work}: layers ran in int8 although none may")
+        yield dataclasses.replace(
+            row, work=f"{row.work}, every layer misses", baseline="no layer tried", ours_ms=runs[0].whole_ms,
+            baseline_ms=runs[1].whole_ms, max_ratio=None, max_added_s=runs[1].step_ms / 1e3, share_in_int8=0.0,
+            ceiling_ms=(sampler.timed_steps + 1) * (row.ceiling_ms or 0), baseline_peak_gib=None,
+        )  # fmt: skip
+
     def in_chunks(self) -> Rows:
         """The peak is compared with stock's."""
         model, row = self._checked("strict")
@@ -122,7 +140,7 @@ class _Suite:
 # What follows a family's name. These are at its first size.
 VARIANTS = {
     "int8": _Suite.int8, "compiled": _Suite.compiled, "checks": _Suite.checks, "chunks": _Suite.in_chunks,
-    "patches": _Suite.patches,
+    "patches": _Suite.patches, "misses": _Suite.misses,
 }  # fmt: skip
 IN_A_SERVER = (*WORKLOADS, "flux-int8")
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..gguf import BLOCK_TYPES, BlockType, GGUFFile, dequantize
 from ..gguf.types.decoders import packed_fields
+from ..ops.quantize import quantize
 
 Shapes = Mapping[str, tuple[int, ...]]
 CPU = torch.device("cpu")
@@ -84,10 +85,12 @@ def write_gguf(
     metadata: Mapping[str, Any] | None = None,
     other_types: Mapping[str, str] | None = None,
     zero_centred: Collection[str] = (),
+    edit: Callable[[str, Tensor], bool] | None = None,
 ) -> Path:
     """Matrices whose rows fit the type's blocks get `type_name`; as in real files, the rest are F32.
 
-    `zero_centred` names the F32 scales of norms that add 1 to them.
+    `zero_centred` names the F32 scales of norms that add 1 to them. `edit` may change a tensor's values in place, and
+    says whether it has.
     """
     block = max(BLOCK_TYPES[type_name].block_size, 32)
     types = {name: type_name if len(shape) == 2 and shape[1] % block == 0 else "F32" for name, shape in shapes.items()}
@@ -106,6 +109,8 @@ def write_gguf(
     writer.write_ti_data_to_file()
     for name, shape in shapes.items():
         raw = random_packed(name, shape, types[name], device)
+        if edit and edit(name, values := dequantize(raw, types[name], shape, torch.float32)):
+            raw = values.view(torch.uint8) if types[name] == "F32" else quantize(values, types[name])
         writer.write_tensor_data((raw.view(torch.float32) - 1 if name in zero_centred else raw).cpu().numpy())
     writer.close()
     return path

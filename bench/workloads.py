@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import models, weights
+from . import models, outliers, weights
 from .comparison import Work
 from .sampling import Sampler
 
@@ -21,10 +21,11 @@ class Workload(NamedTuple):
     metadata: Mapping[str, str] = {}
     other_types: Mapping[str, str] = {}
     zero_centred: tuple[str, ...] = ()
+    edit: Callable[[str, torch.Tensor], bool] | None = None
 
     def write(self, path: Path, device: torch.device) -> Path:
         return weights.write_gguf(
-            path, self.shapes, "Q4_K", None, device, self.metadata, self.other_types, self.zero_centred
+            path, self.shapes, "Q4_K", None, device, self.metadata, self.other_types, self.zero_centred, self.edit
         )
 
 
@@ -58,21 +59,27 @@ def flux(miniature: bool) -> Workload:
     shapes = models.flux(miniature)
     text_width, tokens = shapes["txt_in.weight"][1], _tokens(miniature, 512)
     large, small = (Sampler((1, 16, *_side(miniature, n)), text_width, _steps(miniature), tokens) for n in (1024, 512))
-    targets = _targets(0.71, 0.63) | {"ComfyUI's int8 file, fused": 0.78}
+    targets = _targets(0.71, 0.52) | {"ComfyUI's int8 file, fused": 0.78}
     works = _picture("Flux.1, 1024x1024", large, targets), _picture("Flux.1, 512x512", small, _targets(0.78))
     return Workload(shapes, works)
+
+
+def flux_with_outliers(miniature: bool) -> Workload:
+    plain = flux(miniature)
+    work = _picture("Flux.1 with outliers, 1024x1024", plain.works[0].sampler, {"Q4_K, fast": 0.56})
+    return Workload(plain.shapes, (work,), edit=outliers.in_flux)
 
 
 def qwen_image(miniature: bool) -> Workload:
     layers = 30  # all of them take 38 GiB dense
     sampler = Sampler((1, 16, 1, *_side(miniature)), 3584, _steps(miniature), _tokens(miniature, 128))
-    work = _picture(f"Qwen-Image, {layers} of 60 layers, 1024x1024", sampler, _targets(0.75))
+    work = _picture(f"Qwen-Image, {layers} of 60 layers, 1024x1024", sampler, _targets(0.75, 0.6))
     return Workload(models.qwen_image(1 if miniature else layers), (work,))
 
 
 def z_image(miniature: bool) -> Workload:
     sampler = Sampler((1, 16, *_side(miniature)), 2560, _steps(miniature), _tokens(miniature, 128))
-    return Workload(models.z_image(miniature), (_picture("Z-Image, 1024x1024", sampler, _targets(0.81)),))
+    return Workload(models.z_image(miniature), (_picture("Z-Image, 1024x1024", sampler, _targets(0.81, 0.6)),))
 
 
 def krea_2(miniature: bool) -> Workload:
@@ -80,7 +87,7 @@ def krea_2(miniature: bool) -> Workload:
     text_width = shapes["txtfusion.projector.weight"][1] * shapes["txtmlp.1.weight"][1]  # several layers' states
     sampler = Sampler((1, 16, 1, *_side(miniature)), text_width, _steps(miniature), _tokens(miniature, 128))
     scales = tuple(name for name in shapes if name.endswith(".scale"))
-    return Workload(shapes, (_picture("Krea 2, 1024x1024", sampler, _targets(0.77)),), zero_centred=scales)
+    return Workload(shapes, (_picture("Krea 2, 1024x1024", sampler, _targets(0.77, 0.55)),), zero_centred=scales)
 
 
 def sdxl(miniature: bool) -> Workload:
@@ -95,7 +102,7 @@ def sdxl(miniature: bool) -> Workload:
 
 def wan(miniature: bool) -> Workload:
     sampler = Sampler((1, 16, 3, 8, 8) if miniature else (1, 16, 21, 60, 104), 4096, 1, _tokens(miniature, 512))
-    work = Work("Wan 14B, 81x480x832", sampler, _shortened(sampler), 0, _targets(0.74, 0.58))
+    work = Work("Wan 14B, 81x480x832", sampler, _shortened(sampler), 0, _targets(0.74, 0.55))
     return Workload(models.wan(miniature), (work,))
 
 
@@ -115,7 +122,7 @@ def minimax_h3(miniature: bool) -> Workload:
         (1, 24, *video), shapes["condition_proj.weight"][1], 3, _tokens(miniature, 128), (1, 32, 2, sound)
     )
     name, short = f"MiniMax H3, {layers} of 50 layers, 124x768x1344", _shortened(sampler, (1, 32, 2, 8))
-    return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.72, 0.59)),))
+    return Workload(shapes, (Work(name, sampler, short, 0, _targets(0.72, 0.55)),))
 
 
 def ltx_2(miniature: bool) -> Workload:
@@ -133,5 +140,5 @@ def ltx_2(miniature: bool) -> Workload:
 
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "flux": flux, "qwen": qwen_image, "z-image": z_image, "krea2": krea_2, "sdxl": sdxl, "wan": wan,
-    "wan720": wan_720, "h3": minimax_h3, "ltx2": ltx_2,
+    "wan720": wan_720, "h3": minimax_h3, "ltx2": ltx_2, "flux-outliers": flux_with_outliers,
 }  # fmt: skip

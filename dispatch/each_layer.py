@@ -54,6 +54,13 @@ def _warn_once(name: str, error: str) -> None:
     logging.getLogger("sear").warning("Sear: %s failed and is left out: %s", name, error)
 
 
+def left_out(name: str, error: Exception) -> None:
+    """For a kernel that raised in a check, as when Triton has lost its compiler since the choice was saved."""
+    if DISPATCHER.hooks.is_out_of_memory(error):  # or the result would depend on what memory is free
+        raise error
+    _warn_once(name, summary(error))
+
+
 @dataclass
 class Layer:
     kernels: list[Kernel]  # that have not missed
@@ -94,9 +101,7 @@ class Layers:
             with DISPATCHER.unrecorded(result.device):
                 overall, worst_row = self._errors(call, result, turn)
         except Exception as error:
-            if DISPATCHER.hooks.is_out_of_memory(error):  # or the result would depend on what memory is free
-                raise
-            _warn_once(kernel.name, summary(error))  # as when Triton has lost its compiler since the choice was saved
+            left_out(kernel.name, error)
             return None
         return result if overall <= (self._bound.overall or overall) and worst_row <= self._bound.row else None
 

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 
 from ..dispatch.entry import expose
-from ..dispatch.environment import describe_device
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound
 from ..fused.linear.ahead import linear_ahead
 from ..fused.linear.reference import (
     SCRATCH_BYTES,
     GemmPlan,
-    Int8Plan,
     Kernel,
     Linear,
     linear,
@@ -47,18 +45,15 @@ SMALL_OFFSETS = {"packed bytes": INT32_MAX}
 
 # Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
 KERNELS: dict[str, Kernel] = {}
-INT8_PLANS: dict[str, Int8Plan] = {}
 
 
 def _needs(*layout: str, **more: Any) -> Needs:
     return dataclasses.replace(TRITON_NEEDS, layout=(*TRITON_NEEDS.layout, *layout), epilogues=("bias", "lora"), **more)
 
 
-def _direct(
-    name: str, kernel: Kernel, needs: Needs, bound: Bound | None = None, takes_loras: bool = False
-) -> Candidate:
+def _direct(name: str, kernel: Kernel, needs: Needs, bound: Bound | None = None) -> Candidate:
     KERNELS[name] = kernel
-    return Candidate(name, functools.partial(linear_direct, kernel, takes_loras), needs, bound)
+    return Candidate(name, functools.partial(linear_direct, kernel), needs, bound)
 
 
 def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
@@ -75,23 +70,6 @@ def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
     )
     name = f"triton.fused_{'tma_' * plan.tma}{plan.tokens}"
     return _direct(name, functools.partial(triton_launcher("linear.gemm_triton", "gemm"), plan), needs)
-
-
-def _int8(name: str, plan: Int8Plan, shared_kb: int) -> Candidate:
-    needs = _needs(
-        QUANTISED,
-        DENSE_EXTRAS,
-        capability=(9, 0) if plan.tma else TENSOR_CORES,
-        shared_memory=shared_kb << 10,
-        dtypes=HALVES,
-        multiples={"K": 64},
-        at_most={"K": 32768, "weights": SCRATCH_BYTES},  # a program holds a whole row, and the scratch all of W
-        # With fewer tokens, its four launches take the CPU longer than they save the GPU.
-        worthwhile={"M": (129, math.inf), "M per multiprocessor": (16, math.inf)},
-    )
-    INT8_PLANS[name] = plan
-    kernel = functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), plan)
-    return _direct(name, kernel, needs, ROW_BOUND, takes_loras=True)
 
 
 # The ranges of M end on a bucket's edge, except that 320 makes one of its own.
@@ -112,8 +90,6 @@ _CANDIDATES = (
     _fused(GemmPlan(64, 256, stages=2, tma=True), 33, 64),
     _fused(GemmPlan(32, 128, stages=2, per_sm=2), 2, 32),
     _fused(GemmPlan(64, 128, stages=2, per_sm=2), 33, 64),
-    _int8("triton.int8_tma", Int8Plan(128, 256, 128, warps=8, stages=4, tma=True), shared_kb=227),
-    _int8("triton.int8", Int8Plan(128, 128, 128, warps=4, stages=3), shared_kb=99),
     Candidate(
         "triton.bf16+cublas",
         functools.partial(linear_in_bf16, triton_decode),
@@ -157,7 +133,6 @@ def _describe(call: Linear) -> Traits:
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
     bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
     sizes = {"M": m, "N": n, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
-    sizes["M per multiprocessor"] = m // describe_device(x.device).multiprocessors
     more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 

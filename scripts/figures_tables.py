@@ -86,6 +86,7 @@ def _timed(row: Row) -> Cells:
         "Whole run": number(row, "run_ratio", ".3f"),
         "Ceiling, ms": ms(row, "ceiling_ms"),
         "8-bit attention": number(row, "share_in_8_bits", ".0%"),
+        "8-bit layers": number(row, "share_in_int8", ".0%"),
         "Error": _errors(row),
         "Peak, GiB": _peaks(row),
     }

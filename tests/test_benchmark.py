@@ -77,8 +77,7 @@ def test_the_prefill_benchmark_under_the_interpreter(tmp_path):
     cases = [case for row in json.loads((tmp_path / "out.json").read_text())["rows"] for case in row["cases"]]
     checked = {name: kernel for case in cases for name, kernel in case["kernels"].items() if name != "dense"}
     assert {name.removeprefix("triton.") for name in checked} == {
-        "gemv", "gemv_int8", "fused_32", "fused_tma_32", "fused_128", "fused_tma_128", "int8", "int8_tma",
-        "decode+cublas",
+        "gemv", "gemv_int8", "fused_32", "fused_tma_32", "fused_128", "fused_tma_128", "decode+cublas",
     }  # fmt: skip
     assert all(0 < kernel["budget_used"] <= 1 and kernel["gops"] > 0 for kernel in checked.values())
 

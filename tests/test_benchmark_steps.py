@@ -27,6 +27,7 @@ CPU, META = weights.CPU, torch.device("meta")
 # The host's class, billions of weights, and how often a step attends from so many tokens to so many.
 FULL_SIZE = {
     "flux": ("Flux", 11.9, {(4608, 4608): 57}),
+    "flux-outliers": ("Flux", 11.9, {(4608, 4608): 57}),
     "qwen": ("QwenImage", 10.2, {(4224, 4224): 30}),
     "z-image": ("ZImage", 6.2, {(4224, 4224): 30, (4096, 4096): 2, (128, 128): 2}),
     "krea2": ("Krea2", 12.8, {(4224, 4224): 28, (12, 12): 2, (128, 128): 2}),

@@ -1,183 +1,266 @@
-"""Rotates W and x and quantises them to int8, with one scale a row. W comes straight from its packed form.
+"""Balances, rotates and quantises the operands of the int8 GEMM, a row to a program.
 
-int8.py has the maths. A program holds one row in registers, since its scale depends on all of it. The rotation is
-two products with a 16 x 16 matrix, on tensor cores. Both operands' codes are stored in the order that the tensor
-cores leave them in, which their product does not depend on.
+W comes straight from its packed form. x comes from its norm's or its activation's inputs, and is never stored.
 """
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quant.decode_triton import reading, table_for
-from ..runtime.bytes_triton import PTX, Several, join4, one_per_thread, sixteen, split4, unit_weights
+from ...gguf.types.blocks import BLOCK_TYPES
+from ..quant.decode_triton import DECODERS, MERGE_TILE, decode, decode_merged, table_for
+from ..runtime.bytes_triton import Several, one_per_thread, sixteen, unit_weights
 from ..runtime.launch_triton import Launch, await_inputs
+from ..transformer.activate_triton import activated
+from ..transformer.add_norm import AddNorm
+from ..transformer.add_norm_triton import broadcast
+from .int8_inputs import Input, width
+from .int8_rotate_triton import columns, present, store_row
+from .reference import Codes, Linear
 
-Four = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]
-
-
-@triton.jit
-def _pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Two floats, rounded to bf16, in one word."""
-    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [low, high], tl.int32, True, 1)
-
-
-@triton.jit
-def _mma(a: "Four", b0: tl.tensor, b1: tl.tensor, c: "Four") -> "Four":
-    """a [16, 16] @ b [16, 8] + c across a warp, each given as the registers that one thread holds of it.
-
-    tl.dot would pass the operands through shared memory, and in Triton 3.6 it miscompiles a product this shallow.
-    """
-    return tl.inline_asm_elementwise(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
-        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-        [a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]],
-        (tl.float32, tl.float32, tl.float32, tl.float32),
-        True,
-        1,
-    )
+# Columns that one warp holds, of W and of x.
+WEIGHT_SPAN, INPUT_SPAN = 3072, 1536
+MERGED_WEIGHTS = 1 << 26  # that are dense at once
 
 
 @triton.jit
-def _apart(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, SALT: tl.constexpr) -> "Four":
-    """The same values. Knowing that some are equal, ptxas would keep one copy, and lay out four before each product."""
-    zero = tl.num_programs(2) - 1
-    return a + zero * SALT, b + zero * (SALT + 1), c + zero * (SALT + 2), d + zero * (SALT + 3)
+def _floats(row: tl.tensor, j: tl.tensor) -> tl.tensor:
+    return sixteen(row + 16 * j).to(tl.float32)
 
 
-@triton.jit
-def _rotated_in_registers(units: tl.tensor, t: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """A warp holds two runs of 256. A thread's number is (run, a, b), and a value's place in it is (c, d).
-
-    The first product mixes b and d. It also transposes, which puts (run, a) where the second one sums, beside c.
-    The matrices' entries are built as pairs of bf16: 0x3E80 is 1/4, 0x3F00 is 1/2, and 0x8000 negates.
-    """
-    BOTH: tl.constexpr = 0x80008000 - (1 << 32)
-    row, column, upper = t // 4 % 4, t % 4, t // 16 % 2
-    plain = 0x3E803E80 ^ tl.where(row == column, BOTH, 0)
-    first = _apart(plain ^ (0x8000 << 16 * upper), plain, plain, plain ^ (0x8000 << 16 * upper), 0)
-    diagonal = tl.where(row // 2 == column % 2, 1 << 16 * (row % 2), 0)
-    entries = 0x3E803E80 ^ diagonal << 15 if SIZE == 256 else diagonal * 0x3F00
-    zero = tl.zeros(t.shape, tl.float32)
-
-    once = ()  # type: Several
-    twice = ()  # type: Several
-    by_d = split4(tl.reshape(units, (units.shape[0], 4, 4)))
-    d0, d1, d2, d3 = split4(by_d[0]), split4(by_d[1]), split4(by_d[2]), split4(by_d[3])
-    for c in tl.static_range(4):
-        mixed = _mma(first, _pair(d0[c], d1[c]), _pair(d2[c], d3[c]), (zero, zero, zero, zero))
-        once += (_pair(mixed[0], mixed[1]), _pair(mixed[2], mixed[3]))
-    for run in tl.static_range(2):
-        same = tl.where(column // 2 == run, entries, 0)
-        even, odd = same ^ tl.where(upper == 0, BOTH, 0), same ^ tl.where(upper == 1, BOTH, 0)
-        for half in tl.static_range(2):
-            mixed = _mma(_apart(even, same, odd, same, 0), once[half], once[2 + half], (zero, zero, zero, zero))
-            mixed = _mma(_apart(same, even, same, odd, 4), once[4 + half], once[6 + half], mixed)
-            twice += (join4(mixed[0], mixed[1], mixed[2], mixed[3]),)
-    return tl.reshape(join4(twice[0], twice[1], twice[2], twice[3]), units.shape)
-
-
-@triton.jit
-def _mixed(values: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return 0.5 * tl.sum(values, AXIS, keep_dims=True) - values
-
-
-@triton.jit
-def _like_bf16(values: tl.tensor) -> tl.tensor:
-    bits = values.to(tl.int32, bitcast=True)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & ~0xFFFF).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _rotated(units: tl.tensor, t: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """float32 [T, 16]. A place in a run of 256 has the base-4 digits a, b, c, d: mix b and d, then c and a."""
-    if PTX:
-        rotated = _rotated_in_registers(units, t, SIZE)
-    else:
-        once = _mixed(_mixed(tl.reshape(_like_bf16(units), (units.shape[0] // 16, 4, 4, 4, 4)), 2), 4)
-        twice = _mixed(_like_bf16(once), 3)
-        rotated = tl.reshape(_mixed(twice, 1) if SIZE == 256 else twice, units.shape)
-    return rotated
-
-
-@triton.jit
-def _store_row(
-    row: "Several", codes: tl.tensor, sizes: tl.tensor, t: tl.tensor, K: tl.constexpr, WIDTH: tl.constexpr
-) -> None:
-    """Rotate and quantise a row, given in chunks of [T, 16]."""
-    chunks = ()  # type: Several
-    peaks, squares = tl.zeros(t.shape, tl.float32), tl.zeros(t.shape, tl.float32)
-    for i in tl.static_range(len(row)):
-        units = row[i]
-        if (i + 1) * t.shape[0] > K // 16:
-            units = tl.where((t + i * t.shape[0] < K // 16)[:, None], units, 0.0)
-        units = _rotated(units, t, 256 if K % 256 == 0 else 64)
-        chunks += (units,)
-        peaks, squares = tl.maximum(peaks, tl.max(tl.abs(units), 1)), squares + tl.sum(units * units, 1)
-    scale = tl.maximum(tl.max(peaks), 1e-30) / 127.0
-    at = tl.arange(0, t.shape[0])[:, None] * 16 + tl.arange(0, 16)[None, :]
-    for i in tl.static_range(len(chunks)):
-        # Adding 1.5 * 2 ** 23 rounds to the nearest integer, and leaves it in the low bits.
-        rounded = (chunks[i] * (1 / scale) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
-        tl.store(codes + at + i * at.numel, rounded, mask=at + i * at.numel < WIDTH)
-    tl.store(sizes, scale)
-    tl.store(sizes + 1, tl.sum(squares))
-
-
-@triton.jit(do_not_specialize=["M"])
-def rotate_kernel(
+@triton.jit(do_not_specialize=["N"])
+def int8_weight_kernel(
     codes: tl.tensor,
-    sizes: tl.tensor,
-    x: tl.tensor,
-    M: tl.tensor,
+    terms: tl.tensor,
+    balance: tl.tensor,
+    bias: tl.tensor,
     N: tl.tensor,
     raw: tl.tensor,
     table: tl.tensor,
     DECODE: tl.constexpr,
-    PLAIN: tl.constexpr,
     BLOCK: tl.constexpr,
     K: tl.constexpr,
     THREADS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = (K + 511) // 512 * 512
-    CHUNKS: tl.constexpr = (K + 16 * THREADS - 1) // (16 * THREADS)
-    t = one_per_thread(raw, THREADS)
+    """With no DECODE, `raw` points to the values themselves."""
+    n, t = tl.program_id(0), one_per_thread(codes.to(tl.pointer_type(tl.uint8)), THREADS)
     raw += await_inputs(CHAINED)
-    # x first and from its end, which is the part most likely to be in L2.
-    row = M + N - 1 - tl.program_id(0)
-    codes += row.to(tl.int64) * WIDTH
-    chunks = ()  # type: Several
-    for i in tl.static_range(CHUNKS):
-        chunks += (tl.minimum(i * THREADS + t, K // 16 - 1) if (i + 1) * THREADS > K // 16 else i * THREADS + t,)
-    if row < N:
-        weights = ()  # type: Several
-        for i in tl.static_range(CHUNKS):
-            first = tl.full(t.shape, row * (K // BLOCK), tl.int32)
-            weights += (unit_weights(raw, first, chunks[i], table, DECODE, PLAIN, False),)
-        _store_row(weights, codes, sizes + 2 * row, t, K, WIDTH)
-    else:
-        tokens = ()  # type: Several
-        for i in tl.static_range(CHUNKS):
-            tokens += (sixteen(x + (row - N).to(tl.int64) * K + 16 * chunks[i]).to(tl.float32),)
-        _store_row(tokens, codes, sizes + 2 * row, t, K, WIDTH)
+    row = ()  # type: Several
+    along = tl.zeros(t.shape, tl.float32)
+    for i in tl.static_range((K + 16 * THREADS - 1) // (16 * THREADS)):
+        j = columns(t, i, K)
+        if DECODE is None:
+            units = _floats(raw + n.to(tl.int64) * K, j)
+        else:
+            units = unit_weights(raw, tl.full(t.shape, n * (K // BLOCK), tl.int32), j, table, DECODE, None, False)
+        row += (units * _floats(balance, j),)
+        along += tl.sum(present(row[i], t, i, K) * _floats(balance + 2 * K, j), 1)
+    tl.store(terms + n, store_row(row, codes + n.to(tl.int64) * ((K + 511) // 512 * 512), t, K))
+    tl.store(terms + N + n, tl.sum(along))
+    tl.store(terms + 2 * N + n, 0.0 if bias is None else tl.load(bias + n).to(tl.float32))
+
+
+@triton.jit
+def _store_input(
+    row: "Several", codes: tl.tensor, terms: tl.tensor, balance: tl.tensor, m: tl.tensor, t: tl.tensor, K: tl.constexpr
+) -> None:
+    scaled = ()  # type: Several
+    parts = tl.zeros(t.shape, tl.float32)
+    for i in tl.static_range(len(row)):
+        scaled += (row[i] * _floats(balance + K, columns(t, i, K)),)
+        parts += tl.sum(present(scaled[i], t, i, K) * _floats(balance + 2 * K, columns(t, i, K)), 1)
+    along = tl.sum(parts)
+    rest = ()  # type: Several
+    for i in tl.static_range(len(row)):
+        rest += (scaled[i] - along * _floats(balance + 2 * K, columns(t, i, K)),)
+    tl.store(terms + m, store_row(rest, codes + m.to(tl.int64) * ((K + 511) // 512 * 512), t, K))
+    tl.store(terms + tl.num_programs(0) + m, along)
+
+
+@triton.jit
+def _token(S: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Its row, and its place in the batch. The last comes first, since it is the likeliest to be in L2."""
+    m = tl.num_programs(0) - 1 - tl.program_id(0)
+    return m, (m // S).to(tl.int64), (m % S).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["S"])
+def int8_activated_kernel(
+    codes: tl.tensor,
+    terms: tl.tensor,
+    balance: tl.tensor,
+    x: tl.tensor,
+    x_b: tl.tensor,
+    x_s: tl.tensor,
+    factor: tl.tensor,
+    factor_b: tl.tensor,
+    factor_s: tl.tensor,
+    before: tl.tensor,
+    before_b: tl.tensor,
+    before_s: tl.tensor,
+    S: tl.tensor,
+    FUNCTION: tl.constexpr,
+    FIRST: tl.constexpr,
+    K: tl.constexpr,
+    THREADS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The units before FIRST come from `before`."""
+    t = one_per_thread(codes.to(tl.pointer_type(tl.uint8)), THREADS)
+    m, b, s = _token(S)
+    await_inputs(CHAINED)
+    row = ()  # type: Several
+    for i in tl.static_range((K + 16 * THREADS - 1) // (16 * THREADS)):
+        j = columns(t, i, K)
+        if (i + 1) * THREADS <= FIRST:
+            units = _floats(before + (b * before_b + s * before_s), j)
+        else:
+            own = tl.maximum(j - FIRST, 0)
+            units = activated(_floats(x + (b * x_b + s * x_s), own), FUNCTION)
+            if factor is not None:
+                units *= _floats(factor + (b * factor_b + s * factor_s), own)
+            if i * THREADS < FIRST:
+                earlier = _floats(before + (b * before_b + s * before_s), tl.minimum(j, FIRST - 1))
+                units = tl.where((j < FIRST)[:, None], earlier, units)
+        row += (units,)
+    _store_input(row, codes, terms, balance, m, t, K)
+
+
+@triton.jit
+def _store_sixteen(at: tl.tensor, values: tl.tensor) -> None:
+    """16 bytes at a time, so that each thread stores its own."""
+    PIECE: tl.constexpr = 128 // values.dtype.primitive_bitwidth
+    halves = tl.split(tl.permute(tl.reshape(values, (values.shape[0], 2, 8)), (0, 2, 1)))
+    for i in tl.static_range(2):
+        if PIECE == 8:
+            tl.store(at[:, None] + (8 * i + tl.arange(0, 8))[None, :], halves[i])
+        else:
+            quarters = tl.split(tl.permute(tl.reshape(halves[i], (values.shape[0], 2, 4)), (0, 2, 1)))
+            for part in tl.static_range(2):
+                tl.store(at[:, None] + (8 * i + 4 * part + tl.arange(0, 4))[None, :], quarters[part])
+
+
+@triton.jit(do_not_specialize=["S"])
+def int8_normed_kernel(
+    codes: tl.tensor,
+    terms: tl.tensor,
+    balance: tl.tensor,
+    x: tl.tensor,
+    x_b: tl.tensor,
+    x_s: tl.tensor,
+    branch: tl.tensor,
+    branch_b: tl.tensor,
+    branch_s: tl.tensor,
+    gate: tl.tensor,
+    gate_b: tl.tensor,
+    gate_s: tl.tensor,
+    scale: tl.tensor,
+    scale_b: tl.tensor,
+    scale_s: tl.tensor,
+    shift: tl.tensor,
+    shift_b: tl.tensor,
+    shift_s: tl.tensor,
+    weight: tl.tensor,
+    total: tl.tensor,
+    eps: tl.tensor,
+    S: tl.tensor,
+    CENTRED: tl.constexpr,
+    PLUS_ONE: tl.constexpr,
+    K: tl.constexpr,
+    THREADS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The maths of add_norm_triton.py."""
+    t = one_per_thread(codes.to(tl.pointer_type(tl.uint8)), THREADS)
+    m, b, s = _token(S)
+    await_inputs(CHAINED)
+    stream = ()  # type: Several
+    sums, squares = tl.zeros(t.shape, tl.float32), tl.zeros(t.shape, tl.float32)
+    for i in tl.static_range((K + 16 * THREADS - 1) // (16 * THREADS)):
+        j = columns(t, i, K)
+        units = _floats(x + (b * x_b + s * x_s), j)
+        if branch is not None:
+            added = _floats(branch + (b * branch_b + s * branch_s), j)
+            if gate is not None:
+                added *= _floats(gate + (b * gate_b + s * gate_s), j)
+            units = (units + added).to(total.dtype.element_ty).to(tl.float32)
+        stream += (units,)
+        sums += tl.sum(present(units, t, i, K), 1)
+    mean = tl.sum(sums) / K if CENTRED else 0.0
+    for i in tl.static_range(len(stream)):
+        if branch is not None:  # only now, since no later load could start before a store
+            _store_sixteen(total + m.to(tl.int64) * K + 16 * columns(t, i, K), stream[i].to(total.dtype.element_ty))
+        centred = present(stream[i] - mean, t, i, K)
+        squares += tl.sum(centred * centred, 1)
+    inverse = tl.rsqrt(tl.sum(squares) / K + eps)
+    row = ()  # type: Several
+    for i in tl.static_range(len(stream)):
+        j, units = columns(t, i, K), (stream[i] - mean) * inverse
+        if weight is not None:
+            units *= _floats(weight, j)
+        if scale is not None:
+            units *= _floats(scale + (b * scale_b + s * scale_s), j) + (1.0 if PLUS_ONE else 0.0)
+        if shift is not None:
+            units += _floats(shift + (b * shift_b + s * shift_s), j)
+        row += (units,)
+    _store_input(row, codes, terms, balance, m, t, K)
 
 
 @functools.cache
-def _rotate(type_name: str, k: int) -> Launch:
-    # As few warps as hold the row in 96 values a thread. On an H100, K=3072 takes 41, 43 and 54 us with 1, 2 and 4.
-    warps = 1 << ((k - 1) // 3072).bit_length()
-    return Launch(rotate_kernel, **reading(type_name), K=k, THREADS=32 * warps, num_warps=warps)
+def _launch(kernel: Any, k: int, span: int, **constants: Any) -> Launch:
+    warps = min(1 << ((k - 1) // span).bit_length(), 16)
+    return Launch(kernel, **constants, K=k, THREADS=32 * warps, num_warps=warps)
 
 
-def rotate(x: Tensor, raw: Tensor, type_name: str) -> tuple[Tensor, Tensor]:
-    """W's rows, then x's: int8 [N + M, K rounded up to 512], and float32 [N + M, 2] of scales and sums of squares."""
-    (m, k), n = x.shape, raw.shape[0]
-    codes = x.new_empty((n + m, -(-k // 512) * 512), dtype=torch.int8)
-    sizes = x.new_empty((n + m, 2), dtype=torch.float32)
-    _rotate(type_name, k)((n + m, 1), codes, sizes, x, m, n, raw, table_for(raw, type_name))
-    return codes, sizes
+def _aligned(x: Tensor | None) -> Tensor | None:
+    """The kernels count on a thread loading its 16 values itself, which it does only from such rows."""
+    if x is None:
+        return None
+    rows = x.dim() < 3 or not any(stride % 16 for stride in broadcast(x)[1:])
+    return (
+        x if rows and x.stride(-1) == 1 and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def _merged(raw: Tensor, type_name: str, down: Tensor, up: Tensor) -> Tensor:
+    if down.shape[1] % MERGE_TILE["BLOCK_K"]:
+        return decode(raw, type_name, up.dtype).addmm_(up, down)
+    return decode_merged(raw, type_name, down, up)
+
+
+def quantize_weight(codes: Codes, balance: Tensor, call: Linear) -> None:
+    """LoRAs are merged first. The rotated weights lie on no grid, so rounding keeps even a faint one on average."""
+    _, raw, type_name, bias, down, up = call
+    kind, n, k = BLOCK_TYPES[type_name], len(raw), balance.shape[1]
+    dense = _launch(int8_weight_kernel, k, WEIGHT_SPAN, DECODE=None, BLOCK=1)
+    if down is not None and up is not None:
+        step = MERGED_WEIGHTS // k // 64 * 64
+        for part in (slice(start, start + step) for start in range(0, n, step)):
+            values, own = _merged(raw[part], type_name, down, up[part]), None if bias is None else bias[part]
+            dense((len(values), 1), codes.values[part], codes.terms[:, part], balance, own, n, values, None)
+    elif kind.plain_dtype:
+        dense((n, 1), *codes, balance, bias, n, _aligned(raw.view(kind.plain_dtype)), None)
+    else:
+        packed = _launch(int8_weight_kernel, k, WEIGHT_SPAN, DECODE=DECODERS[type_name], BLOCK=kind.block_size)
+        packed((n, 1), *codes, balance, bias, n, raw, table_for(raw, type_name))
+
+
+def quantize_input(given: Input, balance: Tensor) -> tuple[Codes, Tensor | None]:
+    """Also gives the sum, of a norm with a branch."""
+    (b, s, own), k = given.x.shape, width(given)
+    codes, total = Codes.empty(b * s, k, given.x.device), None
+    if isinstance(given, AddNorm):
+        total = None if given.branch is None else given.x.new_empty(given.x.shape)
+        inputs = [part for tensor in given[:5] for part in broadcast(_aligned(tensor))]
+        launch = _launch(int8_normed_kernel, k, INPUT_SPAN, CENTRED=given.centred, PLUS_ONE=given.plus_one)
+        launch((b * s, 1), *codes, balance, *inputs, _aligned(given.weight), total, float(given.eps), s)
+    else:
+        inputs = [part for tensor in (given.x, given.factor, given.before) for part in broadcast(_aligned(tensor))]
+        launch = _launch(int8_activated_kernel, k, INPUT_SPAN, FUNCTION=given.function, FIRST=(k - own) // 16)
+        launch((b * s, 1), *codes, balance, *inputs, s)
+    return codes, total

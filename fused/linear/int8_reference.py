@@ -2,10 +2,6 @@
 
 from torch import Tensor
 
-# A row of y is computed again if its predicted error, DEVIATIONS standard deviations up, passes NOISE_LIMIT.
-# These kernels' bound is 2e-2; the rest is left for the roundings to bf16.
-NOISE_LIMIT, DEVIATIONS = 0.0185, 6.0
-
 
 def _steps(values: Tensor, levels: int) -> Tensor:
     return values.abs().amax(-1, keepdim=True).clamp_min(1e-30) / values.new_tensor(levels)  # a true division
@@ -34,16 +30,15 @@ def rotate(rows: Tensor) -> Tensor:
     return (twice if rows.shape[1] % 256 else mixed(twice.view(-1, 4, 64), 1)).view(rows.shape)
 
 
-def rotated_product(x: Tensor, weight: Tensor, extras: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
-    """float64 x W^T + extras from int8 operands with a scale a row, and which of its rows are too noisy to keep.
+def _rounded(rows: Tensor) -> Tensor:
+    rows = rotate(rows)
+    return (rows / (steps := _steps(rows, 127))).round().double() * steps
 
-    Rounding to steps of s adds independent errors of variance s^2 / 12, which gives the size of a row's error without
-    computing it. That is a sum of as many squares as W has rows, or fewer if some dominate, and varies accordingly.
-    """
-    a, b = rotate(x), rotate(weight)
-    a_steps, b_steps = _steps(a, 127), _steps(b, 127)
-    y = ((a / a_steps).round().double() * a_steps) @ ((b / b_steps).round().double() * b_steps).T + extras
-    variances = b_steps.double().square()
-    noise = (a_steps[:, 0].square() * b.square().sum() + a.square().sum(1) * variances.sum()) / 12
-    allowance = 1 + DEVIATIONS * (2 * variances.square().sum()).sqrt() / variances.sum()
-    return y, ~(noise * allowance <= NOISE_LIMIT**2 * y.square().sum(1))
+
+def rotated_product(x: Tensor, weight: Tensor, table: Tensor) -> Tensor:
+    """float64 x W^T from int8 operands with a scale a row. `table` is from int8_balance.py."""
+    for_weight, for_x, direction = table.float()
+    x, weight = x.float() * for_x, weight.float() * for_weight
+    along = x @ direction
+    product = _rounded(x - along[:, None] * direction) @ _rounded(weight).T
+    return product + along[:, None].double() * (weight @ direction)

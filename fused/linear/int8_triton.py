@@ -1,21 +1,18 @@
-"""The lossy large-M path: rotate and quantise both operands, a pure int8 GEMM, then redo the rows that it spoiled.
-
-Scales, bias and LoRAs are applied in the GEMM's epilogue, so a LoRA is never quantised.
-"""
+"""The int8 GEMM, on what int8_quantize_triton.py makes, and a reading of how much its rounding matters."""
 
 import functools
 from typing import Any
 
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..runtime.card import multiprocessors
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
-from .int8_quantize_triton import rotate
-from .int8_recompute_triton import redo_noisy_rows, with_extras
-from .reference import Int8Plan
+from .int8_balance import neutral
+from .int8_inputs import Activated
+from .int8_quantize_triton import quantize_input, quantize_weight
+from .reference import Codes, Int8Plan, Linear
 
 BAND = tl.constexpr(16)  # tiles go down each column of this many, so that both operands stay in L2
 
@@ -23,17 +20,13 @@ BAND = tl.constexpr(16)  # tiles go down each column of this many, so that both 
 @triton.jit(do_not_specialize=["M"])
 def int8_gemm_kernel(
     out: tl.tensor,
-    squares: tl.tensor,
     x_codes: tl.tensor,
     w_codes: tl.tensor,
-    sizes: tl.tensor,
-    bias: tl.tensor,
-    low: tl.tensor,
-    up: tl.tensor,
+    x_terms: tl.tensor,
+    w_terms: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     width: tl.tensor,
-    rank: tl.tensor,
     stride_out: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -42,39 +35,62 @@ def int8_gemm_kernel(
     TMA_STORE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """Also writes each row's sum of squares over each tile, as [tiles along N, M]."""
     m_tiles, n_tiles = tl.cdiv(M, BLOCK_M), tl.cdiv(N, BLOCK_N)
     await_inputs(CHAINED)
     tl.assume(width >= BLOCK_K)
-    # Flattened, the next tile loads during the epilogue. A LoRA's tiles or a plain store need that shared memory.
-    for tile in tl.range(tl.program_id(0), m_tiles * n_tiles, tl.num_programs(0), flatten=TMA_STORE and low is None):
+    # Flattened, the next tile loads during the epilogue. A plain store needs that shared memory.
+    for tile in tl.range(tl.program_id(0), m_tiles * n_tiles, tl.num_programs(0), flatten=TMA_STORE):
         band, within = tile // (n_tiles * BAND) * BAND, tile % (n_tiles * BAND)
         height = tl.minimum(m_tiles - band, BAND)
         first_m, first_n = (band + within % height) * BLOCK_M, within // height * BLOCK_N
-        m, n, k = first_m + tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
+        m, k = first_m + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
         # Rows past the end repeat the last one and are dropped on the store.
-        x_row, w_row = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, N - 1)
+        x_row, w_row = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1)
 
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
         for step in range(width // BLOCK_K):
             if TMA:
-                a, b = x_codes.load([N + first_m, step * BLOCK_K]), w_codes.load([first_n, step * BLOCK_K]).T
+                a, b = x_codes.load([first_m, step * BLOCK_K]), w_codes.load([first_n, step * BLOCK_K]).T
             else:
-                a = tl.load(x_codes + (N + x_row)[:, None] * width + k[None, :] + step * BLOCK_K)
+                a = tl.load(x_codes + x_row[:, None] * width + k[None, :] + step * BLOCK_K)
                 b = tl.load(w_codes + w_row[None, :] * width + k[:, None] + step * BLOCK_K)
             total = tl.dot(a, b, total, out_dtype=tl.int32)
 
-        y = total.to(tl.float32) * tl.load(sizes + 2 * (N + x_row))[:, None]
-        y *= tl.load(sizes + 2 * n, mask=n < N, other=0)[None, :]
-        y = with_extras(y, x_row, n, N, bias, low, up, rank)
-        tl.store(squares + first_n // BLOCK_N * M + m, tl.sum(y * y, 1), mask=m < M)
-        if TMA_STORE:  # in halves, which leaves room for a fourth stage
-            left, right = tl.split(tl.permute(tl.reshape(y.to(out.dtype), (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
-            out.store([first_m, first_n], left)
-            out.store([first_m, first_n + BLOCK_N // 2], right)
-        else:
-            at = m[:, None].to(tl.int64) * stride_out + n[None, :]
-            tl.store(out + at, y, mask=(m < M)[:, None] & (n < N)[None, :])
+        step_x, along_x = tl.load(x_terms + x_row)[:, None], tl.load(x_terms + M + x_row)[:, None]
+        # In halves, which leaves registers for the terms, and shared memory for a fourth stage.
+        halves = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
+        for i in tl.static_range(2):
+            n = first_n + i * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
+            y = along_x * tl.load(w_terms + N + n, n < N, 0)[None, :] + tl.load(w_terms + 2 * N + n, n < N, 0)[None, :]
+            y += halves[i].to(tl.float32) * step_x * tl.load(w_terms + n, n < N, 0)[None, :]
+            if TMA_STORE:
+                out.store([first_m, first_n + i * (BLOCK_N // 2)], y.to(out.dtype))
+            else:
+                tl.store(
+                    out + m[:, None].to(tl.int64) * stride_out + n[None, :], y, (m < M)[:, None] & (n < N)[None, :]
+                )
+
+
+@triton.jit(do_not_specialize=["M", "every"])
+def int8_reading_kernel(
+    readings: tl.tensor,
+    y: tl.tensor,
+    x_terms: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    every: tl.tensor,
+    stride_y: tl.tensor,
+    CHAINED: tl.constexpr,
+) -> None:
+    m, squares = tl.program_id(0) * every % M, tl.zeros((4096,), tl.float32)
+    await_inputs(CHAINED)
+    for start in range(0, N, 4096):
+        n = start + tl.arange(0, 4096)
+        values = tl.load(y + m.to(tl.int64) * stride_y + n, n < N, 0).to(tl.float32)
+        squares += values * values
+    size = tl.sqrt(tl.sum(squares))
+    ratio = tl.where(size < float("inf"), tl.load(x_terms + m) / (size + 1e-20), float("inf"))
+    tl.store(readings + tl.program_id(0), tl.maximum(tl.load(readings + tl.program_id(0)), ratio))
 
 
 @functools.cache
@@ -85,44 +101,33 @@ def _gemm(plan: Int8Plan, tma_store: bool) -> Launch:
     )  # fmt: skip
 
 
-def multiply(
-    plan: Int8Plan,
-    out: Tensor,
-    codes: Tensor,
-    sizes: Tensor,
-    bias: Tensor | None,
-    low: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
-    """The GEMM alone, on what `rotate` returned, plus low [M, R] @ up^T. Returns the sums of squares."""
-    (m, n), stride, wide = out.shape, out.stride(0), out.element_size() > 2
-    n_tiles, width = -(-n // plan.block_n), codes.shape[1]
-    programs, squares = -(-m // plan.block_m) * n_tiles, sizes.new_empty((n_tiles, m))
-    tma_store = plan.tma and not wide and n % 8 == stride % 8 == out.data_ptr() % 16 == 0
+_reading = Launch(int8_reading_kernel, num_warps=8)
+
+
+def multiply(plan: Int8Plan, out: Tensor, x: Codes, weight: Codes) -> None:
+    """`out` is [M, N], with any row stride."""
+    (m, n), stride, width = out.shape, out.stride(0), x.values.shape[1]
+    programs = -(-m // plan.block_m) * -(-n // plan.block_n)
+    tma_store = plan.tma and out.element_size() == 2 and n % 8 == stride % 8 == out.data_ptr() % 16 == 0
     target: Any = Tiles(out, [m, n], [stride, 1], [plan.block_m, plan.block_n // 2]) if tma_store else out
-    operands: list[Any] = [codes, codes]
+    operands: list[Any] = [x.values, weight.values]
     if plan.tma:
-        operands = [
-            Tiles(codes, [n + m, width], [width, 1], [rows, plan.block_k]) for rows in (plan.block_m, plan.block_n)
-        ]
+        sizes = (x.values, m, plan.block_m), (weight.values, n, plan.block_n)
+        operands = [Tiles(values, [rows, width], [width, 1], [tile, plan.block_k]) for values, rows, tile in sizes]
         programs = min(programs, multiprocessors(out.device))
-    rank = 0 if up is None else up.shape[1]
-    _gemm(plan, tma_store)((programs, 1), target, squares, *operands, sizes, bias, low, up, m, n, width, rank, stride)
-    return squares
+    _gemm(plan, tma_store)((programs, 1), target, *operands, x.terms, weight.terms, m, n, width, stride)
 
 
-def int8_linear(
-    plan: Int8Plan,
-    out: Tensor,
-    x: Tensor,
-    raw: Tensor,
-    type_name: str,
-    bias: Tensor | None,
-    down: Tensor | None = None,
-    up: Tensor | None = None,
-) -> Tensor:
-    """x is contiguous [M, K], with K a multiple of 64. Returns the lists of the rows that were redone."""
-    codes, sizes = rotate(x, raw, type_name)
-    low = None if down is None else F.linear(x, down).to(x.dtype)  # autocast may have changed it
-    squares = multiply(plan, out, codes, sizes, bias, low, up)
-    return redo_noisy_rows(out, squares, sizes, x, raw, type_name, bias, low, up)
+def read_noise(readings: Tensor, y: Tensor, x: Codes) -> None:
+    """Raises each reading to x's step over y's norm in one row. For one weight, that row's error is in proportion."""
+    (m, n), count = y.shape, readings.shape[0]
+    _reading((count, 1), readings, y, x.terms, m, n, (m // count - 1) | 1 if m >= count else 1, y.stride(0))
+
+
+def int8_linear(plan: Int8Plan, call: Linear, balance: Tensor | None = None) -> Tensor:
+    """All the stages in one call."""
+    out, k = call.empty_output(), call.x.shape[-1]
+    balance, weight = neutral(k, out.device) if balance is None else balance, Codes.empty(len(call.raw), k, out.device)
+    quantize_weight(weight, balance, call)
+    multiply(plan, out.view(-1, len(call.raw)), quantize_input(Activated(call.x.reshape(1, -1, k)), balance)[0], weight)
+    return out

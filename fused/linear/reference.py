@@ -19,7 +19,7 @@ SCRATCH_BYTES = 256 << 20
 SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it
 
 Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
-# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias), and down and up if it takes them
+# (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
 Kernel = Callable[..., object]
 
 
@@ -35,6 +35,11 @@ class Linear(NamedTuple):
 
     def empty_output(self) -> Tensor:
         return self.x.new_empty((*self.x.shape[:-1], self.raw.shape[0]))
+
+
+def with_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Linear:
+    name = next(name for name, kind in BLOCK_TYPES.items() if kind.plain_dtype is weight.dtype)
+    return Linear(x, weight.contiguous().view(torch.uint8), name, bias)
 
 
 class GemmPlan(NamedTuple):
@@ -84,6 +89,18 @@ class Int8Plan(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+
+
+class Codes(NamedTuple):
+    """An operand of the int8 GEMM."""
+
+    values: Tensor  # int8 [rows, K rounded up to 512]
+    terms: Tensor  # float32 [3, rows]: each row's scale, its part along the balance's direction, and for W the bias
+
+    @classmethod
+    def empty(cls, rows: int, k: int, device: torch.device) -> "Codes":
+        values = torch.empty((rows, -(-k // 512) * 512), dtype=torch.int8, device=device)
+        return cls(values, torch.empty((3, rows), dtype=torch.float32, device=device))
 
 
 def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
@@ -150,14 +167,10 @@ def linear_merged(decode_merged: Callable[..., Tensor], call: Linear) -> Tensor:
     return y.view(*x.shape[:-1], len(raw))
 
 
-def linear_direct(kernel: Kernel, takes_loras: bool, call: Linear) -> Tensor:
+def linear_direct(kernel: Kernel, call: Linear) -> Tensor:
     """One of our own matrix kernels, with no dense copy of W."""
     x, raw, type_name, bias, down, up = call
     rows = _as_rows(x)
     y = torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
-    if takes_loras:
-        kernel(y, rows, raw, type_name, bias, down, up)
-        down = up = None
-    else:
-        kernel(y, rows, raw, type_name, bias)
+    kernel(y, rows, raw, type_name, bias)
     return _with_side_branch(y, x, rows, down, up)

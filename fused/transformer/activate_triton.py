@@ -24,6 +24,19 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def activated(y: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    if FUNCTION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi)
+        y *= sigmoid(y * (1.5957691216057308 + 1.5957691216057308 * 0.044715 * y * y))
+    elif FUNCTION == "sigmoid":
+        y = sigmoid(y)
+    elif FUNCTION == "silu":
+        y *= sigmoid(y)
+    return y
+
+
+@triton.jit
 def activate_kernel(
     out: tl.tensor,
     x: tl.tensor,
@@ -40,14 +53,7 @@ def activate_kernel(
     row, c = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     await_inputs(CHAINED)
     y = tl.load(x + row * x_stride + c, mask=c < columns, other=0).to(tl.float32)
-    if FUNCTION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif FUNCTION == "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u, and the constant is 2 sqrt(2 / pi)
-        y *= sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
-    elif FUNCTION == "sigmoid":
-        y = sigmoid(y)
-    else:
-        y *= sigmoid(y)
+    y = activated(y, FUNCTION)
     if factor is not None:
         y *= tl.load(factor + row * factor_stride + c, mask=c < columns, other=0).to(tl.float32)
     tl.store(out + row * out_stride + c, y, mask=c < columns)

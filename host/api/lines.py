@@ -76,13 +76,17 @@ def _parts(origin: Origin, use: Use | None, record: Record | None) -> Iterator[L
     others = [op for op in ops if op.op != ATTENTION.name]
     if origin.kind in ("diffusion_model", "vae"):
         yield from _fusion(
-            origin, [note for note in blocks if note.block not in ("attention", "step graph")], use is not None
+            origin,
+            [note for note in blocks if note.block not in ("attention", "int8 layers", "step graph")],
+            use is not None,
         )
     if record and record.work == "generate" and record.seconds_per_step:
         yield Line(f"{1 / record.seconds_per_step:,.1f} tokens a second")
     for note in blocks if use else ():
         if note.block == "attention":
             yield from _attention(note, [op for op in ops if op.op == ATTENTION.name])
+        elif note.block == "int8 layers":
+            yield Line(note.reason)
         elif note.block in ("token graph", "step graph"):
             fused = Line(f"{note.reason} as a CUDA graph" if note.reason else "one CUDA graph a token")
             yield fused if note.status == "fused" else Line(f"no CUDA graph ({note.reason})", "info")

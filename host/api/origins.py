@@ -10,7 +10,7 @@ from typing import Any
 
 from ...dispatch import DISPATCHER
 from ...dispatch.records import BlockNote
-from .. import guard, model_settings
+from .. import guard, int8, model_settings
 from ..callbacks import around_runs
 from ..fusion.dit import blocks
 from ..fusion.notes import file_of, notes_of
@@ -28,13 +28,14 @@ _METHODS: dict[ModelKind, tuple[str, ...]] = {
 
 
 def _blocks(kind: ModelKind, patcher: Any, file: str) -> list[BlockNote]:
+    known = list(notes.blocks.values()) if (notes := notes_of(patcher)) else []
     if kind == "diffusion_model":
-        fused = patcher.object_patches.get(blocks.KEY)
-        return fused.outcome() if fused else []
+        if fused := patcher.object_patches.get(blocks.KEY):
+            return list(fused.outcome())
+        return [note for note in known if note.block == int8.PART]  # the others are a fused clone's
     if kind == "language_model":
         return [note for note in DISPATCHER.notes() if (note.model, note.instance) == (file, 0)]
-    notes = notes_of(patcher)
-    return list(notes.blocks.values()) if notes else []
+    return known
 
 
 class _Watch:

@@ -19,7 +19,7 @@ from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.model_file import reading
 from ...gguf.models import identity
 from ...gguf.safetensors_file import SafetensorsFile
-from .. import compat, folders, guard
+from .. import compat, folders, guard, int8
 from ..packed.layers import Operations, PackedLayer
 from . import comfy_quant, common, diffusers_names, ltx2, opening, stacks, stored_shapes
 from .shape_check import ShapeCheck, lone_biases
@@ -48,6 +48,8 @@ def load(path: str, settings: Settings, weight_dtype: str = "default", disable_d
     patcher.model.sear_settings = settings
     guard.watch(patcher, [file])
     guard.watch_sampling(patcher)
+    if hasattr(patcher.model, "sear_packed"):
+        int8.install(patcher, settings)
     # TorchCompileModel and hooks reload the model through this, without dynamic VRAM.
     patcher.cached_patcher_init = (load, (path, settings, weight_dtype))
     return patcher

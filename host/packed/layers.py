@@ -14,15 +14,16 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...fused.linear import ahead
-from ...fused.linear.reference import SCRATCH_BYTES
+from ...fused.linear.reference import SCRATCH_BYTES, Linear, with_dense
 from ...gguf.model_file import ModelFile, computing_from
 from .. import compat
+from ..int8.run import CURRENT as INT8
 from . import at_hand
 from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
 from .state_dict_view import StateDictWeight
-from .tensor import LAYOUT, Override, PackedWeight, as_dense, expand, is_packed, multiply, repack
+from .tensor import LAYOUT, Override, PackedWeight, as_dense, expand, is_bare, is_packed, multiply, repack
 
 T = TypeVar("T")
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
@@ -259,6 +260,15 @@ class PackedLayer(torch.nn.Module):
             return multiply(input, weight, bias)
         return multiply(input, weight, bias, *patches.factors(input.device, input.dtype))
 
+    def operands(self, input: Tensor, weight: Any, bias: Tensor | None) -> Linear:
+        """From what `with_weight` gives, the linear op's arguments for the whole of this layer's work."""
+        if type(weight) is Tensor:
+            return with_dense(input, weight, bias)
+        if self.needs_whole_weight() or not is_bare(weight):
+            return with_dense(input, self._dense(weight, input.dtype), bias)
+        factors = () if self.sear_patches is None else self.sear_patches.factors(input.device, input.dtype)
+        return Linear(input, weight._qdata, weight._params.type_name, bias, *factors)
+
     def _product_into(self, out: Tensor, input: Tensor, weight: Any, bias: Tensor | None) -> None:
         if type(weight) is not Tensor:
             # For many tokens, the op would also decode the weight and hand it to torch.
@@ -282,14 +292,15 @@ class Operations(comfy.ops.manual_cast):
             self.in_features, self.out_features = in_features, out_features
 
         def forward_packed(self, input: Tensor, dtype: torch.dtype) -> Tensor:
-            return self.project(input)
+            y = None if (run := INT8.get()) is None else run.product(self, input)
+            return self.project(input) if y is None else y
 
         def forward_comfy_cast_weights(self, input: Tensor) -> Tensor:
             if self._handle is None:
                 return super().forward_comfy_cast_weights(input)
             if torch.compiler.is_compiling():
                 return packed_layer(input, self._handle, (*input.shape[:-1], self.out_features), input.dtype)
-            return self.project(input)
+            return self.forward_packed(input, input.dtype)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
         def __init__(

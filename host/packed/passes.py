@@ -18,7 +18,7 @@ from ...fused.quant.decode import decode
 from ...fused.quant.patch import Patch
 from ...ops import patch
 from .adapters import Change, Pair
-from .tensor import expand
+from .tensor import expand, is_bare
 
 
 class Passes:
@@ -58,7 +58,7 @@ class Passes:
         """`plain` has the stacked factors, down and up, of the LoRAs that no DoRA follows."""
         params, raw = weight._params, weight._qdata
         type_name, device = params.type_name, raw.device
-        if params.scale is not None or params.basis is not None or len(raw) != params.orig_shape[0]:
+        if not is_bare(weight):
             raw, type_name = expand(weight, torch.float32).view(torch.uint8), "F32"
         if self._lacks_ratios:
             with DISPATCHER.unrecorded(device):

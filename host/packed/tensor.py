@@ -146,6 +146,12 @@ def is_packed(tensor: Any) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._layout_cls == LAYOUT
 
 
+def is_bare(weight: Any) -> bool:
+    """Whether a packed weight's stored rows are its values, with no scale or rotation to apply."""
+    params = weight._params
+    return params.scale is None and params.basis is None and len(weight._qdata) == params.orig_shape[0]
+
+
 def expand(weight: Any, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
     """A new dense tensor: the whole weight, or the rows at these indices."""
     params, raw = weight._params, weight._qdata if rows is None else weight._qdata.index_select(0, rows)

@@ -52,7 +52,9 @@ def assert_sound(kernels, sm):
         assert not (kernel["new"] and kernel["size"] == 23), f"a second size compiled again: {kernel}"
         if kernel["kernel"] == "conv_kernel":
             assert kernel["tensor_cores"] and kernel["async_loads"], kernel
-        if kernel["kernel"] in ("gemm_kernel", "merge_kernel", "rotate_kernel", "int8_gemm_kernel", "redo_kernel"):
+        rotates = kernel["kernel"] in ("int8_weight_kernel", "int8_activated_kernel", "int8_normed_kernel")
+        assert not rotates or (kernel["shared"] <= 64 and kernel["wide_loads"]), kernel  # each thread keeps its values
+        if rotates or kernel["kernel"] in ("gemm_kernel", "merge_kernel", "int8_gemm_kernel"):
             assert kernel["tensor_cores"], kernel
         assert kernel["handed_over"] == kernel["overlapped"], kernel  # see gemm_triton.add_product
         assert kernel["chained"] == kernel["waits"] == (sm >= 90), kernel
@@ -109,15 +111,14 @@ FLOAT32_OUTPUT = """
 import runpy, sys, torch
 tools = runpy.run_path(sys.argv[1])
 compiled = tools["compile_instead_of_launching"](90)
-from comfy_sear.fused.linear.int8_triton import multiply
-codes, sizes = torch.empty(320, 4096, dtype=torch.int8), torch.empty(320, 2)
-plan = tools["MODULES"]["linear"].INT8_PLANS["triton.int8_tma"]
-multiply(plan, torch.empty(64, 256), codes, sizes, None, None, None)
+from comfy_sear.fused.linear.int8_triton import Codes, multiply
+plan = tools["MODULES"]["int8_linear"].PLANS["triton.tma"]
+multiply(plan, torch.empty(64, 256), Codes.empty(64, 4096, "cpu"), Codes.empty(256, 4096, "cpu"))
 print(compiled[0].metadata.shared)
 """
 
 
-def test_the_int8_gemm_fits_with_the_float32_output_that_the_benchmark_checks(tmp_path):
+def test_the_int8_gemm_fits_with_a_float32_output(tmp_path):
     done = run_python(tmp_path, "-c", FLOAT32_OUTPUT, ROOT / "tests/support/compile_for.py")
     assert done.returncode == 0, done.stderr[-3000:]
     assert int(done.stdout) <= SHARED_KB[90] << 10

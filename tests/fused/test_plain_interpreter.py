@@ -12,9 +12,12 @@ import dataclasses, json, sys
 sys.path.insert(0, sys.argv[1])
 import torch
 from comfy_sear.dispatch import DISPATCHER, Settings, gates
+from comfy_sear.fused.linear import int8_triton
+from comfy_sear.fused.linear.int8_balance import neutral
+from comfy_sear.fused.linear.int8_inputs import AddNorm
 from comfy_sear.fused.runtime.launch_triton import Launch
 from comfy_sear.ops import attention, conv3d, linear, project
-from support import fast_interpreter, ops
+from support import fast_interpreter, int8, ops
 from support.examples import MAKE, MODULES, example
 from support.layers import arguments
 
@@ -29,7 +32,7 @@ def check(op, call, name=None):
     DISPATCHER.forget()
     candidates = (gates.at_any_size(op.named(name)),) if name else op.candidates
     DISPATCHER.call(dataclasses.replace(op, candidates=candidates), Settings("fast", "triton"), call)
-    (choice,) = ops()
+    (choice,) = ops(op.name)
     assert choice["chosen"].startswith("triton"), choice
     assert not [each for each in choice["candidates"] if each["status"] in ("wrong", "raised")], choice
 
@@ -41,8 +44,15 @@ for name in ("triton.fp8", "triton.fp16"):
 check(project.OP, project.sized(MAKE, "PTQ1_0", 4, 128))
 x, weight = (MAKE.noise(*shape, dtype=torch.float16) for shape in ((1, 32, 1, 4, 5), (16, 32, 1, 3, 3)))
 check(conv3d.OP, conv3d.Conv(x, weight), "triton.gather_k32")
-for name, k in {"gemv_int8": 256, "fused_32": 2048, "merge+cublas": 128, "int8": 256}.items():
+for name, k in {"gemv_int8": 256, "fused_32": 2048, "merge+cublas": 128}.items():
     check(linear.OP, arguments("Q8_0", 3, torch.float16, n=8, k=k, rank=8), f"triton.{name}")
+x, row = MAKE.noise(1, 2, 256), MAKE.noise(1, 1, 256)
+given, balance, readings = AddNorm(x, x, row, row, row), neutral(256, x.device), torch.zeros(2, 2)
+codes, expected = (each.quantize_input(given, balance)[0] for each in (int8_triton, int8))
+assert (codes.values.int() - expected.values).abs().max() <= 1
+for own, each in zip(readings, (int8_triton, int8)):
+    each.read_noise(own, x[0], codes)
+torch.testing.assert_close(*readings)
 print(json.dumps(list(launched)))
 """
 

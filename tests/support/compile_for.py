@@ -22,6 +22,9 @@ from triton.runtime.jit import JITFunction
 
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
+from comfy_sear.fused.linear.int8_balance import neutral
+from comfy_sear.fused.linear.int8_inputs import Activated, AddNorm
+from comfy_sear.fused.linear.int8_triton import quantize_input, read_noise
 from comfy_sear.fused.runtime import launch_triton
 from comfy_sear.gguf import BLOCK_TYPES
 
@@ -80,6 +83,14 @@ def registers_stay_in_use(ptx):
     return any(pending != "0" for pending in waits)
 
 
+def other_int8_stages(x):
+    """Those that only a block calls."""
+    balance, row = neutral(x.shape[2], x.device), x[:, :1]
+    quantize_input(Activated(x[..., 1024:], x[..., 1024:], "silu", x[..., :1024]), balance)
+    codes, _ = quantize_input(AddNorm(x, x, row, row, row, plus_one=True), balance)
+    read_noise(torch.empty(32), x[0], codes)
+
+
 def main(sm, shared_memory, scope):
     def first_only():
         return scope == "first" or (scope == "recent" and candidate.needs.capability != (9, 0))
@@ -93,6 +104,8 @@ def main(sm, shared_memory, scope):
                 if refusal or not candidate.library.precompile:
                     continue
                 candidate.kernel(call)
+                if op.name == "int8_linear":
+                    other_int8_stages(call.x[None])
                 assert compiled, f"{op.name}'s {candidate.name} compiled nothing"
                 while compiled:
                     kernel = compiled.pop()

@@ -39,10 +39,10 @@ MAKE = Inputs(DEVICE)
 
 
 def on_triton(name, monkeypatch):
-    """The settings under which an op's example takes our kernels. Attention's are all lossy, and for long calls."""
+    """The settings under which an op's example takes our kernels. Attention's are only for long calls."""
     if name == "attention":
         offer(monkeypatch, "triton.fp16")
-    return Settings("fast" if name == "attention" else "strict", "triton")
+    return Settings("fast" if name in ("attention", "int8_linear") else "strict", "triton")
 
 
 def example(name, *options):

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from ....dispatch import Settings
-from ... import model_settings
+from ... import int8, model_settings
 from .. import adapters, forward
 from ..attention import PART as ATTENTION
 from ..attention import install as install_attention
@@ -70,6 +70,7 @@ def fuse(
     wanted = attention and backend != "torch" and adapters.unserved(patcher.load_device) is None
     used = _fuse_blocks(fused, Steps(settings, rope, elementwise), notes, quiet, [] if wanted else [ATTENTION])
     install_attention(fused, settings if wanted else None, notes)
+    int8.install(fused, model_settings.of(fused))
     modulations = [adapter.modulations for adapter in used if adapter.modulations]
     if hasattr(fused.model, "sear_packed"):
         fused.model.sear_packed.seldom_used.update(schedule.layers_of(fused.model.diffusion_model, modulations))

@@ -66,10 +66,10 @@ def kept(steps: Steps, x: Tensor, *layers: Module) -> contextlib.AbstractContext
     return at_hand.kept(list(layers), x, decoded=steps.settings.precision == "strict")
 
 
-def project_into(out: Tensor, layer: Module, x: Tensor) -> None:
-    """Both are [B, tokens, C], and `out` is a span of a contiguous one."""
+def project_into(outs: Sequence[Tensor], layers: Sequence[Module], x: Tensor) -> None:
+    """All are [B, tokens, C], and each of `outs` is a span of a contiguous one."""
     for at in range(len(x)):
-        linears.project_into(out[at : at + 1], layer, x[at : at + 1])
+        linears.project_into([out[at : at + 1] for out in outs], layers, x[at : at + 1])
 
 
 def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:

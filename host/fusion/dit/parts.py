@@ -1,11 +1,11 @@
 """A stream whose tokens have several modulations, such as a picture's and its reference images'."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .steps import Steps
+from .steps import Normed, Steps
 
 Span = tuple[int, int]
 
@@ -54,6 +54,20 @@ def in_parts(
             if branch is not None:
                 total[:, at] = own[1]
     return normed, total
+
+
+def normed_in_parts(
+    steps: Steps, normed: Callable[..., Normed], x: Tensor, parts: Sequence[Part], branch: Tensor | None = None
+) -> Normed:
+    """The same for `Steps.normed`."""
+    if len(parts) == 1:
+        return normed(x, parts[0].scale, parts[0].shift, branch, parts[0].gate)
+
+    def modulated(*arguments: Any) -> tuple[Tensor, Tensor]:
+        own = normed(*arguments)
+        return own.take(), own.stream
+
+    return Normed(steps, *in_parts(modulated, x, parts, branch))
 
 
 def gated(steps: Steps, x: Tensor, branch: Tensor, parts: Sequence[Part]) -> Tensor:

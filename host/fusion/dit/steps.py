@@ -83,7 +83,12 @@ class Steps:
         eps, across = FLOAT32_EPS if norms[0].eps is None else norms[0].eps, norms[0].normalized_shape[0] > q.shape[3]
         self.rms_rope_(RmsRope(q, k, table, q_scale, k_scale, eps, across, interleaved))
 
-    def modulated(
+    def modulated(self, norm: Any, x: Tensor, *modulation: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+        """What `normed` stands for, and the stream."""
+        normed = self.normed(norm, x, *modulation, **keywords)
+        return normed.take(), normed.stream
+
+    def normed(
         self,
         norm: Any,
         x: Tensor,
@@ -91,29 +96,32 @@ class Steps:
         shift: Tensor | None = None,
         branch: Tensor | None = None,
         gate: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """norm(x + branch * gate) * (1 + scale) + shift, and that sum. The norm is a LayerNorm or an RMSNorm."""
+    ) -> "Normed":
+        """norm(x + branch * gate) * (1 + scale) + shift. The norm is a LayerNorm or an RMSNorm."""
         weight, bias = norm_vectors(norm, x)
         eps, centred = FLOAT32_EPS if norm.eps is None else norm.eps, isinstance(norm, torch.nn.LayerNorm)
         if weight is not None and scale is None and shift is None:
             vectors = weight.view(1, 1, -1), None if bias is None else bias.view(1, 1, -1)
-            return self.add_norm(AddNorm(x, branch, gate, *vectors, eps, centred))
+            return self.later(AddNorm(x, branch, gate, *vectors, eps, centred))
         if weight is None or not centred:
-            return self.add_norm(AddNorm(x, branch, gate, scale, shift, eps, centred, True, weight))
+            return self.later(AddNorm(x, branch, gate, scale, shift, eps, centred, True, weight))
         normed, x = self.modulated(norm, x, branch=branch, gate=gate)
         normed = normed if scale is None else normed * (1 + scale)
-        return normed if shift is None else normed + shift, x
+        return Normed(self, normed if shift is None else normed + shift, x)
 
-    def add_norm(self, call: AddNorm) -> tuple[Tensor, Tensor]:
+    def later(self, call: AddNorm) -> "Normed":
         if call.x.stride(2) != 1:  # video models hand their first block a transposed view
             call = call._replace(x=call.x.contiguous())
         x, branch = call[:2]
         extras = [tensor for tensor in call[1:5] if tensor is not None]
         if all(add_norm.broadcasts(tensor, x) for tensor in extras) and (branch is None or branch.shape == x.shape):
-            outputs: list[Tensor] = self._run(add_norm, self.elementwise, *call)
-        else:
-            outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
-        return outputs[0], x if branch is None else outputs[1]
+            return Normed(self, None, x, call)
+        outputs = plain.add_norm(call)  # torch promotes and broadcasts as the host's code would
+        return Normed(self, outputs[0], x if branch is None else outputs[1])
+
+    def add_norm(self, call: AddNorm) -> tuple[Tensor, Tensor]:
+        normed = self.later(call)
+        return normed.take(), normed.stream
 
     def gated(self, x: Tensor, branch: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:
         """x + branch * gate. `out` may be x."""
@@ -128,14 +136,27 @@ class Steps:
         rows = (None if tensor is None else tensor.flatten(0, -2) for tensor in (out, x, factor))
         self._run(activate, self.elementwise, *rows, function)
 
-    def swiglu(self, gate: Tensor, value: Tensor) -> Tensor:
-        """It may overwrite `gate`."""
-        out = gate if gate.is_contiguous() else gate.new_empty(gate.shape)
-        self.activate_(out, None if out is gate else gate, value, "silu")
-        return out
-
     def group_norm_silu(self, norm: Any, x: Tensor) -> Tensor:
         """Of [B, C, H, W]. The result is channels-last."""
         call = NormPad(x[:, :, None], *norm_vectors(norm, x), "frame", norm.num_groups, norm.eps, silu=True)
         normed: Tensor = self._run(norm_pad, self.elementwise, *call)
         return normed[:, :, 0]
+
+
+class Normed:
+    """A norm's result, to be used once. Until then it may be just its `call`, which an int8 layer takes as it is."""
+
+    def __init__(self, steps: Steps, values: Tensor | None, stream: Tensor, call: AddNorm | None = None) -> None:
+        self._steps, self._values, self.call = steps, values, call
+        self.stream = stream  # with the branch added, once the result has been used
+
+    def take(self) -> Tensor:
+        values, self._values = self._values, None
+        if self.call is not None:
+            values, *total = self._steps._run(add_norm, self._steps.elementwise, *self.call)
+            self.made_elsewhere(total[0] if total else None)
+        assert values is not None
+        return values
+
+    def made_elsewhere(self, total: Tensor | None) -> None:
+        self.call, self.stream = None, self.stream if total is None else total

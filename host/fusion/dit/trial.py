@@ -175,7 +175,8 @@ class BlockTrial:
         listed = (*self.adapter.bypassed, *self.adapter.called)
         if not survey.mirrored.known and (child := _stranger(block, listed)):
             return Refusal(f"has a {child} in this ComfyUI, which Sear does not know")
-        key = self.adapter, self.steps.rope, self.steps.elementwise, survey.reached, _configuration(survey)
+        switches = self.steps.rope, self.steps.elementwise, self.steps.settings.precision
+        key = self.adapter, switches, survey.reached, _configuration(survey)
         if key not in _outcomes:
             with torch.no_grad(), torch.random.fork_rng([]):
                 steps = dataclasses.replace(self.steps, trial=True)

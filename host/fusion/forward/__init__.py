@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ....dispatch import DISPATCHER
 from ... import callbacks, compat
+from ...int8.run import CURRENT as INT8
 from ..attention import override_in
 from ..dit.schedule import Modulations, Schedule
 from ..notes import Notes
@@ -85,7 +86,7 @@ class Forwards:
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
             attention, steps = override.run if override else None, len(options["sample_sigmas"]) - 1
-            return run.result_of(Call(executor, inputs, attention, options["sigmas"], steps))
+            return run.result_of(Call(executor, inputs, attention, INT8.get(), options["sigmas"], steps))
 
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:

@@ -16,6 +16,7 @@ from ....dispatch.each_layer import Layer
 from ....dispatch.tuning.selection import summary
 from ....fused.linear import ahead
 from ... import compat
+from ...int8.run import Run as Int8Run
 from ..attention.run import Run as AttentionRun
 from .inputs import Inputs
 from .recording import Recording
@@ -44,6 +45,7 @@ class Call:
     network: Callable[..., Any]
     inputs: Inputs
     attention: AttentionRun | None
+    int8: Int8Run | None
     sigmas: object  # one object for all calls of a step
     steps: int  # of the run
 
@@ -88,13 +90,13 @@ class Run:
         if kind is None or (verdict is not None and not verdict.is_short):
             return call.eagerly()
         kind.calls += 1
-        checks = call.attention is not None and call.attention.checks_layers
+        checks = call.int8 is not None or (call.attention is not None and call.attention.checks_layers)
         if kind.calls == 1 and (verdict is None or verdict.may_not_recur or checks):
             return self._first(kind, call)
         if kind.recording is None and not self._has_room(call):
             return call.eagerly()
         with self._residence.held() as held:
-            if not held or any(layer.is_due for layer in kind.lossy):
+            if not held or (call.int8 and call.int8.is_due) or any(layer.is_due for layer in kind.lossy):
                 return call.eagerly()
             if verdict is not None and (result := self._replayed(kind, verdict, call)) is not None:
                 return result
@@ -158,14 +160,18 @@ class Run:
     def _record(
         self, kind: _Kind, verdict: Verdict, call: Call, recording: Recording, rehearsal: Rehearsal, like: Any
     ) -> None:
-        residence, network, lossy, start = self._residence, call.network, kind.lossy, time.perf_counter()
+        residence, network, lossy, int8 = self._residence, call.network, kind.lossy, call.int8
+        start = time.perf_counter()
 
         def decoding_ahead(*args: Any, **kwargs: Any) -> Any:
-            with ahead.decoding(residence.device, residence.settled()):
+            with (
+                ahead.decoding(residence.device, residence.settled()),
+                int8.recorded() if int8 else contextlib.nullcontext(),
+            ):
                 return network(*args, **kwargs)
 
         def addresses() -> Any:
-            return residence.addresses(), [len(layer.kernels) for layer in lossy]
+            return residence.addresses(), [len(layer.kernels) for layer in lossy], int8 and int8.changes
 
         self._recorded.append((kind, verdict))
         call.begin()

@@ -3,28 +3,18 @@
 import statistics
 
 import pytest
-import skimage.data
 import torch
 import torch.nn.functional as F
-import transformers
 
 from comfy_sear.fused.attention.arguments import Attention
 from comfy_sear.ops.attention import BOUND, OP, PLANS
-from support import DEVICE, GPU, error, slow
+from support import DEVICE, GPU, error, towers
 from support.attention import HALF, emulated, errors, exact, refusal
 
-MODELS = ["facebook/dinov2-small", slow("google/vit-base-patch16-224"), slow("HuggingFaceTB/SmolVLM-256M-Instruct")]
 
-
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=towers.NAMES)
 def layers(request):
-    try:
-        model = transformers.AutoModel.from_pretrained(request.param, attn_implementation="sdpa").float()
-    except OSError as failure:
-        pytest.skip(f"{request.param} could not be downloaded: {failure}")
-    tower, found, attend = getattr(model, "vision_model", model), [], F.scaled_dot_product_attention
-    side = min(tower.config.image_size, 512) // tower.config.patch_size * tower.config.patch_size
-    pixels = F.interpolate(torch.tensor(skimage.data.astronaut()).permute(2, 0, 1)[None] / 127.5 - 1, side, mode="area")
+    tower, found, attend = towers.load(request.param), [], F.scaled_dot_product_attention
 
     def noting(q, k, v, **options):
         found.append(Attention(*(x.transpose(1, 2).to(DEVICE, HALF) for x in (q, k, v)), None, q.shape[3] ** -0.5))
@@ -32,7 +22,7 @@ def layers(request):
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(F, "scaled_dot_product_attention", noting)
-        tower(pixel_values=pixels)
+        tower(pixel_values=towers.photograph(tower, "astronaut"))
     assert len(found) == 12
     return found
 

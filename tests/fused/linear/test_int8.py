@@ -3,35 +3,56 @@
 import pytest
 import torch
 
-from comfy_sear.dispatch import Settings, policy
-from comfy_sear.fused.linear import int8_reference
-from comfy_sear.fused.linear.int8_quantize_triton import rotate
+from comfy_sear.bench import outliers
+from comfy_sear.dispatch import Settings, gates, policy
+from comfy_sear.dispatch.environment import describe_device
+from comfy_sear.fused.linear import int8_inputs, int8_quantize_triton, int8_reference, int8_triton
+from comfy_sear.fused.linear.int8_balance import balanced, neutral
+from comfy_sear.fused.linear.int8_inputs import Activated
+from comfy_sear.fused.linear.int8_quantize_triton import quantize_input, quantize_weight
+from comfy_sear.fused.linear.reference import Codes, Linear, with_dense
 from comfy_sear.fused.quant.decode import decode
-from comfy_sear.ops import linear
+from comfy_sear.fused.transformer.add_norm import AddNorm
+from comfy_sear.ops import int8_linear, linear
 from comfy_sear.ops.common import ROW_BOUND
-from support import DEVICE, HALVES, assert_triton_ran, error, noise, ops, slow
-from support.layers import HALF, QUANTISED, arguments, assert_within_policy, expected, refusal, run
+from comfy_sear.ops.int8_linear import PLANS, WIDE_BOUND
+from support import DEVICE, HALVES, assert_triton_ran, error, int8, noise, ops, slow
+from support.layers import HALF, QUANTISED, arguments, expected, run
 
-ROTATED = ["int8", "int8_tma"]
 
-
-def with_lists(name, args, dtype=torch.float32):
-    """The result, and the numbers of the rows that were redone."""
-    if reason := refusal(name, args):
+def plan_for(name, call):
+    traits, card = int8_linear.OP.describe(call), describe_device(DEVICE)
+    if reason := gates.refusal(int8_linear.OP.named(name), [], traits, card, Settings("fast", "triton")):
+        assert "sm_" in reason or "shared memory" in reason, reason
         pytest.skip(reason)
-    x, raw, *rest = args
-    out = torch.full((x.shape[1], len(raw)), torch.nan, dtype=dtype, device=DEVICE)
-    lists = linear.KERNELS[f"triton.{name}"](out, x[0].contiguous(), raw, *rest)
-    return out, [row for entries in lists.tolist() for row in entries[1 : 1 + entries[0]]]
+    return PLANS[name]
 
 
-def cancelling(args, rows):
-    """Give these rows of x a large part that W maps to nothing, as trained models' outliers often are."""
-    x, raw, type_name, *_ = args
-    weight, extra = decode(raw, type_name, torch.float64), noise(len(rows), x.shape[-1], seed=2).double()
-    extra -= torch.linalg.solve(weight @ weight.T, weight @ extra.T).T @ weight
-    x[0, rows] += (7 * extra / extra.std()).to(x)  # much more, and bf16 weights would miss the bound too
-    return args
+def uneven(k):
+    """A balance none of whose rows could be left out."""
+    return balanced(noise(8, k, seed=3) * noise(k, seed=4).exp() + 1, noise(k, seed=5).exp())
+
+
+def assert_alike(codes, emulated):
+    # A rare tie that rounds the other way in bf16 moves 16 values by up to a quarter of a step.
+    torch.testing.assert_close(codes.terms[0], emulated.terms[0], rtol=4e-3, atol=0)
+    assert ((codes.terms[1] - emulated.terms[1]).abs() <= codes.terms[0] / 4).all()
+    # The kernel has its own order of columns.
+    distance = (codes.values.sort().values.int() - emulated.values.sort().values).abs()
+    assert distance.max() <= 1 and distance.float().mean() < 0.1
+
+
+def quantized(quantize, call, balance):
+    codes = Codes.empty(len(call.raw), balance.shape[1], DEVICE)
+    codes.values.fill_(99), codes.terms.fill_(torch.nan)
+    quantize(codes, balance, call)
+    return codes
+
+
+def assert_weights_alike(call, k):
+    codes, emulated = (quantized(each, call, uneven(k)) for each in (quantize_weight, int8.quantize_weight))
+    assert_alike(codes, emulated)
+    assert torch.equal(codes.terms[2], emulated.terms[2])
 
 
 @pytest.mark.parametrize("type_name", QUANTISED)
@@ -52,94 +73,174 @@ def test_gemv_with_loras_at_ragged_sizes(m, k, dtype):
 
 
 @pytest.mark.parametrize("type_name", QUANTISED)
-def test_rotating_every_type_equals_its_emulation(type_name):
-    x, raw, *_ = arguments(type_name, 2, HALF, n=3)
-    assert_rotated_alike(x[0].contiguous(), raw, type_name)
+def test_quantising_every_type_equals_its_emulation(type_name):
+    assert_weights_alike(Linear(*arguments(type_name, 2, HALF, n=3)[:4]), 768)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("k", [64, 576, 3072, 3328, 15360])
-def test_rotating_any_width_equals_its_emulation(k, dtype):
-    x, raw, *_ = arguments("Q8_0", 2, dtype, n=3, k=k)
-    assert_rotated_alike(x[0].contiguous(), raw, "Q8_0")
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("k", [64, 576, 3328, 15360])
+def test_quantising_any_width_equals_its_emulation(k, dtype):
+    x, balance = noise(1, 2, k, dtype=dtype), uneven(k)
+    assert_weights_alike(with_dense(x, noise(3, k, dtype=dtype, seed=1), None), k)
+    assert_alike(quantize_input(Activated(x), balance)[0], int8.quantize_input(Activated(x), balance)[0])
 
 
-def assert_rotated_alike(x, raw, type_name):
-    codes, sizes = rotate(x, raw, type_name)
-    rotated = int8_reference.rotate(torch.cat([decode(raw, type_name, torch.float32), x.float()]))
-    torch.testing.assert_close(sizes[:, 0], rotated.abs().amax(1) / 127, rtol=2e-3, atol=0)
-    torch.testing.assert_close(sizes[:, 1], rotated.square().sum(1), rtol=1e-3, atol=0)
-    # The kernel has its own order of columns. Sorted, each value is within half a step. A rare tie that rounds the
-    # other way in bf16 moves 16 of them by up to 127 * 2 ** -7 / 4 more.
-    padded = torch.nn.functional.pad(rotated / sizes[:, :1], (0, codes.shape[1] - x.shape[1]))
-    distance = (codes.sort().values - padded.sort().values).abs()
-    assert distance.max() < 0.75 and (distance > 0.51).float().mean() < 0.01
+@pytest.mark.parametrize("k", [256, 576])
+def test_loras_are_merged_a_part_at_a_time(k, monkeypatch):
+    monkeypatch.setattr(int8_quantize_triton, "MERGED_WEIGHTS", 64 * k)
+    assert_weights_alike(arguments("Q8_0", 2, HALF, n=72, k=k), k)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+def test_a_lora_far_below_one_step_keeps_its_effect():
+    call = arguments("Q4_K", 8, HALF, n=64, k=1024)
+    faint, balance = call._replace(bias=None, up=call.up / 40), neutral(1024, DEVICE)
+    change = faint.x[0].double() @ (faint.up.double() @ faint.down.double()).T
+    codes = quantize_input(Activated(faint.x), balance)[0]
+    with_it, without = (
+        int8.product(codes, quantized(quantize_weight, each, balance)) for each in (faint, Linear(*faint[:3]))
+    )
+    assert change.norm() < 0.03 * without.norm()
+    assert float(((with_it - without) * change).sum() / change.square().sum()) == pytest.approx(1, abs=0.1)
+
+
+def inputs(name, dtype, k=1088):
+    """Views with strides and offsets, as a block has them."""
+    x, other = noise(2, 4, 2 * k + 16, dtype=dtype)[:, 1:, 16:].chunk(2, dim=2)
+    gate, scale, shift = noise(2, 1, 3 * k, dtype=dtype, seed=1).chunk(3, dim=2)
+    return {
+        "unaligned": Activated(noise(2, 3, k + 1, dtype=dtype)[..., 1:]),
+        "GELU": Activated(x, None, "gelu_tanh"),
+        "GEGLU": Activated(x, other, "gelu"),
+        "gate": Activated(x, other, "sigmoid"),
+        "joined": Activated(x[..., 64:], other[..., 64:], "silu", other[..., :64]),
+        "joined late": Activated(x[..., 576:], None, "gelu_tanh", other[..., :576]),
+        "LayerNorm": AddNorm(x + 3, None, None, scale, shift, plus_one=True),
+        "with a branch": AddNorm(x, other, gate, scale[:1], shift[:1], 0.3),
+        "for each token": AddNorm(x, other, None, other, x, plus_one=True),
+        "RMSNorm": AddNorm(x + 3, other, gate, scale, None, 1e-6, False, True, noise(k, seed=2)),
+    }[name]
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, slow(torch.float32)])
 @pytest.mark.parametrize(
-    "type_name, m, n, k",
-    [("Q4_K", 9, 136, 768), ("Q8_0", 5, 61, 576), pytest.param("Q6_K", 2300, 4104, 3072, marks=pytest.mark.gpu)],
-)
-@pytest.mark.parametrize("name", ["int8", slow("int8_tma")])
-def test_the_gemm_equals_its_emulation(name, type_name, m, n, k, dtype):
-    x, raw, _, bias, down, up = args = arguments(type_name, m, dtype, n=n, k=k, rank=72)
-    extras = bias.double() + (x[0] @ down.T).double() @ up.double().T
-    emulated, noisy = int8_reference.rotated_product(x[0], decode(raw, type_name, torch.float32), extras)
-    y, redone = with_lists(name, args)
-    assert not redone and not noisy.any()
-    assert error(y, emulated) < error(emulated, expected(args)) / 8
-    assert torch.equal(run(name, args), y.to(dtype))
-
-
-@pytest.mark.parametrize(
-    "name, m, n, rows",
+    "name",
     [
-        ("int8_tma", 20, 64, range(3, 20, 8)),
-        ("int8", 260, 40, range(1, 260, 2)),
-        pytest.param("int8_tma", 9000, 1000, range(5, 9000, 3), marks=pytest.mark.gpu),
-        pytest.param("int8", 9000, 1000, range(5, 9000, 700), marks=pytest.mark.gpu),
+        "unaligned",
+        "GELU",
+        "GEGLU",
+        "gate",
+        "joined",
+        "joined late",
+        "LayerNorm",
+        "with a branch",
+        "for each token",
+        "RMSNorm",
     ],
 )
-def test_rows_whose_terms_cancel_are_redone(name, m, n, rows):
-    rows = list(rows)
-    x, raw, _, bias, down, up = cancelling(arguments("Q4_K", m, HALF, n=n, k=1536 if n > 64 else 256, rank=8), rows)
-    args = x, raw, "Q4_K", 12 * bias, down / 8, up
-    reference, weight = expected(args), decode(raw, "Q4_K", torch.float32)
-    unguarded, noisy = int8_reference.rotated_product(x[0], weight, reference - x[0].double() @ weight.double().T)
-    assert policy.measure(unguarded, reference).worst_row > 2 * ROW_BOUND.row
-    y, redone = with_lists(name, args, HALF)
-    assert redone == rows == noisy.nonzero().flatten().tolist()
-    assert_within_policy(y, args, lossy=True)
-    rounded = reference + x[0].double() @ (weight.to(HALF) - weight).double().T
-    assert error(y[rows], rounded[rows]) < torch.finfo(HALF).eps
+def test_an_input_is_made_as_it_is_quantised(name, dtype):
+    """Its product shows the order of the columns too, which is the weight's."""
+    given, balance = inputs(name, dtype), uneven(1088)
+    wide = type(given)(*(each.float() if isinstance(each, torch.Tensor) else each for each in given))
+    codes, total = quantize_input(given, balance)
+    if total is not None:
+        assert error(total, int8_inputs.made(wide)[1]) < torch.finfo(dtype).eps and total.is_contiguous()
+        wide = wide._replace(x=total.float(), branch=None, gate=None)
+    assert (total is None) == (getattr(given, "branch", None) is None)
+    assert_alike(codes, int8.quantize_input(wide, balance)[0])
+    rows, weight = int8_inputs.made(wide)[0].flatten(0, 1), noise(16, 1088, seed=7)
+    y = int8.product(codes, quantized(quantize_weight, with_dense(rows, weight, None), balance))
+    emulated = int8_reference.rotated_product(rows, weight, balance)
+    assert error(y, emulated) < error(emulated, rows @ weight.T) / 4
 
 
-@pytest.mark.parametrize("name", [*ROTATED, "gemv_int8"])
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize(
+    "m, n, k", [(9, 136, 768), (130, 61, 576), pytest.param(2300, 4104, 3072, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("name", PLANS)
+def test_the_gemm_is_exact_on_its_operands_and_stays_in_its_place(name, m, n, k, dtype):
+    call, balance = with_dense(noise(1, m, k) + 1, noise(n, k, seed=1) / 30, noise(n, seed=2)), uneven(k)
+    codes, weight = int8.quantize_input(Activated(call.x), balance)[0], quantized(int8.quantize_weight, call, balance)
+    buffer, exact = torch.full((m + 1, n + 16), torch.nan, dtype=dtype, device=DEVICE), int8.product(codes, weight)
+    int8_triton.multiply(plan_for(name, call), buffer[:m, :n], codes, weight)
+    assert buffer[m].isnan().all() and buffer[:, n:].isnan().all()
+    assert ((buffer[:m, :n] - exact).abs() <= torch.finfo(dtype).eps / 2 * exact.abs() + 2e-6 * exact.abs().max()).all()
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_all_stages_together_equal_their_emulation(name):
+    call, balance = arguments("Q4_K", 5, HALF, n=24, rank=72), uneven(768)
+    emulated = int8_reference.rotated_product(call.x[0], int8.merged(call), balance) + call.bias
+    y = int8_triton.int8_linear(plan_for(name, call), call, balance)[0]
+    assert error(y, emulated) < error(emulated, expected(call)) / 8 + error(emulated.to(HALF), emulated)
+
+
+@pytest.mark.parametrize("family", outliers.FAMILIES)
+def test_the_balance_brings_published_outliers_within_the_bound(family):
+    """But for a part that cancels across many channels, which only the looser bound admits."""
+    k = {"Qwen-Image": 12288, "Wan": 8960}.get(family, 3072)
+    x, weight = outliers.layer(outliers.FAMILIES[family], 256, 128, k, DEVICE)
+    crest = (x.abs().amax(1) / x.square().mean(1).sqrt()).quantile(0.99)
+    published = {"Qwen-Image": 106, "Wan": 37}.get(family)
+    assert published is None or float(crest) == pytest.approx(published, rel=0.15)
+    tables, exact = (neutral(k, DEVICE), balanced(x[1::2], weight.square().sum(0))), x[::2].double() @ weight.double().T
+    plain, ours = (policy.measure(int8_reference.rotated_product(x[::2], weight, each), exact) for each in tables)
+    bound = int8_linear.NARROW_BOUND if family.startswith("Hunyuan") else WIDE_BOUND
+    assert policy.violation(ours, ours, bound) is None
+    assert (plain.l2 > WIDE_BOUND.overall) == (family not in ("Wan",))
+
+
+def test_an_offset_that_the_weights_do_not_ignore_is_taken_out():
+    x, weight = noise(256, 1024) + 4 * noise(1024, seed=1), noise(64, 1024, seed=2)
+    balance, exact = balanced(x[1::2], weight.square().sum(0)), x.double() @ weight.double().T
+    without_it = error(int8_reference.rotated_product(x, weight, balance), exact)
+    balance[2] = 0
+    assert error(int8_reference.rotated_product(x, weight, balance), exact) > 2 * without_it
+
+
+@pytest.mark.parametrize("dead", ["x", "weight", "most"])
+def test_the_balance_is_finite_where_channels_are_zero(dead):
+    x, squares = noise(8, 256) * (dead != "x"), noise(256).square() * (dead != "weight")
+    x[:, : 200 * (dead == "most")] = 0
+    balance = balanced(x, squares)
+    assert balance.isfinite().all() and ((balance[0].float() * balance[1] - 1).abs() < 1e-3).all()
+
+
+@pytest.mark.parametrize("name", [*PLANS, "gemv_int8"])
 def test_zero_rows_stay_zero_and_bad_values_stay_in_their_rows(name):
-    x, raw, *_ = arguments("Q4_K", 4, HALF, n=8, k=256)
-    x[0, 0], x[0, 1, 9], x[0, 2, 200] = 0, torch.nan, torch.inf
-    y = run(name, (x, raw, "Q4_K", None, None, None))
+    call = Linear(*arguments("Q4_K", 4, HALF, n=8, k=256)[:3])
+    call.x[0, 0], call.x[0, 1, 9], call.x[0, 2, 200] = 0, torch.nan, torch.inf
+    balance = balanced(noise(8, 256) + 1, torch.ones(256, device=DEVICE))
+    y = run(name, call) if name not in PLANS else int8_triton.int8_linear(plan_for(name, call), call, balance)[0]
     assert not y[0].any() and not y[1:3].isfinite().any()
-    assert error(y[3], x[0, 3].double() @ decode(raw, "Q4_K", torch.float64).T) < ROW_BOUND.row
+    assert error(y[3], call.x[0, 3].double() @ decode(call.raw, "Q4_K", torch.float64).T) < ROW_BOUND.row
+
+
+@pytest.mark.parametrize("m", [5, 200])
+def test_a_reading_is_the_largest_so_far_and_infinite_for_a_bad_row(m):
+    y, codes = noise(m, 5000, dtype=HALF)[:, :4500], Codes.empty(m, 64, DEVICE)
+    codes.terms.copy_(noise(3, m).abs())
+    y[0, 4400], readings = torch.nan, torch.full((2, 32), 0.01, device=DEVICE)
+    int8_triton.read_noise(readings[0], y, codes), int8.read_noise(readings[1], y, codes)
+    torch.testing.assert_close(readings[0], readings[1])
+    assert readings[0, 0].isinf() and (readings[0] == 0.01).any() and (readings[0, 1:] > 0.01).any()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ROTATED)
+@pytest.mark.parametrize("name", PLANS)
 def test_the_far_end_of_more_than_2_31_values(name):
-    x, raw, *_ = args = cancelling(arguments("Q4_K", 64, HALF, n=1024, k=8192), [1, 63])
-    huge = x.flip(1).repeat(1, 4200, 1)
-    huge[:, -64:] = x
-    y = run(name, (huge, raw, "Q4_K", None, None, None))
-    assert torch.equal(y[-64:], y[:64].flip(0))
-    assert_within_policy(y[-64:], (*args[:3], *(torch.zeros_like(extra) for extra in args[3:])), lossy=True)
+    call = arguments("Q4_K", 64, HALF, n=1024, k=8192)
+    huge = call.x.flip(1).repeat(1, 4200, 1)
+    huge[:, -64:] = call.x
+    y = int8_triton.int8_linear(plan_for(name, call), call._replace(x=huge))[0]
+    assert torch.equal(y[-64:], y[:64].flip(0)) and error(y[-64:], expected(call)) < WIDE_BOUND.overall
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m, n, k", [(8192, 8192, 4096), (1, 17408, 5120)])
-def test_fast_chooses_int8_where_it_pays_and_strict_never_does(m, n, k):
+@pytest.mark.parametrize("op, m, n, k", [(int8_linear, 8192, 8192, 4096), (linear, 1, 17408, 5120)])
+def test_fast_chooses_int8_where_it_pays_and_strict_never_does(op, m, n, k):
     x, raw, *_ = arguments("Q4_K", m, HALF, n=n, k=k)
     for precision in ("fast", "strict"):
-        linear.run(Settings(precision), x.contiguous(), raw, "Q4_K", None, None, None)
-    assert_triton_ran(ops())
-    assert ["int8" in op["chosen"] for op in ops()] == [True, False]
+        op.run(Settings(precision), x.contiguous(), raw, "Q4_K", None, None, None)
+    assert_triton_ran(ops(op.OP.name)[:1])
+    assert [op.OP.named(each["chosen"]).lossy for each in ops(op.OP.name)] == [True, False]

@@ -15,7 +15,7 @@ EXACT = {
     "fused_tma_32": 23, "fused_tma_64": 64, "fused_tma_128": 140, "fused_tma_256": 270, "fused_tma_320": 300,
 }  # fmt: skip
 FUSED = [name for name in EXACT if name.startswith("fused")]
-LOSSY = {"gemv_int8": 3, "int8": 20, "int8_tma": 20}
+LOSSY = {"gemv_int8": 3}
 
 
 def test_every_candidate_is_tested_here():
@@ -113,15 +113,6 @@ def test_cards_without_tritons_tensor_cores_get_only_kernels_that_need_none(card
         for candidate in gates.admit(linear.OP, Settings("fast"), args, card).eligible
     }
     assert admitted == {"triton.gemv", "triton.gemv_int8", "triton.decode+cublas"}
-
-
-def test_int8_is_tried_only_with_enough_tokens_for_the_card(monkeypatch):
-    card = Device("cuda", "card", (8, 9), 99 << 10, multiprocessors=40)
-    monkeypatch.setattr(linear, "describe_device", lambda device: card)
-    enough, too_few = (gates.admit(linear.OP, Settings("fast"), arguments("Q4_K", m, HALF), card) for m in (640, 639))
-    assert "triton.int8" in enough.by_name and enough.key != too_few.key
-    refused = {verdict.name: verdict.reason for verdict in too_few.refused}
-    assert refused["triton.int8"] == "needs M per multiprocessor to be at least 16, got 15"
 
 
 def test_kernels_with_hoppers_own_instructions_are_refused_on_later_cards():

@@ -1,6 +1,6 @@
 """Each linear family on SmolLM2-135M's trained weights, in Q4_0, and on the activations that they produce.
 
-Random inputs flatter a lossy scheme: int8 without its guards is near 1% on those, and passes 10% on single rows here.
+Random inputs flatter a lossy scheme: int8 without its balance is near 1% on those, and passes 10% on single rows here.
 """
 
 import os
@@ -12,7 +12,11 @@ import transformers
 
 from comfy_sear.dispatch import policy
 from comfy_sear.fused.linear import int8_reference
+from comfy_sear.fused.linear.int8_balance import balanced, neutral
+from comfy_sear.fused.linear.int8_triton import int8_linear
+from comfy_sear.fused.linear.reference import Linear
 from comfy_sear.ops.common import ROW_BOUND
+from comfy_sear.ops.int8_linear import NARROW_BOUND, PLANS
 from support import DEVICE, oracle_decode
 from support.layers import CANDIDATES, HALF, refusal, run
 
@@ -66,26 +70,28 @@ def in_groups(x, weight):
     return int8_reference.in_groups(x) @ weight.double().T
 
 
-def rotated(x, weight):
-    y, noisy = int8_reference.rotated_product(x, weight)
-    return torch.where(noisy[:, None], in_bf16(x, weight), y)
-
-
-@pytest.mark.parametrize("family", [in_bf16, in_groups, rotated])
+@pytest.mark.parametrize("family", [in_bf16, in_groups])
 def test_each_familys_emulation_stays_within_the_bound_on_every_layer(family, layers):
     inputs = [(x[0].bfloat16(), weight) for x, _, weight in layers]
     assert_within_the_bound(family.__name__, [measured(family(*both).bfloat16(), *both) for both in inputs])
 
 
-def test_the_int8_kernel_mends_the_worst_layer(layers):
-    products = [int8_reference.rotated_product(x[0], weight) for x, _, weight in layers]
-    errors = [measured(y, x[0], weight).worst_row for (y, _), (x, _, weight) in zip(products, layers, strict=True)]
-    share = torch.cat([noisy for _, noisy in products]).float().mean()
-    print(f"unguarded int8: worst row {max(errors):.1e}; the guard redoes {share:.0%} of the rows")
-    assert max(errors) > 2 * ROW_BOUND.row and share < 0.25
-    x, raw, weight = layers[errors.index(max(errors))]
-    y = run("int8", (x.to(HALF), raw, "Q4_0", None, None, None))
-    assert_within_the_bound("int8", [measured(y, x[0].to(HALF), weight)])
+def test_the_balance_mends_the_layers_that_rotating_alone_would_spoil(layers):
+    tables = [balanced(x[0, 1::2], weight.square().sum(0)) for x, _, weight in layers]
+    plain, ours = (
+        [
+            measured(int8_reference.rotated_product(x[0, ::2], weight, table), x[0, ::2], weight)
+            for (x, _, weight), table in zip(layers, each, strict=True)
+        ]
+        for each in ([neutral(table.shape[1], DEVICE) for table in tables], tables)
+    )
+    passed = [sum(policy.violation(e, e, NARROW_BOUND) is None for e in errors) for errors in (plain, ours)]
+    print(f"int8: {passed} layers within the bound; at worst {[max(each) for each in zip(*ours, strict=True)]}")
+    assert passed[0] < passed[1] >= 0.98 * len(layers)
+    worst = max(range(len(layers)), key=lambda at: plain[at].l2 / ours[at].l2)
+    (_, raw, weight), x = layers[worst], layers[worst][0][0, :16:2].to(HALF)
+    y = int8_linear(PLANS["triton.gather"], Linear(x, raw, "Q4_0"), tables[worst])
+    assert plain[worst].l2 > NARROW_BOUND.overall > measured(y, x, weight).l2
 
 
 @pytest.mark.gpu

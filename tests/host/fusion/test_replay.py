@@ -18,11 +18,14 @@ from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
 from comfy_sear.fused.linear import ahead
 from comfy_sear.headless.scratch_install import WorkflowError
+from comfy_sear.host import int8
 from comfy_sear.host.fusion import dit, forward
 from comfy_sear.host.fusion.forward import run, verdict
+from comfy_sear.host.int8 import group, spare
 from comfy_sear.host.load import diffusion
-from support import DEVICE, noise, ops
+from support import DEVICE, assert_triton_ran, noise, ops
 from support import diffusion as families
+from support.int8 import everywhere
 from support.patching import DORA, LOKR, LORA, SHAPES, adapt, sample
 from support.workflows import ProbedServer, node, sampler, with_lora
 
@@ -296,3 +299,20 @@ def test_in_a_server(flags, tmp_path, packed_file):
                 result, line = sampled(model, True, side)
                 assert torch.equal(result, expected) and "calls replayed as a CUDA graph" in line, line
             server.free()
+
+
+@pytest.mark.parametrize("event", ["none", "no memory to spare", "given back", "drift"])
+def test_layers_in_int8(event, packed_file, monkeypatch):
+    everywhere(monkeypatch)
+    model, drifted = loaded(packed_file, "fast"), group.Group.has_drifted
+    monkeypatch.setattr(spare, "SPARE_BYTES", 1 << 60 if event == "no memory to spare" else 0)
+
+    def after(step, *_):
+        if step == 4 and event == "given back":
+            model.partially_unload(model.offload_device, 1)
+        worse = 10 if step == 4 and event == "drift" else 1
+        monkeypatch.setattr(group.Group, "has_drifted", lambda own, at, reading: drifted(own, at, reading * worse))
+
+    count = replays(model, lambda: sample(model, 12, callback=after, side=32))
+    assert count == (9 if event in ("given back", "drift") else 10) and int8.share_in_8_bits(model) == 1, reason()
+    assert_triton_ran(ops("int8_linear"))

@@ -12,27 +12,30 @@ import comfy.ldm.flux.model
 import torch
 from torch import Tensor
 
+from .....fused.linear.int8_inputs import Activated
 from .... import compat
 from ...replacement import Arguments
 from .. import linears
 from ..adapter import BlockAdapter
 from ..schedule import Modulations, modulation
-from ..steps import Steps, copy_, finite_, unsupported_norm
+from ..steps import Normed, Steps, finite_, unsupported_norm
 from ..twin import Noise
+
+MLPS: linears.Mlps = {(torch.nn.GELU,): "gelu_tanh", (stock.SiLUActivation, torch.nn.SiLU): "swiglu"}
 
 
 def _add_(steps: Steps, x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
     return steps.gated(x, branch, gate, x) if ranges is None else x.add_(stock.apply_mod(branch, gate, None, ranges))
 
 
-def _modulated(
+def _normed(
     steps: Steps, norm: Any, x: Tensor, mod: Any, ranges: Any, branch: Tensor | None = None, gate: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+) -> Normed:
     if ranges is None:
-        return steps.modulated(norm, x, mod.scale, mod.shift, branch, gate)
+        return steps.normed(norm, x, mod.scale, mod.shift, branch, gate)
     branch = None if branch is None else stock.apply_mod(branch, gate, None, ranges)
     normed, x = steps.modulated(norm, x, branch=branch)
-    return stock.apply_mod(normed, 1 + mod.scale, mod.shift, ranges), x
+    return Normed(steps, stock.apply_mod(normed, 1 + mod.scale, mod.shift, ranges), x)
 
 
 def _attend(
@@ -77,15 +80,17 @@ def double(
 ) -> tuple[Tensor, Tensor]:
     img_mods, txt_mods = (modulation(block.img_mod, vec), modulation(block.txt_mod, vec)) if block.modulation else vec
     held = linears.joined(
-        ([block.txt_attn.qkv], _modulated(steps, block.txt_norm1, txt, txt_mods[0], modulation_dims_txt)[0]),
-        ([block.img_attn.qkv], _modulated(steps, block.img_norm1, img, img_mods[0], modulation_dims_img)[0]),
+        ([block.txt_attn.qkv], _normed(steps, block.txt_norm1, txt, txt_mods[0], modulation_dims_txt)),
+        ([block.img_attn.qkv], _normed(steps, block.img_norm1, img, img_mods[0], modulation_dims_img)),
     )
     streams = [(block.txt_attn.norm, txt.shape[1]), (block.img_attn.norm, img.shape[1])]
     attended = _attend(steps, block, held, streams, pe, attn_mask, transformer_options)
 
     def finish(x: Tensor, branch: Tensor, norm: Any, mlp: Any, mods: Any, ranges: Any) -> Tensor:
-        branch, x = _modulated(steps, norm, x, mods[1], ranges, branch, mods[0].gate)
-        return _add_(steps, x, mlp(branch), mods[1].gate, ranges)
+        normed = _normed(steps, norm, x, mods[1], ranges, branch, mods[0].gate)
+        del branch
+        added = linears.mlp(steps, mlp, MLPS, normed)
+        return _add_(steps, normed.stream, added, mods[1].gate, ranges)
 
     of_txt, of_img = attended[:, : txt.shape[1]], attended[:, txt.shape[1] :]
     img = finish(img, block.img_attn.proj(of_img), block.img_norm2, block.img_mlp, img_mods, modulation_dims_img)
@@ -104,18 +109,16 @@ def single(
     transformer_options: Any,
 ) -> Tensor:
     mod, width = modulation(block.modulation, vec)[0] if block.modulation else vec, block.hidden_size
-    projected = block.linear1(_modulated(steps, block.pre_norm, x, mod, modulation_dims)[0])
+    (projected,) = linears.project([block.linear1], _normed(steps, block.pre_norm, x, mod, modulation_dims))
     held, hidden = [projected[..., : 3 * width]], projected[..., 3 * width :]
     attended = _attend(steps, block, held, [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
 
-    joined = hidden.new_empty((*x.shape[:2], width + block.mlp_hidden_dim))
-    copy_(joined[..., :width], attended)
     if isinstance(block.mlp_act, torch.nn.GELU):
-        steps.activate_(joined[..., width:], hidden, None, "gelu_tanh")
+        given = Activated(hidden, None, "gelu_tanh", attended)
     else:
         gate, value = hidden.chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
-        steps.activate_(joined[..., width:], gate, value, "silu")
-    return finite_(_add_(steps, x, block.linear2(joined), mod.gate, modulation_dims))
+        given = Activated(gate, value, "silu", attended)
+    return finite_(_add_(steps, x, linears.after_activation(steps, block.linear2, given), mod.gate, modulation_dims))
 
 
 def _unsupported(module: Any) -> str | None:

@@ -9,13 +9,15 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
+from .....fused.linear.int8_inputs import Activated
 from .....fused.transformer.add_norm import AddNorm
 from .....fused.transformer.rms_rope import RmsRope
 from .... import compat
 from ...replacement import Arguments
+from .. import linears
 from ..adapter import BlockAdapter
-from ..parts import block_parts, gated, in_parts, spans_of
-from ..steps import Steps, repeated
+from ..parts import block_parts, gated, normed_in_parts, spans_of
+from ..steps import Normed, Steps, repeated
 from ..twin import Noise
 
 PATCHES: dict[str, Callable[..., Any]] = {
@@ -29,10 +31,10 @@ def _weight(norm: Any, x: Tensor) -> Tensor:
     return stored + 1
 
 
-def _modulated(
+def _normed(
     steps: Steps, norm: Any, x: Tensor, scale: Tensor, shift: Tensor, branch: Tensor | None, gate: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    return steps.add_norm(AddNorm(x, branch, gate, scale, shift, norm.eps, False, True, _weight(norm, x)))
+) -> Normed:
+    return steps.later(AddNorm(x, branch, gate, scale, shift, norm.eps, False, True, _weight(norm, x)))
 
 
 def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: Any, transformer_options: Any) -> Any:
@@ -40,15 +42,15 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
     fits = table is None or steps.rotates(table, (*x.shape[:2], attn.heads, attn.headdim))
     if not fits or any(key in options.get("patches", ()) for key in PATCHES):
         return stock.Attention.forward(attn, x, freqs, mask, transformer_options=options)
-    q, k, v = (layer(x).unflatten(2, (-1, attn.headdim)) for layer in (attn.wq, attn.wk, attn.wv))
+    gate, q, k, v = linears.project((attn.gate, attn.wq, attn.wk, attn.wv), x)
+    q, k, v = (each.unflatten(2, (-1, attn.headdim)) for each in (q, k, v))
     for heads, norm in ((q, attn.qknorm.qnorm), (k, attn.qknorm.knorm)):
         steps.rms_rope_(RmsRope(heads, None, table, _weight(norm, x), None, norm.eps, interleaved=True))
     k, v = repeated(k, attn.heads), repeated(v, attn.heads)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attn)}
-    attended, gate = stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords), attn.gate(x)
-    steps.activate_(gate, None, attended, "sigmoid")
-    return attn.wo(gate)
+    attended = stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords)
+    return linears.after_activation(steps, attn.wo, Activated(gate, attended, "sigmoid"))
 
 
 def block(
@@ -63,10 +65,12 @@ def block(
 ) -> Tensor:
     spans = spans_of(x, timestep_zero_index)
     first, second, last = block_parts(spans, list(zip(*(row.chunk(len(spans)) for row in block.mod(vec)), strict=True)))
-    y, x = in_parts(partial(_modulated, steps, block.prenorm), x, first)
-    y = block.attn(y, freqs, mask, transformer_options=transformer_options)
-    y, x = in_parts(partial(_modulated, steps, block.postnorm), x, second, y)
-    return gated(steps, x, block.mlp.down(steps.swiglu(block.mlp.gate(y), block.mlp.up(y))), last)
+    normed = normed_in_parts(steps, partial(_normed, steps, block.prenorm), x, first)
+    y = block.attn(normed.take(), freqs, mask, transformer_options=transformer_options)
+    normed = normed_in_parts(steps, partial(_normed, steps, block.postnorm), normed.stream, second, y)
+    del y
+    y = linears.swiglu(steps, block.mlp.gate, block.mlp.up, block.mlp.down, normed)
+    return gated(steps, normed.stream, y, last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

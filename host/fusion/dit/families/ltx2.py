@@ -8,16 +8,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.ldm.lightricks.av_model as stock
+import torch
+from comfy.ldm.lightricks.model import GELU_approx
 from torch import Tensor
 
 from .....fused.transformer.add_norm import AddNorm
 from .... import compat
 from ...replacement import Arguments
+from .. import linears
 from ..adapter import BlockAdapter
 from ..steps import Steps
 from ..twin import Noise
 
 EPS = 1e-6
+MLPS: linears.Mlps = {(torch.nn.Sequential, GELU_approx, torch.nn.Dropout): "gelu_tanh"}
 SWITCHES = ("run_vx", "run_ax", "a2v_cross_attn", "v2a_cross_attn")
 
 
@@ -119,7 +123,7 @@ def block(
         del seen, query
 
     if with_video:
-        _add_(steps, video, block.ff(_modulated(steps, video, v[4], v[3])), v[5])
+        _add_(steps, video, linears.mlp(steps, block.ff, MLPS, _modulated(steps, video, v[4], v[3])), v[5])
     if with_sound:
         _add_(steps, sound, block.audio_ff(_modulated(steps, sound, a[4], a[3])), a[5])
     return video, sound

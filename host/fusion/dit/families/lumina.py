@@ -5,13 +5,15 @@ from functools import partial
 from typing import Any
 
 import comfy.ldm.lumina.model as stock
+import torch
 from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
+from .. import linears
 from ..adapter import BlockAdapter
-from ..parts import Part, Span, block_parts, gated, in_parts
-from ..steps import Steps, finite_, repeated
+from ..parts import Part, Span, block_parts, gated, in_parts, normed_in_parts
+from ..steps import Normed, Steps, finite_, repeated
 from ..twin import Noise
 
 
@@ -49,11 +51,19 @@ def block(
     y, x = in_parts(partial(steps.modulated, block.attention_norm1), x, first)
     y = block.attention(y, x_mask, freqs_cis, transformer_options=transformer_options)
     y = steps.modulated(block.attention_norm2, finite_(y))[0]
-    y, x = in_parts(partial(steps.modulated, block.ffn_norm1), x, second, y)
-    mlp = block.feed_forward
-    y = mlp.w2(finite_(steps.swiglu(mlp.w1(y), mlp.w3(y))))
+    normed = normed_in_parts(steps, partial(steps.normed, block.ffn_norm1), x, second, y)
+    del y
+    y = _mlp(steps, block.feed_forward, normed)
     y = steps.modulated(block.ffn_norm2, finite_(y) if block.modulation else y)[0]
-    return gated(steps, x, y, last) if block.modulation else x + y
+    return gated(steps, normed.stream, y, last) if block.modulation else normed.stream + y
+
+
+def _mlp(steps: Steps, mlp: Any, x: Normed) -> Any:
+    if x.stream.dtype != torch.float16:
+        return linears.swiglu(steps, mlp.w1, mlp.w3, mlp.w2, x)
+    gate, value = linears.project((mlp.w1, mlp.w3), x)
+    steps.activate_(gate, None, value, "silu")
+    return mlp.w2(finite_(gate))
 
 
 def _spans(x: Tensor, listed: Sequence[Span]) -> dict[Span, int]:

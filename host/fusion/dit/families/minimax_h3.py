@@ -15,7 +15,7 @@ from .....ops.rms_rope import table_fits
 from .... import compat
 from ....packed.tensor import is_packed
 from ...replacement import Arguments
-from .. import chunks
+from .. import chunks, linears
 from ..adapter import BlockAdapter
 from ..parts import Part, in_parts
 from ..steps import Steps
@@ -39,7 +39,7 @@ def _attended_in_chunks(
     qkv = x.new_empty((1, len(x), attn.qkv_proj.out_features))
     with chunks.kept(steps, x, attn.qkv_proj):
         for at in chunks.spans(steps, len(x)):
-            chunks.project_into(qkv[:, at], attn.qkv_proj, normed(at)[None])
+            chunks.project_into([qkv[:, at]], [attn.qkv_proj], normed(at)[None])
     q, k, v = qkv.unflatten(2, (3, attn.heads, -1)).unbind(2)
     steps.normalise_(q, k, (attn.q_norm, attn.k_norm), rope_freqs, interleaved=False)
     chunks.attend_(stock, attn, q, k, v, transformer_options)
@@ -49,7 +49,7 @@ def _attended_in_chunks(
 def _mlp(steps: Steps, mlp: Any, x: Tensor) -> Any:
     if isinstance(mlp.fc2.weight, QuantizedTensor) and not is_packed(mlp.fc2.weight):
         return comfy.ops.linear_input_act(mlp.fc2, mlp.fc1(x), "swiglu")  # an int8 layer activates as it quantises
-    return mlp.fc2(steps.swiglu(*mlp.fc1(x)[None].chunk(2, dim=2))[0])
+    return linears.after_activation(steps, mlp.fc2, linears.activated(mlp.fc1(x)[None], "swiglu"))[0]
 
 
 def block(

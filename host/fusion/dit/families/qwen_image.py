@@ -12,10 +12,12 @@ from .... import compat
 from ...replacement import Arguments
 from .. import linears
 from ..adapter import BlockAdapter
-from ..parts import block_parts, gated, in_parts, spans_of
+from ..parts import block_parts, gated, in_parts, normed_in_parts, spans_of
 from ..schedule import Modulations, modulation
 from ..steps import Steps
 from ..twin import Noise
+
+MLPS: linears.Mlps = {(torch.nn.ModuleList, stock.GELU, torch.nn.Dropout): "gelu_tanh"}
 
 
 def attention(
@@ -74,10 +76,10 @@ def block(
         image_rotary_emb=image_rotary_emb,
         transformer_options=transformer_options,
     )
-    of_img, img = in_parts(partial(steps.modulated, block.img_norm2), img, second, of_img)
-    of_txt, txt = steps.modulated(block.txt_norm2, txt, txt_mod[4], txt_mod[3], of_txt, txt_mod[2])
-    txt = steps.gated(txt, block.txt_mlp(of_txt), txt_mod[5])
-    return txt, gated(steps, img, block.img_mlp(of_img), last)
+    of_img = normed_in_parts(steps, partial(steps.normed, block.img_norm2), img, second, of_img)
+    of_txt = steps.normed(block.txt_norm2, txt, txt_mod[4], txt_mod[3], of_txt, txt_mod[2])
+    txt, img = linears.mlp(steps, block.txt_mlp, MLPS, of_txt), linears.mlp(steps, block.img_mlp, MLPS, of_img)
+    return steps.gated(of_txt.stream, txt, txt_mod[5]), gated(steps, of_img.stream, img, last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

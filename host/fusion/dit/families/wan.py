@@ -11,21 +11,24 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
-from .. import chunks
+from .. import chunks, linears
 from ..adapter import BlockAdapter
 from ..steps import Steps
 from ..twin import Noise
+
+MLPS: linears.Mlps = {(torch.nn.GELU,): "gelu_tanh"}
 
 
 def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor, transformer_options: Any) -> Any:
     options, shape = transformer_options, (*x.shape[:2], attn.num_heads, attn.head_dim)
     if not steps.rotates(freqs, shape):
         return stock.WanSelfAttention.forward(attn, x, freqs, transformer_options=options)
-    q, k = attn.q(x).view(shape), attn.k(x).view(shape)
+    q, k, v = linears.project((attn.q, attn.k, attn.v), x)
+    q, k = q.view(shape), k.view(shape)
     steps.normalise_(q, k, (attn.norm_q, attn.norm_k), freqs)
     patches = options.get("patches", {}).get("attn1_patch", ())
     shown = {"q": q, "k": k, "transformer_options": options} if patches else {}
-    q, k, v = compat.handed_over(stock, q.flatten(2), k.flatten(2), attn.v(x))
+    q, k, v = compat.handed_over(stock, q.flatten(2), k.flatten(2), v)
     x = stock.optimized_attention(q, k, v, heads=shape[2], transformer_options=options, **compat.attention_choice(attn))
     for patch in patches:
         x = patch({"x": x, **shown})
@@ -44,18 +47,19 @@ def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor
     with chunks.kept(steps, x, attn.q, attn.k, attn.v):
         for at in spans:
             y = modulated(block.norm1, x[:, at], row(1, at), row(0, at))[0]
-            for whole, layer in ((out, attn.q), (k, attn.k), (v, attn.v)):
-                chunks.project_into(whole[:, at], layer, y)
+            chunks.project_into((out[:, at], k[:, at], v[:, at]), (attn.q, attn.k, attn.v), y)
     q, k, v = (each.unflatten(2, (attn.num_heads, -1)) for each in (out, k, v))
-    del y, whole
+    del y
     steps.normalise_(q, k, (attn.norm_q, attn.norm_k), freqs)
     chunks.attend_(stock, attn, q, k, v, across["transformer_options"])
     del k, v
     with chunks.kept(steps, x, attn.o, *block.cross_attn.children(), *block.ffn.children()):
         for at in spans:
             y, part = modulated(block.norm3, x[:, at], branch=attn.o(out[:, at].contiguous()), gate=row(2, at))
-            y, part = modulated(block.norm2, part, row(4, at), row(3, at), block.cross_attn(y, **across))
-            steps.gated(part, block.ffn(y), row(5, at), out[:, at])
+            normed = steps.normed(block.norm2, part, row(4, at), row(3, at), block.cross_attn(y, **across))
+            del y, part
+            y = linears.mlp(steps, block.ffn, MLPS, normed)
+            steps.gated(normed.stream, y, row(5, at), out[:, at])
     return out
 
 
@@ -80,8 +84,10 @@ def block(
     ):
         return _in_chunks(steps, block, x, table, freqs, across)
 
+    like = x.new_empty((*x.shape[:2], 0))  # the host reads its length
+
     def row(i: int) -> Any:
-        return stock.repeat_e(table[:, :, i], x)
+        return stock.repeat_e(table[:, :, i], like)
 
     y, x = modulated(block.norm1, x, row(1), row(0))
     y = block.self_attn(y, freqs, transformer_options=options)
@@ -91,8 +97,10 @@ def block(
     x = x + y if patches else x
     for patch in patches:
         x = patch({"x": x, "transformer_options": options})
-    y, x = modulated(block.norm2, x, row(4), row(3), None if patches else y)
-    return steps.gated(x, block.ffn(y), row(5))
+    normed = steps.normed(block.norm2, x, row(4), row(3), None if patches else y)
+    del x, y
+    y = linears.mlp(steps, block.ffn, MLPS, normed)
+    return steps.gated(normed.stream, y, row(5))
 
 
 def vace_block(

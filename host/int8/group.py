@@ -1,0 +1,142 @@
+"""Layers that share an input, in one sampling run: their balance, their checks, and their weights in int8."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...dispatch import DISPATCHER, Settings
+from ...fused.linear import int8_inputs
+from ...fused.linear.int8_balance import balanced
+from ...fused.linear.int8_inputs import Input
+from ...fused.linear.reference import Codes, Int8Plan
+from ...fused.runtime import triton_launcher
+from . import layers
+
+SAMPLED_TOKENS = 256  # half of them give the balance, and the others check it
+SLACK = 1.25  # times the bound, which a layer must seem to have reached before it is checked again
+_quantize_weight = triton_launcher("linear.int8_quantize_triton", "quantize_weight")
+_quantize_input = triton_launcher("linear.int8_quantize_triton", "quantize_input")
+_multiply = triton_launcher("linear.int8_triton", "multiply")
+_read_noise = triton_launcher("linear.int8_triton", "read_noise")
+
+
+class Products(NamedTuple):
+    results: list[Tensor]  # [B, S, N] for each layer
+    total: Tensor | None  # the stream, where the input is a norm with a branch
+
+
+class Group:
+    def __init__(self, members: Sequence[Any], settings: Settings, readings: Tensor) -> None:
+        self.members, self._settings, self._readings = members, settings, readings
+        self.missed: list[Any] = []  # the layers that keep it out of int8 for the rest of the run
+        self.nbytes = sum(each.out_features * each.in_features for each in members)
+        self._kept: tuple[list[Codes], list[Hashable]] | None = None
+        self._balance: Tensor | None = None
+        self._checked: set[Hashable] = set()
+        self._turn = 0
+        # By prompts: the share of its bound that the worst layer used when checked, and that call's reading.
+        self._seen: dict[Hashable, tuple[float, float | None]] = {}
+
+    def give_back(self) -> int:
+        kept, self._kept = self._kept, None
+        return 0 if kept is None else self.nbytes
+
+    def has_other_weights(self) -> bool:
+        return self._kept is not None and self._kept[1] != list(map(layers.version, self.members))
+
+    def is_due(self, prompts: Hashable, given: Input) -> bool:
+        return (prompts, _kind(given)) not in self._checked
+
+    def has_drifted(self, prompts: Hashable, reading: float) -> bool:
+        """If so, its next call is balanced and checked anew."""
+        if prompts not in self._seen:
+            return False
+        share, first = self._seen[prompts]
+        if first is None:
+            self._seen[prompts] = share, reading
+        elif not share * reading <= SLACK * first:
+            self._checked.clear()
+            self._seen.clear()
+        return not self._seen
+
+    def check(self, plan: Int8Plan, given: Input, prompts: Hashable, keep: Callable[[], bool]) -> list[Codes]:
+        """On a sample of the tokens. Gives the weights for this call. `keep` is asked whether they may outlast it."""
+        batch, length = given.x.shape[:2]
+        every, self._turn = (
+            max(batch * length // SAMPLED_TOKENS, 1) | 1,
+            self._turn + 1,
+        )  # odd, unlike a picture's width
+        sample = int8_inputs.tokens(given, slice((self._turn - 1) % min(every, length), None, every))
+        rows, *totals = (each.flatten(0, 1) for each in int8_inputs.made(sample))
+        tested = rows[::2].contiguous()
+        expected, squares = zip(*(layers.exactly(each, tested, self._settings) for each in self.members), strict=True)
+        if not self._checked:
+            self._set_balance(balanced(rows[1::2], sum(squares[1:], squares[0])), keep)
+        weights = self._quantized(rows, again=not self._checked)
+        got = self._products(plan, sample, weights, ())[0]
+        pairs = [*zip(got.results, expected, strict=True), *((got.total, total[::2]) for total in totals)]
+        shares = _shares_of_bounds(pairs, [*self.members, self.members[0]])
+        self.missed = [each for each, share in zip(self.members, shares, strict=False) if not share <= 1]
+        self.missed = self.missed if all(share <= 1 for share in shares[len(self.members) :]) else list(self.members)
+        self._checked.add((prompts, _kind(given)))
+        self._seen[prompts] = max(shares), None
+        return weights
+
+    def products(self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor]) -> Products:
+        """`weights` are those that a check has just made, if any. `outs` are contiguous places for the results."""
+        products, codes = self._products(plan, given, weights or (self._kept[0] if self._kept else ()), outs)
+        _read_noise(self._readings, products.results[0].flatten(0, 1), codes)
+        return products
+
+    def _set_balance(self, table: Tensor, keep: Callable[[], bool]) -> None:
+        """A later one takes the first one's place, which a CUDA graph may read."""
+        if self._balance is None:
+            with DISPATCHER.unrecorded(table.device):
+                self._balance = torch.empty_like(table)
+                if None not in (versions := list(map(layers.version, self.members))) and keep():
+                    self._kept = [_room_for(layer, table.device) for layer in self.members], versions
+        self._balance.copy_(table)
+
+    def _weight(self, layer: Any, like: Tensor, codes: Codes | None = None) -> Codes:
+        codes = codes or _room_for(layer, like.device)
+        layers.with_operands(layer, like, functools.partial(_quantize_weight, codes, self._balance))
+        return codes
+
+    def _quantized(self, like: Tensor, again: bool) -> list[Codes]:
+        if self._kept is None:
+            return [self._weight(layer, like) for layer in self.members]
+        pairs = zip(self.members, self._kept[0], strict=True)
+        return [self._weight(layer, like, codes) if again else codes for layer, codes in pairs]
+
+    def _products(
+        self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor]
+    ) -> tuple[Products, Codes]:
+        (codes, total), x, results = _quantize_input(given, self._balance), given.x, []
+        for at, layer in enumerate(self.members):
+            results.append(outs[at] if outs else x.new_empty((*x.shape[:2], layer.out_features)))
+            _multiply(plan, results[-1].flatten(0, 1), codes, weights[at] if weights else self._weight(layer, x))
+        return Products(results, total), codes
+
+
+def _room_for(layer: Any, device: torch.device) -> Codes:
+    return Codes.empty(layer.out_features, layer.in_features, device)
+
+
+def _kind(given: Input) -> Hashable:
+    """Inputs that agree in this take the same kernel."""
+    return given.x.dtype, *(type(each) if isinstance(each, Tensor) else each for each in given)
+
+
+def _shares_of_bounds(pairs: Sequence[tuple[Any, Tensor]], members: Sequence[Any]) -> list[float]:
+    """Each pair is a result on the whole sample, and what every other row of it should be. This waits for the GPU."""
+    both = (each for got, expected in pairs for each in (got.flatten(0, 1)[::2] - expected, expected))
+    norms = torch.stack([torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in both]).cpu().double()
+    shares = []
+    for (errors, sizes), (row, overall) in zip(norms.split(2), map(layers.bound, members), strict=False):
+        ratios = torch.cat([errors / sizes / row, (errors.norm() / sizes.norm() / overall)[None]])
+        exact = torch.cat([errors == 0, ~errors.any()[None]])  # as a row of padding may be
+        shares.append(float(torch.where(exact, 0, ratios).max()))
+    return shares

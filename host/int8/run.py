@@ -1,0 +1,165 @@
+"""The linear layers of one sampling run under `fast`: which of them gain from int8, and which stay within its bound.
+
+Each is checked on its first call, and again whenever its noise seems to have grown. One that misses runs exactly for
+the rest of the run. Nothing is kept from one run to the next, so a seed gives the same bytes.
+"""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ...dispatch import DISPATCHER, Settings
+from ...dispatch.each_layer import left_out
+from ...dispatch.op import FLOATS
+from ...dispatch.records import Choice
+from ...fused.linear import int8_inputs
+from ...fused.linear.int8_inputs import Activated, Input
+from ...fused.linear.reference import Codes, Int8Plan
+from ...ops import int8_linear
+from . import layers
+from .group import Group, Products
+from .spare import Spare
+
+# A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
+CHECK_US, CHECK_TOKENS = 500, 400
+READ_ROWS = 32
+MOST_TOKENS_TO_KEEP = 16384  # beside a product on more, quantising the weight again takes next to no time
+
+
+class _Route(NamedTuple):
+    choice: Choice
+    plan: Int8Plan
+
+
+CURRENT: ContextVar["Run | None"] = ContextVar("sear_int8", default=None)
+
+
+class Run:
+    def __init__(self, patcher: Any, settings: Settings, eligible: Sequence[Any]) -> None:
+        self._settings, self._device, self._eligible = settings, patcher.load_device, set(eligible)
+        self._groups: dict[tuple[Any, ...], Group] = {}
+        self._routes: dict[Hashable, _Route | None] = {}
+        self._readings = torch.zeros((2 * len(eligible), READ_ROWS), device=self._device)  # a row for each group
+        self._spare = Spare(patcher, self._give_back)
+        self._prompts: Hashable = None
+        self._settled: set[Hashable] = set()
+        self._steps = 1
+        self._stream: Any = None
+        self._recorded = False
+        self.outcome: dict[Any, bool] = {}  # for each layer that would gain, whether it runs in int8
+        self.is_due = True  # whether this call of the model checks layers
+        self.changes = 0  # to what a CUDA graph of it would hold
+
+    def begin_forward(self, latent: Sequence[int], prompts: Hashable, steps: int) -> None:
+        if self._groups and any(self.outcome.values()):
+            readings = self._readings[: len(self._groups)].square().mean(1).sqrt().tolist()
+            self._readings.zero_()
+            pairs = zip(self._groups.values(), readings, strict=True)
+            if sum(group.has_drifted(self._prompts, reading) for group, reading in pairs if reading):
+                self._settled.clear()
+        self._spare.review(latent)
+        self._prompts, self._steps, self.is_due = prompts, steps, prompts not in self._settled
+        self._settled.add(prompts)
+        self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[None]:
+        """While Sear makes a CUDA graph, which ends with the run."""
+        self._recorded = True
+        try:
+            yield
+        finally:
+            self._recorded = False
+
+    def end(self) -> None:
+        self._spare.end()
+
+    def takes(self, layer: Any) -> bool:
+        return layer in self._eligible
+
+    def product(self, layer: Any, x: Tensor) -> Tensor | None:
+        """In place of the layer's own. None if that is to run."""
+        if layer not in self._eligible or x.numel() < int8_linear.LEAST_TOKENS * layer.in_features:
+            return None
+        done = self.products((layer,), Activated(x if x.dim() == 3 else x.reshape(1, -1, x.shape[-1])))
+        return None if done is None else done.results[0].view(*x.shape[:-1], -1)
+
+    def products(self, members: tuple[Any, ...], given: Input, outs: Sequence[Tensor] = ()) -> Products | None:
+        """Of layers that it takes, on one input. None if they are to be called one by one."""
+        x, group = given.x, self._groups.get(members)
+        plain = type(x) is Tensor and x.dtype in FLOATS and not (torch.is_grad_enabled() or torch.is_autocast_enabled())
+        if not (plain and x.device == self._device and int8_inputs.width(given) == members[0].in_features):
+            return None
+        if (group is not None and group.missed) or (route := self._route(members, x)) is None:
+            return None
+        # Another pack's CUDA graph, as torch.compile can make, would outlive the run whose tensors it reads.
+        if x.is_cuda and not self._recorded and torch.cuda.current_stream(x.device) != self._stream:
+            return None
+        if group is None and (group := self._new_group(members)) is None:
+            return None
+        comfy.ops.run_every_op()
+        if group.has_other_weights():
+            self.changes += bool(group.give_back())
+        weights = self._check(group, route, given) if group.is_due(self._prompts, given) else ()
+        if group.missed:
+            return None
+        route.choice.calls += len(members)
+        return group.products(route.plan, given, weights, outs)
+
+    def _new_group(self, members: tuple[Any, ...]) -> Group | None:
+        if len(self._groups) == len(self._readings) or not all(self.outcome.get(each, True) for each in members):
+            return None
+        return self._groups.setdefault(members, Group(members, self._settings, self._readings[len(self._groups)]))
+
+    def _check(self, group: Group, route: _Route, given: Input) -> Sequence[Codes]:
+        short, weights = math.prod(given.x.shape[:2]) <= MOST_TOKENS_TO_KEEP, []
+        try:
+            weights = group.check(route.plan, given, self._prompts, lambda: short and self._spare.take(group.nbytes))
+        except Exception as error:
+            left_out(route.choice.chosen, error)
+            group.missed = list(group.members)
+        self.outcome |= {layer: not group.missed for layer in group.missed or group.members}
+        if group.missed:
+            group.give_back()
+            self.changes += 1
+        return weights
+
+    def _give_back(self) -> int:
+        freed = sum(group.give_back() for group in self._groups.values())
+        self.changes += bool(freed)
+        return freed
+
+    def _route(self, members: tuple[Any, ...], x: Tensor) -> _Route | None:
+        tokens = x.shape[0] * x.shape[1]
+        if (key := (members, tokens, x.dtype)) not in self._routes:
+            widest = max(members, key=lambda layer: layer.out_features)
+            if (alike := (layers.kind(widest), *key[1:])) not in self._routes:
+                self._routes[alike] = self._choose(widest, x, tokens)
+            self._routes[key] = self._routes[alike]
+        return self._routes[key]
+
+    def _choose(self, layer: Any, x: Tensor, tokens: int) -> _Route | None:
+        products = tokens * layer.out_features * layer.in_features
+        if tokens < int8_linear.LEAST_TOKENS or products < int8_linear.LEAST_PRODUCTS:
+            return None
+        blank = x.new_empty(layer.in_features).expand(tokens, -1)  # it is tuned on noise
+        choice = layers.with_operands(
+            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, call)
+        )
+        choice.calls -= 1  # they are counted as they run
+        if choice.chosen not in int8_linear.PLANS:
+            return None
+        if choice.chosen.startswith(self._settings.backend) or self._pays(choice, tokens):
+            return _Route(choice, int8_linear.PLANS[choice.chosen])
+        return None
+
+    def _pays(self, choice: Choice, tokens: int) -> bool:
+        times = {verdict.name: verdict.us for verdict in choice.candidates}
+        exact, ours = times[int8_linear.OP.baseline.name], times[choice.chosen]
+        return exact is None or ours is None or (exact - ours) * self._steps >= CHECK_US + exact * CHECK_TOKENS / tokens
