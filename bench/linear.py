@@ -10,7 +10,7 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, policy
 from ..dispatch.tuning.timing import compare
 from ..fused.linear.int8_balance import balanced
-from ..fused.linear.reference import Linear
+from ..fused.linear.reference import Int8Linear
 from ..fused.quant.decode import decode
 from ..fused.runtime import triton_launcher
 from ..ops import int8_linear, linear
@@ -38,7 +38,7 @@ def _with_offsets(job: measure.Job) -> Iterator[measure.Row]:
     work = f"{n}x{k}, M={m}, Q4_K, offset channels, fast"
     x, values = outliers.layer(outliers.FAMILIES["offsets"], m, n, k, job.device)
     layer = Layer("Q4_K", n, k, job.device)
-    call = Linear(x.to(layer.dtype), quantize(values, "Q4_K"), "Q4_K")
+    call = Int8Linear(x.to(layer.dtype), quantize(values, "Q4_K"), "Q4_K")
     DISPATCHER.forget()
     choice, weight = DISPATCHER.choose(int8_linear.OP, settings("fast"), call), decode(call.raw, "Q4_K", torch.float32)
     if choice.chosen not in int8_linear.PLANS:

@@ -68,6 +68,9 @@ class _Suite:
 
     def checks(self) -> Rows:
         (model, row), steps = self._checked("fast"), 2 if self._job.miniature else 20
+        if row.share_in_8_bits is None and not self._job.miniature:
+            print(f"{row.work} has no 8-bit attention on this card, so the row for its checks is left out.")
+            return
         sampler = dataclasses.replace(self._work.sampler, timed_steps=steps - 1)
         ours, without = (run.whole_ms for run in self._without(sampler, model, Layer, "is_due", False))
         yield dataclasses.replace(

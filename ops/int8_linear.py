@@ -12,12 +12,13 @@ import torch
 
 from ..dispatch import Settings
 from ..dispatch.entry import expose
-from ..dispatch.op import Candidate, Needs, Op, Traits
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound
-from ..fused.linear.reference import SCRATCH_BYTES, Int8Plan, Linear
+from ..fused.linear.reference import SCRATCH_BYTES, Int8Linear, Int8Plan, Linear
 from ..fused.runtime import triton_launcher
+from ..fused.transformer.activate import FUNCTIONS
 from ..gguf.types.blocks import BLOCK_TYPES
-from . import linear
+from . import activate, linear
 from .common import TENSOR_CORES
 from .decode import TRITON_NEEDS
 from .examples import Inputs
@@ -28,6 +29,7 @@ WIDE_BOUND, NARROW_BOUND = Bound(row=6e-2, overall=2e-2), Bound(row=8e-2, overal
 LEAST_TOKENS, LEAST_PRODUCTS = 256, 1 << 30
 MOST_WIDTH, MOST_WEIGHTS = 32768, SCRATCH_BYTES  # a program holds a whole row, and the scratch all of W
 REHEARSED_TOKENS = 8192
+EXACT = Settings("fast")  # as a layer that misses runs
 PLANS = {
     "triton.tma": Int8Plan(128, 256, 128, warps=8, stages=4, tma=True),
     "triton.gather": Int8Plan(128, 128, 128, warps=4, stages=3),
@@ -56,12 +58,26 @@ def _candidate(name: str, plan: Int8Plan) -> Candidate:
     return Candidate(name, kernel, needs, NARROW_BOUND)
 
 
-def _describe(call: Linear) -> Traits:
-    traits = linear.OP.describe(call)
-    return dataclasses.replace(traits, scratch=traits.scratch + traits.sizes["weights"])
+def _without_function(call: Int8Linear) -> Linear:
+    if not call.function:
+        return Linear(*call[:6])
+    x = call.x.new_empty(call.x.shape)
+    activate.run(EXACT, x.flatten(0, -2), call.x.flatten(0, -2), None, call.function)
+    return Linear(x, *call[1:6])
 
 
-def _rehearsal(_: bool, call: Linear) -> tuple[Linear, float]:
+def _describe(call: Int8Linear) -> Traits:
+    traits = linear.OP.describe(Linear(*call[:6]))
+    bucket = traits.bucket + ", after an activation or a norm" * bool(call.function)
+    return dataclasses.replace(traits, bucket=bucket, scratch=traits.scratch + traits.sizes["weights"])
+
+
+def _probe(call: Int8Linear) -> Probe:
+    assert linear.OP.probe is not None
+    return linear.OP.probe(Linear(FUNCTIONS[call.function](call.x) if call.function else call.x, *call[1:6]))
+
+
+def _rehearsal(_: bool, call: Int8Linear) -> tuple[Int8Linear, float]:
     """On noise, so that one hard layer does not decide for all."""
     x, tokens = call.x, math.prod(call.x.shape[:-1])
     rows, generator = min(tokens, REHEARSED_TOKENS), torch.Generator(x.device).manual_seed(0)
@@ -69,26 +85,26 @@ def _rehearsal(_: bool, call: Linear) -> tuple[Linear, float]:
     return call._replace(x=noise), rows / tokens
 
 
-def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Linear:
-    call = linear.example(make, dtype)
-    assert call.bias is not None and call.up is not None
-    return Linear(call.x[:, :5], call.raw[:40], call.type_name, call.bias[:40], call.down, call.up[:40])
+def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Int8Linear:
+    x, raw, type_name, bias, down, up = linear.example(make, dtype)
+    assert bias is not None and up is not None
+    return Int8Linear(x[:, :5], raw[:40], type_name, bias[:40], down, up[:40], "gelu_tanh")
 
 
-def _variants(make: Inputs, size: int) -> dict[str, Linear]:
+def _variants(make: Inputs, size: int) -> dict[str, Int8Linear]:
     values = functools.partial(make.noise, dtype=torch.float16)
-    layer = Linear(values(size + 2000, 4096), make.packed("Q4_K", 256, 4096), "Q4_K", values(256))
+    layer = Int8Linear(values(size + 2000, 4096), make.packed("Q4_K", 256, 4096), "Q4_K", values(256))
     return {"Q4_K": layer, "with LoRAs": layer._replace(down=values(32, 4096), up=values(256, 32))}
 
 
 OP = Op(
     "int8_linear",
-    Linear,
-    Candidate("torch", lambda call: linear.run(Settings("fast"), *call)),
+    Int8Linear,
+    Candidate("torch", lambda call: linear.run(EXACT, *_without_function(call))),
     tuple(_candidate(name, plan) for name, plan in PLANS.items()),
     _describe,
-    linear.OP.probe,
-    empty_result=Linear.empty_output,
+    _probe,
+    empty_result=Int8Linear.empty_output,
     rehearsal=_rehearsal,
     example=example,
     variants=_variants,

@@ -13,10 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# Added to each channel's mean square, in units of the median. Without it, a channel that is idle in the sample would
-# be magnified until it is the outlier of the tokens that do use it.
+# Added to each channel's mean square, in units of the typical one. Without it, a channel that is idle in the sample
+# would be magnified until it is the outlier of the tokens that do use it.
 FLOOR = 0.25
 MOST_OCTAVES = 7
+IDLE = 1e-4  # of the mean: what a channel of zeros counts as in the typical one, which is their geometric mean
 
 
 @functools.cache
@@ -26,15 +27,19 @@ def neutral(k: int, device: torch.device) -> Tensor:
     return table
 
 
-def _log_sizes(squares: Tensor) -> Tensor:
-    """Relative to the median's. The mean stands in for that where most channels are zero."""
-    return (squares / (squares.median() + 1e-6 * squares.mean()) + FLOOR).log2_()
+def moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's variance and mean. A row has a scale of its own, so a large one counts no more than the rest."""
+    lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32).clamp_min_(1e-30)
+    return torch.var_mean(rows / lengths, 0, correction=0)
+
+
+def _relative(squares: Tensor) -> Tensor:
+    return squares / (squares + (IDLE * squares.mean() + 1e-30)).log2().mean().exp2() + FLOOR
 
 
 def balanced(rows: Tensor, column_squares: Tensor) -> Tensor:
     """From some rows of x, and the sum of squares of each of W's columns."""
-    rows = F.normalize(rows.float(), dim=1)  # each has a scale of its own, so a large one counts no more than the rest
-    octaves = (_log_sizes(rows.square().mean(0)) - _log_sizes(column_squares)).nan_to_num_(0.0) / 4
-    factors = octaves.clamp_(-MOST_OCTAVES, MOST_OCTAVES).exp2_()
-    inverse = factors.reciprocal()
-    return torch.stack([factors, inverse, F.normalize(rows.mean(0) * inverse, dim=0)]).half()
+    variances, means = moments(rows)
+    ratios = _relative(variances + means.square()) / _relative(column_squares)
+    factors = (ratios.log2() / 4).clamp(-MOST_OCTAVES, MOST_OCTAVES).exp2()
+    return torch.stack([factors, 1 / factors, F.normalize(means / factors, dim=0)]).half()

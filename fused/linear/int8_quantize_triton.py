@@ -23,7 +23,7 @@ from .int8_rotate_triton import columns, present, store_row
 from .reference import Codes, Linear
 
 # Columns that one warp holds, of W and of x.
-WEIGHT_SPAN, INPUT_SPAN = 3072, 1536
+WEIGHT_SPAN, INPUT_SPAN = 3072, 2048
 MERGED_WEIGHTS = 1 << 26  # that are dense at once
 
 
@@ -75,9 +75,10 @@ def _store_input(
         scaled += (row[i] * _floats(balance + K, columns(t, i, K)),)
         parts += tl.sum(present(scaled[i], t, i, K) * _floats(balance + 2 * K, columns(t, i, K)), 1)
     along = tl.sum(parts)
+    again = balance + (2 * K + 16 * (tl.num_programs(2) - 1))  # the same place, but Triton would keep the values
     rest = ()  # type: Several
     for i in tl.static_range(len(row)):
-        rest += (scaled[i] - along * _floats(balance + 2 * K, columns(t, i, K)),)
+        rest += (scaled[i] - along * _floats(again, columns(t, i, K)),)
     tl.store(terms + m, store_row(rest, codes + m.to(tl.int64) * ((K + 511) // 512 * 512), t, K))
     tl.store(terms + tl.num_programs(0) + m, along)
 

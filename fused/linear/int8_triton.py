@@ -12,7 +12,7 @@ from ..runtime.launch_triton import Launch, Tiles, await_inputs
 from .int8_balance import neutral
 from .int8_inputs import Activated
 from .int8_quantize_triton import quantize_input, quantize_weight
-from .reference import Codes, Int8Plan, Linear
+from .reference import Codes, Int8Linear, Int8Plan, Linear
 
 BAND = tl.constexpr(16)  # tiles go down each column of this many, so that both operands stay in L2
 
@@ -43,9 +43,9 @@ def int8_gemm_kernel(
         band, within = tile // (n_tiles * BAND) * BAND, tile % (n_tiles * BAND)
         height = tl.minimum(m_tiles - band, BAND)
         first_m, first_n = (band + within % height) * BLOCK_M, within // height * BLOCK_N
-        m, k = first_m + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
+        m, n, k = first_m + tl.arange(0, BLOCK_M), first_n + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
         # Rows past the end repeat the last one and are dropped on the store.
-        x_row, w_row = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(first_n + tl.arange(0, BLOCK_N), N - 1)
+        x_row, w_row = tl.minimum(m, M - 1).to(tl.int64), tl.minimum(n, N - 1)
 
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.int32)
         for step in range(width // BLOCK_K):
@@ -56,19 +56,17 @@ def int8_gemm_kernel(
                 b = tl.load(w_codes + w_row[None, :] * width + k[:, None] + step * BLOCK_K)
             total = tl.dot(a, b, total, out_dtype=tl.int32)
 
-        step_x, along_x = tl.load(x_terms + x_row)[:, None], tl.load(x_terms + M + x_row)[:, None]
-        # In halves, which leaves registers for the terms, and shared memory for a fourth stage.
-        halves = tl.split(tl.permute(tl.reshape(total, (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
-        for i in tl.static_range(2):
-            n = first_n + i * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)
-            y = along_x * tl.load(w_terms + N + n, n < N, 0)[None, :] + tl.load(w_terms + 2 * N + n, n < N, 0)[None, :]
-            y += halves[i].to(tl.float32) * step_x * tl.load(w_terms + n, n < N, 0)[None, :]
-            if TMA_STORE:
-                out.store([first_m, first_n + i * (BLOCK_N // 2)], y.to(out.dtype))
-            else:
-                tl.store(
-                    out + m[:, None].to(tl.int64) * stride_out + n[None, :], y, (m < M)[:, None] & (n < N)[None, :]
-                )
+        # Whole, each of W's terms is one load a thread. In halves, Triton would have each thread load all that it uses.
+        y = total.to(tl.float32) * tl.load(x_terms + x_row)[:, None] * tl.load(w_terms + w_row)[None, :]
+        y += tl.load(x_terms + M + x_row)[:, None] * tl.load(w_terms + N + w_row)[None, :]
+        y += tl.load(w_terms + 2 * N + w_row)[None, :]
+        if TMA_STORE:  # in halves, which leaves room for a fourth stage
+            left, right = tl.split(tl.permute(tl.reshape(y.to(out.dtype), (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
+            out.store([first_m, first_n], left)
+            out.store([first_m, first_n + BLOCK_N // 2], right)
+        else:
+            at = m[:, None].to(tl.int64) * stride_out + n[None, :]
+            tl.store(out + at, y, mask=(m < M)[:, None] & (n < N)[None, :])
 
 
 @triton.jit(do_not_specialize=["M", "every"])
@@ -124,10 +122,11 @@ def read_noise(readings: Tensor, y: Tensor, x: Codes) -> None:
     _reading((count, 1), readings, y, x.terms, m, n, (m // count - 1) | 1 if m >= count else 1, y.stride(0))
 
 
-def int8_linear(plan: Int8Plan, call: Linear, balance: Tensor | None = None) -> Tensor:
+def int8_linear(plan: Int8Plan, call: Int8Linear, balance: Tensor | None = None) -> Tensor:
     """All the stages in one call."""
-    out, k = call.empty_output(), call.x.shape[-1]
-    balance, weight = neutral(k, out.device) if balance is None else balance, Codes.empty(len(call.raw), k, out.device)
-    quantize_weight(weight, balance, call)
-    multiply(plan, out.view(-1, len(call.raw)), quantize_input(Activated(call.x.reshape(1, -1, k)), balance)[0], weight)
+    out, n, k = call.empty_output(), len(call.raw), call.x.shape[-1]
+    balance, weight = neutral(k, out.device) if balance is None else balance, Codes.empty(n, k, out.device)
+    quantize_weight(weight, balance, Linear(*call[:6]))
+    codes, _ = quantize_input(Activated(call.x.reshape(1, -1, k), None, call.function), balance)
+    multiply(plan, out.view(-1, n), codes, weight)
     return out

@@ -37,6 +37,21 @@ class Linear(NamedTuple):
         return self.x.new_empty((*self.x.shape[:-1], self.raw.shape[0]))
 
 
+class Int8Linear(NamedTuple):
+    """The arguments of the op of that name: those of `Linear`, and an activation that is applied to x first."""
+
+    x: Tensor
+    raw: Tensor
+    type_name: str
+    bias: Tensor | None = None
+    down: Tensor | None = None
+    up: Tensor | None = None
+    function: str = ""
+
+    def empty_output(self) -> Tensor:
+        return Linear(*self[:6]).empty_output()
+
+
 def with_dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Linear:
     name = next(name for name, kind in BLOCK_TYPES.items() if kind.plain_dtype is weight.dtype)
     return Linear(x, weight.contiguous().view(torch.uint8), name, bias)

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...dispatch import DISPATCHER, Settings
 from ...fused.linear import int8_inputs
-from ...fused.linear.int8_balance import balanced
 from ...fused.linear.int8_inputs import Input
 from ...fused.linear.reference import Codes, Int8Plan
 from ...fused.runtime import triton_launcher
@@ -17,6 +17,7 @@ from . import layers
 
 SAMPLED_TOKENS = 256  # half of them give the balance, and the others check it
 SLACK = 1.25  # times the bound, which a layer must seem to have reached before it is checked again
+_balance = triton_launcher("linear.int8_balance_triton", "balance_")
 _quantize_weight = triton_launcher("linear.int8_quantize_triton", "quantize_weight")
 _quantize_input = triton_launcher("linear.int8_quantize_triton", "quantize_input")
 _multiply = triton_launcher("linear.int8_triton", "multiply")
@@ -73,8 +74,10 @@ class Group:
         rows, *totals = (each.flatten(0, 1) for each in int8_inputs.made(sample))
         tested = rows[::2].contiguous()
         expected, squares = zip(*(layers.exactly(each, tested, self._settings) for each in self.members), strict=True)
-        if not self._checked:
-            self._set_balance(balanced(rows[1::2], sum(squares[1:], squares[0])), keep)
+        if self._balance is None:
+            self._make_room(rows, keep)
+        if not self._checked:  # a later balance takes the first one's place, which a CUDA graph may read
+            _balance(self._balance, rows[1::2], sum(squares[1:], squares[0]))
         weights = self._quantized(rows, again=not self._checked)
         got = self._products(plan, sample, weights, ())[0]
         pairs = [*zip(got.results, expected, strict=True), *((got.total, total[::2]) for total in totals)]
@@ -91,14 +94,11 @@ class Group:
         _read_noise(self._readings, products.results[0].flatten(0, 1), codes)
         return products
 
-    def _set_balance(self, table: Tensor, keep: Callable[[], bool]) -> None:
-        """A later one takes the first one's place, which a CUDA graph may read."""
-        if self._balance is None:
-            with DISPATCHER.unrecorded(table.device):
-                self._balance = torch.empty_like(table)
-                if None not in (versions := list(map(layers.version, self.members))) and keep():
-                    self._kept = [_room_for(layer, table.device) for layer in self.members], versions
-        self._balance.copy_(table)
+    def _make_room(self, rows: Tensor, keep: Callable[[], bool]) -> None:
+        with DISPATCHER.unrecorded(rows.device):
+            self._balance = rows.new_empty((3, rows.shape[1]), dtype=torch.float16)
+            if None not in (versions := list(map(layers.version, self.members))) and keep():
+                self._kept = [_room_for(layer, rows.device) for layer in self.members], versions
 
     def _weight(self, layer: Any, like: Tensor, codes: Codes | None = None) -> Codes:
         codes = codes or _room_for(layer, like.device)
@@ -133,10 +133,11 @@ def _kind(given: Input) -> Hashable:
 def _shares_of_bounds(pairs: Sequence[tuple[Any, Tensor]], members: Sequence[Any]) -> list[float]:
     """Each pair is a result on the whole sample, and what every other row of it should be. This waits for the GPU."""
     both = (each for got, expected in pairs for each in (got.flatten(0, 1)[::2] - expected, expected))
-    norms = torch.stack([torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in both]).cpu().double()
+    norms = torch.stack([torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in both]).cpu().numpy()
     shares = []
-    for (errors, sizes), (row, overall) in zip(norms.split(2), map(layers.bound, members), strict=False):
-        ratios = torch.cat([errors / sizes / row, (errors.norm() / sizes.norm() / overall)[None]])
-        exact = torch.cat([errors == 0, ~errors.any()[None]])  # as a row of padding may be
-        shares.append(float(torch.where(exact, 0, ratios).max()))
+    for (errors, sizes), layer in zip(norms.astype(np.float64).reshape(len(pairs), 2, -1), members, strict=False):
+        (row, overall), sizes = layers.bound(layer), sizes + 1e-100  # a row of padding passes if it is exactly zero
+        with np.errstate(all="ignore"):
+            whole = np.linalg.norm(errors) / np.linalg.norm(sizes) / (overall or row)
+            shares.append(float(np.append(errors / sizes / row, whole).max()))
     return shares

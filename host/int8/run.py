@@ -20,14 +20,14 @@ from ...dispatch.op import FLOATS
 from ...dispatch.records import Choice
 from ...fused.linear import int8_inputs
 from ...fused.linear.int8_inputs import Activated, Input
-from ...fused.linear.reference import Codes, Int8Plan
+from ...fused.linear.reference import Codes, Int8Linear, Int8Plan
 from ...ops import int8_linear
 from . import layers
 from .group import Group, Products
 from .spare import Spare
 
 # A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
-CHECK_US, CHECK_TOKENS = 500, 400
+CHECK_US, CHECK_TOKENS = 700, 400
 READ_ROWS = 32
 MOST_TOKENS_TO_KEEP = 16384  # beside a product on more, quantising the weight again takes next to no time
 
@@ -96,7 +96,7 @@ class Run:
         plain = type(x) is Tensor and x.dtype in FLOATS and not (torch.is_grad_enabled() or torch.is_autocast_enabled())
         if not (plain and x.device == self._device and int8_inputs.width(given) == members[0].in_features):
             return None
-        if (group is not None and group.missed) or (route := self._route(members, x)) is None:
+        if (group is not None and group.missed) or (route := self._route(members, given)) is None:
             return None
         # Another pack's CUDA graph, as torch.compile can make, would outlive the run whose tensors it reads.
         if x.is_cuda and not self._recorded and torch.cuda.current_stream(x.device) != self._stream:
@@ -135,22 +135,24 @@ class Run:
         self.changes += bool(freed)
         return freed
 
-    def _route(self, members: tuple[Any, ...], x: Tensor) -> _Route | None:
-        tokens = x.shape[0] * x.shape[1]
-        if (key := (members, tokens, x.dtype)) not in self._routes:
+    def _route(self, members: tuple[Any, ...], given: Input) -> _Route | None:
+        # Any norm or activation costs the exact layer about one pass over x, as this one does.
+        function = "" if isinstance(given, Activated) and not given.function else "gelu_tanh"
+        if (key := (members, given.x.shape[:2], given.x.dtype, function)) not in self._routes:
             widest = max(members, key=lambda layer: layer.out_features)
             if (alike := (layers.kind(widest), *key[1:])) not in self._routes:
-                self._routes[alike] = self._choose(widest, x, tokens)
+                self._routes[alike] = self._choose(widest, given.x, function)
             self._routes[key] = self._routes[alike]
         return self._routes[key]
 
-    def _choose(self, layer: Any, x: Tensor, tokens: int) -> _Route | None:
+    def _choose(self, layer: Any, x: Tensor, function: str) -> _Route | None:
+        tokens = x.shape[0] * x.shape[1]
         products = tokens * layer.out_features * layer.in_features
         if tokens < int8_linear.LEAST_TOKENS or products < int8_linear.LEAST_PRODUCTS:
             return None
         blank = x.new_empty(layer.in_features).expand(tokens, -1)  # it is tuned on noise
         choice = layers.with_operands(
-            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, call)
+            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call, function))
         )
         choice.calls -= 1  # they are counted as they run
         if choice.chosen not in int8_linear.PLANS:

@@ -13,7 +13,8 @@ sys.path.insert(0, sys.argv[1])
 import torch
 from comfy_sear.dispatch import DISPATCHER, Settings, gates
 from comfy_sear.fused.linear import int8_triton
-from comfy_sear.fused.linear.int8_balance import neutral
+from comfy_sear.fused.linear.int8_balance import balanced, neutral
+from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import AddNorm
 from comfy_sear.fused.runtime.launch_triton import Launch
 from comfy_sear.ops import attention, conv3d, linear, project
@@ -53,6 +54,8 @@ assert (codes.values.int() - expected.values).abs().max() <= 1
 for own, each in zip(readings, (int8_triton, int8)):
     each.read_noise(own, x[0], codes)
 torch.testing.assert_close(*readings)
+balance_(table := balance.clone(), x[0], squares := row.flatten().square())
+torch.testing.assert_close(table, balanced(x[0], squares))
 print(json.dumps(list(launched)))
 """
 

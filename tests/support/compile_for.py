@@ -23,6 +23,7 @@ from triton.runtime.jit import JITFunction
 from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
 from comfy_sear.fused.linear.int8_balance import neutral
+from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import Activated, AddNorm
 from comfy_sear.fused.linear.int8_triton import quantize_input, read_noise
 from comfy_sear.fused.runtime import launch_triton
@@ -88,6 +89,7 @@ def other_int8_stages(x):
     balance, row = neutral(x.shape[2], x.device), x[:, :1]
     quantize_input(Activated(x[..., 1024:], x[..., 1024:], "silu", x[..., :1024]), balance)
     codes, _ = quantize_input(AddNorm(x, x, row, row, row, plus_one=True), balance)
+    balance_(balance, torch.ones(2, x.shape[2]), torch.ones(x.shape[2]))
     read_noise(torch.empty(32), x[0], codes)
 
 

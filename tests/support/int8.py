@@ -6,7 +6,7 @@ import torch
 
 from comfy_sear.dispatch.op import Needs
 from comfy_sear.fused.linear import int8_inputs, int8_reference
-from comfy_sear.fused.linear.int8_balance import neutral
+from comfy_sear.fused.linear.int8_balance import balanced, neutral
 from comfy_sear.fused.linear.reference import Codes
 from comfy_sear.fused.quant.decode import decode
 from comfy_sear.ops import int8_linear
@@ -17,7 +17,13 @@ GROUP = "comfy_sear.host.int8.group"  # by name, since the rest of this needs no
 
 def merged(call):
     weight = decode(call.raw, call.type_name, torch.float32)
+    if call.down is not None and weight.shape[1] % 128:  # which is decoded first, and so rounded twice
+        weight = weight.to(call.up.dtype).float()
     return weight if call.down is None else (weight + call.up.float() @ call.down.float()).to(call.up.dtype).float()
+
+
+def balance(table, rows, column_squares):
+    table.copy_(balanced(rows, column_squares))
 
 
 def _store(codes, rows, along):
@@ -57,7 +63,7 @@ def read_noise(readings, y, x):
 def _whole(call):
     balance, weight = neutral(k := call.x.shape[-1], call.x.device), Codes.empty(len(call.raw), k, call.x.device)
     quantize_weight(weight, balance, call)
-    codes = quantize_input(int8_inputs.Activated(call.x.reshape(1, -1, k)), balance)[0]
+    codes = quantize_input(int8_inputs.Activated(call.x.reshape(1, -1, k), None, call.function), balance)[0]
     return product(codes, weight).to(call.x.dtype).view(*call.x.shape[:-1], -1)
 
 
@@ -70,6 +76,6 @@ def everywhere(monkeypatch, emulate=not GPU):
         needs = Needs(gpu=False, epilogues=("bias", "lora"))
         stand_in = dataclasses.replace(int8_linear.OP.named("triton.gather"), kernel=_whole, needs=needs)
         monkeypatch.setitem(vars(int8_linear.OP), "candidates", (stand_in,))
-        for stage in (quantize_weight, quantize_input, read_noise):
+        for stage in (balance, quantize_weight, quantize_input, read_noise):
             monkeypatch.setattr(f"{GROUP}._{stage.__name__}", stage)
         monkeypatch.setattr(f"{GROUP}._multiply", lambda plan, out, *operands: out.copy_(product(*operands)))

@@ -8,9 +8,10 @@ from comfy_sear.dispatch import Settings, gates, policy
 from comfy_sear.dispatch.environment import describe_device
 from comfy_sear.fused.linear import int8_inputs, int8_quantize_triton, int8_reference, int8_triton
 from comfy_sear.fused.linear.int8_balance import balanced, neutral
+from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import Activated
 from comfy_sear.fused.linear.int8_quantize_triton import quantize_input, quantize_weight
-from comfy_sear.fused.linear.reference import Codes, Linear, with_dense
+from comfy_sear.fused.linear.reference import Codes, Int8Linear, Linear, with_dense
 from comfy_sear.fused.quant.decode import decode
 from comfy_sear.fused.transformer.add_norm import AddNorm
 from comfy_sear.ops import int8_linear, linear
@@ -21,11 +22,15 @@ from support.layers import HALF, QUANTISED, arguments, expected, run
 
 
 def plan_for(name, call):
-    traits, card = int8_linear.OP.describe(call), describe_device(DEVICE)
+    traits, card = int8_linear.OP.describe(Int8Linear(*call)), describe_device(DEVICE)
     if reason := gates.refusal(int8_linear.OP.named(name), [], traits, card, Settings("fast", "triton")):
         assert "sm_" in reason or "shared memory" in reason, reason
         pytest.skip(reason)
     return PLANS[name]
+
+
+def whole(name, call, balance=None):
+    return int8_triton.int8_linear(plan_for(name, call), Int8Linear(*call), balance)[0]
 
 
 def uneven(k):
@@ -171,7 +176,7 @@ def test_the_gemm_is_exact_on_its_operands_and_stays_in_its_place(name, m, n, k,
 def test_all_stages_together_equal_their_emulation(name):
     call, balance = arguments("Q4_K", 5, HALF, n=24, rank=72), uneven(768)
     emulated = int8_reference.rotated_product(call.x[0], int8.merged(call), balance) + call.bias
-    y = int8_triton.int8_linear(plan_for(name, call), call, balance)[0]
+    y = whole(name, call, balance)
     assert error(y, emulated) < error(emulated, expected(call)) / 8 + error(emulated.to(HALF), emulated)
 
 
@@ -198,12 +203,13 @@ def test_an_offset_that_the_weights_do_not_ignore_is_taken_out():
     assert error(int8_reference.rotated_product(x, weight, balance), exact) > 2 * without_it
 
 
-@pytest.mark.parametrize("dead", ["x", "weight", "most"])
-def test_the_balance_is_finite_where_channels_are_zero(dead):
-    x, squares = noise(8, 256) * (dead != "x"), noise(256).square() * (dead != "weight")
-    x[:, : 200 * (dead == "most")] = 0
-    balance = balanced(x, squares)
-    assert balance.isfinite().all() and ((balance[0].float() * balance[1] - 1).abs() < 1e-3).all()
+@pytest.mark.parametrize("dead", ["none", "x", "weight", "most"])
+def test_the_balance_equals_torchs_and_is_finite_where_channels_are_zero(dead):
+    x = ((noise(8, 4160) + 1) * (3 * noise(4160, seed=1)).exp().clamp(max=1e3) * (dead != "x")).to(HALF)
+    x[:, : 3000 * (dead == "most")], squares = 0, (4 * noise(4160, seed=2)).exp() * (dead != "weight")
+    balance_(table := torch.full((3, 4160), torch.nan, dtype=torch.float16, device=DEVICE), x[1::2], squares)
+    torch.testing.assert_close(table, balanced(x[1::2], squares))
+    assert ((table[0].float() * table[1] - 1).abs() < 1e-3).all()
 
 
 @pytest.mark.parametrize("name", [*PLANS, "gemv_int8"])
@@ -211,7 +217,7 @@ def test_zero_rows_stay_zero_and_bad_values_stay_in_their_rows(name):
     call = Linear(*arguments("Q4_K", 4, HALF, n=8, k=256)[:3])
     call.x[0, 0], call.x[0, 1, 9], call.x[0, 2, 200] = 0, torch.nan, torch.inf
     balance = balanced(noise(8, 256) + 1, torch.ones(256, device=DEVICE))
-    y = run(name, call) if name not in PLANS else int8_triton.int8_linear(plan_for(name, call), call, balance)[0]
+    y = run(name, call) if name not in PLANS else whole(name, call, balance)
     assert not y[0].any() and not y[1:3].isfinite().any()
     assert error(y[3], call.x[0, 3].double() @ decode(call.raw, "Q4_K", torch.float64).T) < ROW_BOUND.row
 
@@ -232,7 +238,7 @@ def test_the_far_end_of_more_than_2_31_values(name):
     call = arguments("Q4_K", 64, HALF, n=1024, k=8192)
     huge = call.x.flip(1).repeat(1, 4200, 1)
     huge[:, -64:] = call.x
-    y = int8_triton.int8_linear(plan_for(name, call), call._replace(x=huge))[0]
+    y = whole(name, call._replace(x=huge))
     assert torch.equal(y[-64:], y[:64].flip(0)) and error(y[-64:], expected(call)) < WIDE_BOUND.overall
 
 

@@ -14,7 +14,7 @@ from comfy_sear.dispatch import policy
 from comfy_sear.fused.linear import int8_reference
 from comfy_sear.fused.linear.int8_balance import balanced, neutral
 from comfy_sear.fused.linear.int8_triton import int8_linear
-from comfy_sear.fused.linear.reference import Linear
+from comfy_sear.fused.linear.reference import Int8Linear
 from comfy_sear.ops.common import ROW_BOUND
 from comfy_sear.ops.int8_linear import NARROW_BOUND, PLANS
 from support import DEVICE, oracle_decode
@@ -90,7 +90,7 @@ def test_the_balance_mends_the_layers_that_rotating_alone_would_spoil(layers):
     assert passed[0] < passed[1] >= 0.98 * len(layers)
     worst = max(range(len(layers)), key=lambda at: plain[at].l2 / ours[at].l2)
     (_, raw, weight), x = layers[worst], layers[worst][0][0, :16:2].to(HALF)
-    y = int8_linear(PLANS["triton.gather"], Linear(x, raw, "Q4_0"), tables[worst])
+    y = int8_linear(PLANS["triton.gather"], Int8Linear(x, raw, "Q4_0"), tables[worst])
     assert plain[worst].l2 > NARROW_BOUND.overall > measured(y, x, weight).l2
 
 

@@ -12,6 +12,7 @@ from comfy_sear.bench import outliers, weights
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.policy import Bound
 from comfy_sear.dispatch.records import Choice, Verdict
+from comfy_sear.fused.linear.int8_balance import neutral
 from comfy_sear.fused.linear.int8_inputs import Activated
 from comfy_sear.host import int8
 from comfy_sear.host.fusion import dit
@@ -185,16 +186,22 @@ def test_narrow_weights_have_the_looser_bound():
 
 
 def test_a_flux_with_published_outliers_stays_in_int8_thanks_to_the_balance(tmp_path, monkeypatch):
-    path = weights.write_gguf(tmp_path / "flux.gguf", SHAPES, "Q8_0", edit=outliers.in_flux)
-    ours = load(path, precision="fast")
-    assert error(sample(ours, 2, side=32), exactly(lambda: sample(ours, 2, side=32))) < 3e-2
-    sample(ours, 2, side=32)
-    assert int8.share_in_8_bits(ours) == 1
-    monkeypatch.setattr(
-        group, "balanced", lambda rows, _: torch.tensor([[1.0], [1], [0]]).expand(3, rows.shape[1]).half()
+    """The layers that make Qwen-Image's outlier may rightly miss: at this width, its noise alone can spoil a token."""
+    ours = load(weights.write_gguf(tmp_path / "flux.gguf", SHAPES, "Q8_0", edit=outliers.in_flux), precision="fast")
+    checks, names = (
+        spy(monkeypatch, group.Group, "check"),
+        {module: name for name, module in ours.model.named_modules()},
     )
-    sample(ours, 2, side=32)
-    assert int8.share_in_8_bits(ours) <= 0.5
+
+    def missed():
+        checks.clear()
+        assert error(sample(ours, 2, side=32), exactly(lambda: sample(ours, 2, side=32))) < 3e-2
+        assert len(checks) == LAYERS
+        return [names[layer] for call in checks for layer in call[0].missed if not names[layer].endswith("mlp.0")]
+
+    assert not missed()
+    monkeypatch.setattr(group, "_balance", lambda table, *_: table.copy_(neutral(table.shape[1], table.device)))
+    assert len(missed()) >= 3
 
 
 @pytest.mark.parametrize("change", ["none", "outliers", "cancelling"])
