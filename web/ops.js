@@ -4,7 +4,8 @@ import { count, duration, relativeError, times } from "./format.js";
 
 const ERROR = { label: "Error", class: "sear-number", title: "Relative L2 error against float64" };
 const LEGEND =
-  "Each bar compares one op's kernel with Sear's plain PyTorch version of that op, or for attention with ComfyUI's own, " +
+  "Each bar compares one op's kernel with Sear's plain PyTorch version of that op, " +
+  "for attention with ComfyUI's own, and for int8_linear with Sear's exact layer, " +
   "on a log scale. It is not the gain over stock ComfyUI: for that, compare the time a step.";
 const TONES = { chosen: "good", wrong: "error", raised: "error" };
 

@@ -75,7 +75,8 @@ def _store_input(
         scaled += (row[i] * _floats(balance + K, columns(t, i, K)),)
         parts += tl.sum(present(scaled[i], t, i, K) * _floats(balance + 2 * K, columns(t, i, K)), 1)
     along = tl.sum(parts)
-    again = balance + (2 * K + 16 * (tl.num_programs(2) - 1))  # the same place, but Triton would keep the values
+    # Adding an unknown zero has it loaded again. Kept, it would cost a long row a second program on its multiprocessor.
+    again = balance + (2 * K + (16 * (tl.num_programs(2) - 1) if len(row) > 3 else 0))
     rest = ()  # type: Several
     for i in tl.static_range(len(row)):
         rest += (scaled[i] - along * _floats(again, columns(t, i, K)),)

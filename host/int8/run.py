@@ -142,6 +142,8 @@ class Run:
             widest = max(members, key=lambda layer: layer.out_features)
             if (alike := (layers.kind(widest), *key[1:])) not in self._routes:
                 self._routes[alike] = self._choose(widest, given.x, function)
+                if self._routes[alike] is None:  # with its input made already, it would gain even less
+                    self._routes.setdefault((*alike[:-1], ""), None)
             self._routes[key] = self._routes[alike]
         return self._routes[key]
 
