@@ -239,6 +239,8 @@ def quantize_weight(codes: Codes, balance: Tensor, call: Linear) -> None:
     """LoRAs are merged first. The rotated weights lie on no grid, so rounding keeps even a faint one on average."""
     _, raw, type_name, bias, down, up = call
     kind, n, k = BLOCK_TYPES[type_name], len(raw), balance.shape[1]
+    if (n, kind.weights(raw.shape[1])) != (len(codes.values), k):
+        raise ValueError(f"a layer of {len(codes.values)}x{k} has a weight of {n}x{kind.weights(raw.shape[1])}")
     dense = _launch(int8_weight_kernel, k, WEIGHT_SPAN, DECODE=None, BLOCK=1)
     if down is not None and up is not None:
         step = MERGED_WEIGHTS // k // 64 * 64

@@ -29,6 +29,7 @@ def is_untouched(root: Module) -> bool:
         module._forward_hooks
         or module._forward_pre_hooks
         or is_patch(module, "forward", vars(module).get("forward"))
+        or is_patch(module, "forward_comfy_cast_weights", vars(module).get("forward_comfy_cast_weights"))
         or source.is_foreign(type(module).forward)
         for module in root.modules()
     )

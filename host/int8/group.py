@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...dispatch import DISPATCHER, Settings
+from ...dispatch import Settings
 from ...fused.linear import int8_inputs
 from ...fused.linear.int8_inputs import Input
 from ...fused.linear.reference import Codes, Int8Plan
@@ -95,10 +95,9 @@ class Group:
         return products
 
     def _make_room(self, rows: Tensor, keep: Callable[[], bool]) -> None:
-        with DISPATCHER.unrecorded(rows.device):
-            self._balance = rows.new_empty((3, rows.shape[1]), dtype=torch.float16)
-            if None not in (versions := list(map(layers.version, self.members))) and keep():
-                self._kept = [_room_for(layer, rows.device) for layer in self.members], versions
+        self._balance = rows.new_empty((3, rows.shape[1]), dtype=torch.float16)
+        if None not in (versions := list(map(layers.version, self.members))) and keep():
+            self._kept = [_room_for(layer, rows.device) for layer in self.members], versions
 
     def _weight(self, layer: Any, like: Tensor, codes: Codes | None = None) -> Codes:
         codes = codes or _room_for(layer, like.device)

@@ -23,6 +23,8 @@ _STOCK = (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear)
 
 def _is_plain(layer: Any) -> bool:
     """Whether it computes x W^T + bias in its input's dtype. ComfyUI's 8-bit layers, and other packs', may not."""
+    if getattr(layer.weight, "shape", None) != (layer.out_features, layer.in_features):  # a patch has resized it
+        return False
     if is_packed(layer.weight):
         return hasattr(layer, "operands")
     methods = (getattr(type(layer), name) for name in ("forward", "forward_comfy_cast_weights"))

@@ -45,7 +45,8 @@ class Run:
         self._settings, self._device, self._eligible = settings, patcher.load_device, set(eligible)
         self._groups: dict[tuple[Any, ...], Group] = {}
         self._routes: dict[Hashable, _Route | None] = {}
-        self._readings = torch.zeros((2 * len(eligible), READ_ROWS), device=self._device)  # a row for each group
+        with torch.inference_mode(False):  # which the thread for a second GPU may be outside of
+            self._readings = torch.zeros((2 * len(eligible), READ_ROWS), device=self._device)  # a row for each group
         self._spare = Spare(patcher, self._give_back)
         self._prompts: Hashable = None
         self._settled: set[Hashable] = set()
@@ -120,7 +121,10 @@ class Run:
     def _check(self, group: Group, route: _Route, given: Input) -> Sequence[Codes]:
         short, weights = math.prod(given.x.shape[:2]) <= MOST_TOKENS_TO_KEEP, []
         try:
-            weights = group.check(route.plan, given, self._prompts, lambda: short and self._spare.take(group.nbytes))
+            with DISPATCHER.unrecorded(self._device):  # the balance and kept weights outlive the block
+                weights = group.check(
+                    route.plan, given, self._prompts, lambda: short and self._spare.take(group.nbytes)
+                )
         except Exception as error:
             left_out(route.choice.chosen, error)
             group.missed = list(group.members)

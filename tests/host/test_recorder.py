@@ -102,7 +102,7 @@ def test_no_op_leaves_anything_behind_or_allocates_against_its_word(name, record
         module.run(settings, *call)
         assert not recorder.allocations
         module.run(settings, *call)
-    assert_triton_ran(ops())
+    assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
     assert recorder.pauses == 1 and not recorder.survivors()
     assert bool(recorder.allocations) == module.OP.named(ops(name)[0]["chosen"]).allocates, recorder.allocations
 

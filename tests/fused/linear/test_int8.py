@@ -96,6 +96,11 @@ def test_loras_are_merged_a_part_at_a_time(k, monkeypatch):
     assert_weights_alike(arguments("Q8_0", 2, HALF, n=72, k=k), k)
 
 
+def test_a_weight_of_another_size_than_its_layer_is_refused():
+    with pytest.raises(ValueError, match="a layer of 8x768 has a weight of 9x768"):
+        quantize_weight(Codes.empty(8, 768, DEVICE), neutral(768, DEVICE), arguments("Q8_0", 2, HALF, n=9))
+
+
 def test_a_lora_far_below_one_step_keeps_its_effect():
     call = arguments("Q4_K", 8, HALF, n=64, k=1024)
     faint, balance = call._replace(bias=None, up=call.up / 40), neutral(1024, DEVICE)

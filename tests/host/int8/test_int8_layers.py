@@ -1,9 +1,11 @@
 """Under `fast`, a model's layers run in int8 where they stay within the bound, and a seed gives the same bytes."""
 
 import copy
+import dataclasses
 
 import comfy.hooks
 import comfy.model_management
+import comfy.model_prefetch
 import pytest
 import safetensors.torch
 import torch
@@ -14,7 +16,7 @@ from comfy_sear.dispatch.policy import Bound
 from comfy_sear.dispatch.records import Choice, Verdict
 from comfy_sear.fused.linear.int8_balance import neutral
 from comfy_sear.fused.linear.int8_inputs import Activated
-from comfy_sear.host import int8
+from comfy_sear.host import compat, int8
 from comfy_sear.host.fusion import dit
 from comfy_sear.host.int8 import group, layers, run, spare
 from comfy_sear.host.load import diffusion
@@ -24,6 +26,7 @@ from support import diffusion as families
 from support.int8 import everywhere
 from support.loaders import fuse, load, load_stock
 from support.patching import DORA, LAYER, LOKR, LORA, SHAPES, adapt, sample
+from support.recorder import Recorder
 from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("float32_models", "exact_float32")
@@ -227,13 +230,24 @@ def test_a_layer_whose_input_drifts_is_balanced_and_checked_again(change, dense_
     assert (errors[-1] == 0) == (change == "cancelling")
 
 
+def test_the_balance_and_the_kept_weights_stay_out_of_the_hosts_recorder(packed_file, monkeypatch):
+    recorder, model = Recorder(), load(packed_file, precision="fast", fuse=False)
+    monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", recorder.pause, raising=False)
+    monkeypatch.setattr(DISPATCHER, "hooks", dataclasses.replace(DISPATCHER.hooks, unrecorded=compat.unrecorded))
+    layer, left = model.get_model_object(LAYER), []
+    layer.register_forward_pre_hook(lambda *_: recorder.__enter__() and None)
+    layer.register_forward_hook(lambda *_: recorder.__exit__(None, None, None))
+    sample(model, 2, callback=lambda *_: left.extend(recorder.survivors()))
+    assert not left and recorder.allocations and in_int8() == 2 * LAYERS
+
+
 def test_each_prompt_is_checked(fast, monkeypatch):
     checks = spy(monkeypatch, group.Group, "check")
     sample(fast, 3, negative_hooks=comfy.hooks.create_hook_lora(LORA, 0.1, 0))
     assert len(checks) == 2 * LAYERS
 
 
-@pytest.mark.parametrize("kind", ["hook", "forward", "activation"])
+@pytest.mark.parametrize("kind", ["hook", "forward", "casting forward", "activation"])
 def test_what_another_pack_has_patched_in_a_block_keeps_its_effect(kind, fast, dense_file):
     results = []
     for model in (load_stock(dense_file), fast, fuse(load_stock(dense_file), precision="fast")):
@@ -242,6 +256,9 @@ def test_what_another_pack_has_patched_in_a_block_keeps_its_effect(kind, fast, d
             mlp[0].register_forward_hook(lambda layer, args, out: -out)
         elif kind == "forward":
             mlp[2].forward = lambda x, layer=mlp[2]: -type(layer).forward(layer, x)
+        elif kind == "casting forward":
+            own, mlp[0].comfy_cast_weights = mlp[0].forward_comfy_cast_weights, True
+            mlp[0].forward_comfy_cast_weights = lambda x, own=own: -own(x)
         else:
             mlp[1] = torch.nn.Softplus()
         results.append(sample(model))
@@ -259,11 +276,14 @@ def test_a_layer_that_is_copied_during_the_run_has_its_own_weights(dense_file):
     assert not copies[0](torch.ones(1, 1280, device=copies[0].weight.device)).any()
 
 
-def test_comfyuis_own_8_bit_layers_and_the_embedders_are_left_alone(dense_file):
+def test_embedders_resized_layers_and_comfyuis_own_8_bit_ones_are_left_alone(dense_file):
     network = load_stock(dense_file).model.diffusion_model
     found = set(layers.in_blocks(network))
     names = {name for name, module in network.named_modules() if module in found}
     assert names and all("_blocks." in name for name in names)
+    resized = network.single_blocks[0].linear1
+    resized.weight = torch.nn.Parameter(resized.weight.repeat(2, 1))
+    assert set(layers.in_blocks(network)) == found - {resized}
     for layer in found:
         layer.__class__ = comfy.ops.fp8_ops.Linear
     assert not layers.in_blocks(network)
