@@ -134,7 +134,8 @@ class Network:
         if self.more and taps > 1:
             self._carry(conv, carried, x, keep or zeros + len(carried) + x.shape[2] - count * stride[0])
         if not count:
-            return empty_clip(x, len(x), conv.out_channels, 0, *x.shape[3:])
+            plane = [(x.shape[axis] - conv.kernel_size[axis]) // stride[axis] + 1 for axis in (-2, -1)]
+            return empty_clip(x, len(x), conv.out_channels, 0, *plane)
         with parameters(conv, x) as (weight, bias):
             weight = weight if weight.dim() == 5 else weight[:, :, None]
             if zeros and count == 1:  # like the host, leave out the taps that meet only zeros

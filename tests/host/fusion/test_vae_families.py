@@ -29,7 +29,7 @@ def assert_matches(stock, ours, pixels, expected=None):
     assert error(ours.encode(pixels), latent) < 1e-4
     encoding = calls()
     assert error(decoded(ours, latent), images) < 1e-4
-    assert calls() > encoding > 0 and not notes("passed through")
+    assert not notes("passed through") and calls() > encoding > 0
     return latent
 
 
@@ -137,8 +137,8 @@ LTX_2 = {  # its decoder has no timestep, and the kinds of upsampling that later
 
 @pytest.mark.parametrize(
     "version, changes, chunk_bytes",
-    [(0, {}, 1), (1, {}, 1 << 30), (2, {"causal_decoder": True}, 1), (2, LTX_2, 1)],
-    ids=["0.9", "0.9.1, with injected noise", "causal", "2"],
+    [(0, {}, 1), (1, {}, 1 << 30), (1, {}, 30_000), (1, {}, 1), (2, {"causal_decoder": True}, 1), (2, LTX_2, 1)],
+    ids=["0.9", "0.9.1, with injected noise", "the same in chunks", "the same by frames", "causal", "2"],
 )
 def test_the_other_versions_of_ltx(version, changes, chunk_bytes, monkeypatch):
     chunk_ltx(monkeypatch, chunk_bytes)

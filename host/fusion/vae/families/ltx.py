@@ -1,6 +1,7 @@
 """LTX-Video's VAE: pixel norms, scaled and shifted by a timestep in the decoder, whose convolutions look ahead.
 
-The host's caches make its chunks one pass over the clip, so Sear is free to cut them differently.
+The host's caches make its chunks one pass over the clip, so Sear is free to cut them differently. That is not so in a
+decoder that injects noise, which the host draws anew for each of its chunks.
 """
 
 import threading
@@ -78,6 +79,11 @@ def _pixel_norms(norms: list[Any], table: Tensor, embedding: Tensor | None) -> l
     return [Norm(1 + rows[2 * i + 1], rows[2 * i], "rms", 1, norm.eps, True) for i, norm in enumerate(norms)]
 
 
+def _noised(x: Tensor, scales: Tensor) -> Tensor:
+    """Like the host, it draws a plane of noise also for a chunk that has no frames."""
+    return x.add_((torch.randn(x.shape[-2:], device=x.device, dtype=x.dtype) * scales.to(x))[:, None])
+
+
 class _Run(Network):
     def encode(self, encoder: Any, x: Tensor, device: torch.device) -> Tensor:
         def enter(x: Tensor) -> Tensor:
@@ -103,17 +109,31 @@ class _Run(Network):
             scaled = timestep * decoder.timestep_scale_multiplier.to(z)
             embedding = _embedded(decoder.last_time_embedder, scaled, z)
         (norm,) = _pixel_norms([decoder.conv_norm_out], decoder.last_scale_shift_table, embedding)
-        stages = [
-            Stage(partial(self.layer, decoder.conv_in.conv), widening(decoder.conv_in)),
-            *self._stages(decoder.up_blocks, scaled, z),
-            Stage(partial(self.layer, decoder.conv_out.conv, norm=norm)),
-        ]
+        blocks = [list(self._stages([block], scaled, z)) for block in decoder.up_blocks]
+        blocks[0].insert(0, Stage(partial(self.layer, decoder.conv_in.conv), widening(decoder.conv_in)))
+        blocks.append([Stage(partial(self.layer, decoder.conv_out.conv, norm=norm))])
         if pixels is None:
             device = comfy.model_management.intermediate_device()
             pixels = torch.empty(decoder.decode_output_shape(z.shape), dtype=z.dtype, device=device)
-        chunks = self.stream(z, stages, stock.get_max_chunk_size(z.device))
+        if any(getattr(module, "inject_noise", False) for module in decoder.modules()):
+            chunks = self._in_the_hosts_chunks(z, blocks, stock.get_max_chunk_size(z.device))
+        else:
+            chunks = self.stream(z, [stage for block in blocks for stage in block], stock.get_max_chunk_size(z.device))
         patch = (1, decoder.patch_size, decoder.patch_size)
         return transfer.fill(pixels, (unfold(chunk, patch, PATCH_ORDER) for chunk in chunks))
+
+    def _in_the_hosts_chunks(self, z: Tensor, blocks: list[list[Stage]], chunk_bytes: int) -> Iterator[Tensor]:
+        """It cuts each block's output evenly, and takes one chunk through all later blocks before the next."""
+        waiting = [(0, z, False)]
+        while waiting:
+            at, x, self.more = waiting.pop()
+            for stage in blocks[at]:
+                x = stage.run(x)
+            if x.shape[2] and at + 1 == len(blocks):
+                yield x
+            elif x.shape[2]:
+                chunks = reversed(x.chunk(-(-x.nbytes // chunk_bytes), dim=2))
+                waiting += [(at + 1, chunk, self.more or i > 0) for i, chunk in enumerate(chunks)]
 
     def _stages(self, blocks: Iterable[Any], timestep: Tensor | None, x: Tensor) -> Iterator[Stage]:
         for block in blocks:
@@ -131,21 +151,16 @@ class _Run(Network):
 
     def _resnet_stage(self, block: Any, embedding: Tensor | None) -> Stage:
         norms = _pixel_norms([block.norm1, block.norm2], block.scale_shift_table, embedding)
-        return Stage(partial(self._resnet, block, norms, []), widening(block.conv1))
+        return Stage(partial(self._resnet, block, norms), widening(block.conv1))
 
-    def _resnet(self, block: Any, norms: list[Norm], noise: list[Tensor], x: Tensor) -> Tensor:
-        """`noise` keeps the block's two planes of it for the whole clip, whereas the host draws them for each chunk."""
-        if block.inject_noise and not noise:
-            noise += [torch.randn(x.shape[-2:], device=x.device, dtype=x.dtype) for _ in range(2)]
+    def _resnet(self, block: Any, norms: list[Norm], x: Tensor) -> Tensor:
         first, second = block.conv1.conv, block.conv2.conv
         h = self.layer(first, x, norms[0])
-        if noise and h.shape[2]:
-            h += (noise[0] * block.per_channel_scale1.to(h))[:, None]
-        h = self.prepare(second, h, norms[1])
+        h = self.prepare(second, _noised(h, block.per_channel_scale1) if block.inject_noise else h, norms[1])
         if block.in_channels != block.out_channels:
             x = self.layer(block.conv_shortcut, block.norm3(x))
         h = self.convolve(second, h, self._in_step(block, x, behind=2))
-        return h.add_((noise[1] * block.per_channel_scale2.to(h))[:, None]) if noise and h.shape[2] else h
+        return _noised(h, block.per_channel_scale2) if block.inject_noise else h
 
     def _in_step(self, block: Any, x: Tensor, behind: int) -> Tensor:
         """A shortcut's frames for a path that has this many convolutions, each a frame behind if it looks ahead."""
