@@ -1,10 +1,11 @@
-"""Runs demo_workflow.json with `comfy-sear run`, saves the picture and prints the kernel report.
+"""Runs the demo's workflows with `comfy-sear run`, and says what came of them.
 
 demo.py OUTPUT_FOLDER [LANGUAGE_MODEL.gguf]
 demo.py --prepare BASE_FOLDER
 
-Given a language model, it also runs demo_text_workflow.json and prints the text. --prepare only writes the models
-and the node that demo_workflow.json needs, in a folder for ComfyUI's --base-directory.
+demo_photo_workflow.json takes a photograph through a trained VAE, demo_workflow.json samples a miniature model from a
+GGUF file, and demo_text_workflow.json asks the language model a question. --prepare only writes the models and the node
+that demo_workflow.json needs, in a folder for ComfyUI's --base-directory.
 """
 
 import contextlib
@@ -16,11 +17,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
+import skimage.data
+from PIL import Image
+
 from comfy_sear import cli
 from comfy_sear.bench import weights
 from comfy_sear.headless.locate import import_comfyui
 
 HERE = Path(__file__).parent
+VAE = "stabilityai/sd-vae-ft-mse"
 
 
 def write_files(base: Path) -> None:
@@ -36,6 +42,19 @@ def write_files(base: Path) -> None:
     weights.write_lora(place("loras", "miniature-h3-lora.safetensors"), models.miniature_h3())
     (base / "custom_nodes").mkdir(exist_ok=True)
     shutil.copy(HERE / "demo_nodes.py", base / "custom_nodes")
+
+
+def write_photo_files(base: Path) -> bool:
+    """Whether the VAE could be downloaded. The photograph is NASA's, and in the public domain."""
+    try:
+        vae = huggingface_hub.hf_hub_download(VAE, "diffusion_pytorch_model.safetensors")
+    except OSError:
+        return False
+    for folder in ("models/vae", "input"):
+        (base / folder).mkdir(exist_ok=True)
+    shutil.copy(vae, base / "models" / "vae" / "sd-vae-ft-mse.safetensors")
+    Image.fromarray(skimage.data.astronaut()).save(base / "input" / "astronaut.png")
+    return True
 
 
 def write_text_workflow(base: Path, model: Path) -> str:
@@ -57,12 +76,12 @@ def run(base: Path, workflows: list[Path]) -> Path:
     return base / "results"
 
 
-def print_report(report: dict[str, Any]) -> None:
-    print(f"\nKernel report for {report['device']['name']}")
-    for name, backend in report["backends"].items():
-        print(f"  {name} {backend['version']}: {backend['reason'] or 'available'}")
-    for op in report["ops"]:
-        print(f"  {op['op']:<9}{op['chosen']:<22}{op['calls']:>4} calls  {op['key']}")
+def kernels(report: dict[str, Any]) -> str:
+    ours = sum(op["chosen"].startswith("triton") for op in report["ops"])
+    work = f"{len(report['ops'])} kinds of work on {report['device']['name']}"
+    if reason := report["backends"]["triton"]["reason"]:
+        return f"torch's did all {work}. Sear's own cannot run here: {reason}"
+    return f"Sear's own were chosen for {ours} of {work}, and torch's for the rest."
 
 
 def main(output: Path, model: Path | None = None) -> None:
@@ -70,20 +89,23 @@ def main(output: Path, model: Path | None = None) -> None:
     with tempfile.TemporaryDirectory(prefix="sear-demo-", ignore_cleanup_errors=True) as folder:
         base = Path(folder)
         write_files(base)
-        if model is not None and model.is_file():
-            question = write_text_workflow(base, model)
-            results = run(base, [HERE / "demo_workflow.json", base / "text.json"])
-            answer = (results / "text" / "show.txt").read_text(encoding="utf-8")
-            text = f"Asked of {model.name}: {question}\nIts answer: {answer}"
-        else:
-            results = run(base, [HERE / "demo_workflow.json"])
-            text = f"No text was generated: {f'{model} does not exist' if model else 'no language model was given'}."
-        shutil.copy(results / "demo_workflow" / "sear_00001_.png", output / "picture.png")
+        photo = [HERE / "demo_photo_workflow.json"] if write_photo_files(base) else []
+        question = write_text_workflow(base, model) if model is not None and model.is_file() else None
+        results = run(base, [*photo, HERE / "demo_workflow.json", *([base / "text.json"] if question else [])])
         shutil.copy(results / "demo_workflow" / "report.json", output)
-    print_report(json.loads((output / "report.json").read_bytes()))
-    print(f"\nSaved {output / 'picture.png'}, and the whole report as {output / 'report.json'}.")
-    print("The weights are random, so the picture is noise.")
-    print(f"\n{text}")
+        print("\nModel: a miniature with random weights was loaded from a GGUF file, given a LoRA, and sampled.")
+        if photo:
+            shutil.copy(results / "demo_photo_workflow" / "sear_00001_.png", output / "picture.png")
+            print(f"Picture: a photograph, beside what Sear Load VAE rebuilt from its latent: {output / 'picture.png'}")
+        else:
+            print(f"Picture: none, because {VAE} could not be downloaded from huggingface.co.")
+        if model is not None and question:
+            answer = (results / "text" / "show.txt").read_text(encoding="utf-8")
+            print(f'Text: {model.name} was asked "{question}" It answered: {answer}')
+        else:
+            print(f"Text: none, because {f'{model} does not exist' if model else 'no language model was given'}.")
+    print(f"Kernels: {kernels(json.loads((output / 'report.json').read_bytes()))}")
+    print(f"The whole kernel report: {output / 'report.json'}")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,39 @@
 import json
 
+import numpy as np
+import skimage.data
+import skimage.metrics
 from PIL import Image
 
 from support import GPU, ROOT, run_python
 from support.examples import DIFFUSION_OPS
+from support.vaes import trained_file
 
 
-def test_the_demo(tmp_path):
-    done = run_python(tmp_path, ROOT / "scripts/demo.py", tmp_path / "out")
+def demo(folder, **environment):
+    """Its closing lines, and its report."""
+    done = run_python(folder, ROOT / "scripts/demo.py", folder / "out", **environment)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "weights are random" in done.stdout and "Kernel report" in done.stdout
-    picture = Image.open(tmp_path / "out/picture.png")
-    assert picture.size == (128, 128) and len(picture.getcolors(1 << 16)) > 1000
-    report = json.loads((tmp_path / "out/report.json").read_text())
+    lines = done.stdout.strip().splitlines()
+    assert [line.split(":")[0] for line in lines] == ["Model", "Picture", "Text", "Kernels", "The whole kernel report"]
+    report = json.loads((folder / "out/report.json").read_text())
     assert {op["op"] for op in report["ops"]} == {*DIFFUSION_OPS, "attention"}
     assert {block["status"] for block in report["blocks"]} == {"fused"}
     assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
+    return lines, report
+
+
+def test_the_demo_rebuilds_a_photograph(tmp_path):
+    trained_file()
+    _, report = demo(tmp_path)
+    photo, rebuilt = np.hsplit(np.array(Image.open(tmp_path / "out/picture.png")), 2)
+    assert np.abs(photo - skimage.data.astronaut().reshape(256, 2, 256, 2, 3).mean((1, 3))).max() <= 1
+    assert 22 < skimage.metrics.peak_signal_noise_ratio(photo, rebuilt) < 40
     if GPU:
-        assert {op["op"] for op in report["ops"] if op["chosen"].startswith("triton")} == {
-            op["op"] for op in report["ops"]
-        }
+        on_triton = {op["op"] for op in report["ops"] if op["chosen"].startswith("triton")}
+        assert on_triton == {op["op"] for op in report["ops"]}
+
+
+def test_the_demo_without_the_download(tmp_path):
+    lines, _ = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
+    assert "could not be downloaded" in lines[1] and not (tmp_path / "out/picture.png").exists()

@@ -1,5 +1,7 @@
 """Miniature VAEs, clips for them, and what the report says about them."""
 
+import huggingface_hub
+import pytest
 import skimage.data
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,13 @@ from support import DEVICE, error, ops
 
 def miniature(family, dtype=torch.float32):
     return vaes.build(vaes.FAMILIES[family], True, dtype)
+
+
+def trained_file():
+    try:
+        return huggingface_hub.hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors")
+    except OSError as error:
+        pytest.skip(f"needs sd-vae-ft-mse from huggingface.co ({error})")
 
 
 def fused(vae, backend="auto", precision="strict", **switches):
