@@ -19,6 +19,7 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, Settings
 from ..dispatch.policy import PRECISIONS
 from ..fused.token.sample import Sampling
+from ..gguf.models.layers import DeltaNet, Experts
 from ..host.load.language import LanguageClip
 from . import ceiling, language_models, measure
 
@@ -42,6 +43,8 @@ class Case(NamedTuple):
 MODELS = {
     "Bonsai 2 27B": (language_models.bonsai_27b, Case(175, 4000, 7.25)),
     "Qwen3-8B": (language_models.qwen3_8b, Case(250, 10000)),
+    "Gemma 3 12B": (language_models.gemma3_12b, Case(250)),
+    "Qwen3-30B-A3B": (language_models.qwen3_30b_a3b, Case(300)),
 }
 
 
@@ -141,8 +144,10 @@ class _Trial:
 def _step_bytes(clip: LanguageClip, context: int) -> int:
     """The weights that a token reads, its keys and values, and the delta nets' state, which it also writes."""
     model, cache = clip.engine.model, clip.engine.session(context).cache
-    read = (matrix for matrix in model.matrices if matrix is not model.embedding or model.config.tied)
-    total = sum(matrix.nbytes for matrix in read)
-    for recurrent, tensors in zip(model.config.recurrent, cache.layers, strict=True):
-        total += sum(2 * t.nbytes if recurrent else t[:, :context].nbytes for t in tensors)
+    total = sum(matrix.nbytes for matrix in model.matrices if matrix not in (*model.tables, *model.experts))
+    for layer, tensors in zip(model.config.layers, cache.layers, strict=True):
+        seen = None if isinstance(layer.mixer, DeltaNet) else min(context, layer.mixer.window or context)
+        total += sum(2 * t.nbytes if seen is None else t[:, :seen].nbytes for t in tensors)
+    if isinstance(mlp := model.config.layers[0].mlp, Experts):
+        total += sum(matrix.nbytes for matrix in model.experts) * mlp.chosen // mlp.count
     return total

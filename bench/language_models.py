@@ -1,5 +1,6 @@
 """Language models with random weights, in files like the published ones."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,7 +8,8 @@ import gguf
 import torch
 from tokenizers.pre_tokenizers import ByteLevel
 
-from ..gguf.models.language import EMBEDDING, DecoderConfig, DeltaNet, tensor_shapes
+from ..gguf.models.layers import EMBEDDING, Attention, DecoderConfig, DeltaNet, Experts, Gated, LayerSpec, tensor_shapes
+from ..gguf.models.rope import plain_rope
 from . import weights
 
 ROPE_BASE = 1e6
@@ -19,43 +21,68 @@ class Recipe(NamedTuple):
     rotation: int = 0  # its block size
 
 
-def _config(
-    layers: int, width: int, ffn: int, vocabulary: int, heads: tuple[int, int, int], net: DeltaNet | None = None
-) -> DecoderConfig:
-    pairs = heads[2] // (8 if net else 2)
-    return DecoderConfig(
-        "qwen35" if net else "qwen3", layers, width, ffn, vocabulary, 32768, *heads, 1e-6, False,
-        tuple(ROPE_BASE ** (-i / pairs) for i in range(pairs)), 1.0,
-        tuple(net is not None and i % 4 != 3 for i in range(layers)), net, False,
-    )  # fmt: skip
+def _attention(heads: int, kv_heads: int, size: int, gated: bool = False) -> Attention:
+    return Attention(heads, kv_heads, size, plain_rope(ROPE_BASE, size // (8 if gated else 2)), True, gated=gated)
+
+
+def _config(architecture: str, width: int, vocabulary: int, layers: list[LayerSpec]) -> DecoderConfig:
+    return DecoderConfig(architecture, width, vocabulary, 32768, 1e-6, tuple(layers), architecture == "gemma3")
 
 
 def bonsai_27b(miniature: bool) -> Recipe:
+    net = DeltaNet(1, 2, 64, 64, 4) if miniature else DeltaNet(16, 48, 128, 128, 4)
+    attention, mlp = (
+        (_attention(2, 1, 64, True), Gated(128)) if miniature else (_attention(24, 4, 256, True), Gated(17408))
+    )
+    four = [LayerSpec(mixer, mlp, "post_attention_norm") for mixer in (net, net, net, attention)]
     if miniature:
-        return Recipe(_config(4, 128, 128, 320, (2, 1, 64), DeltaNet(1, 2, 64, 64, 4)), "PTQ1_0", 128)
-    return Recipe(_config(64, 5120, 17408, 248320, (24, 4, 256), DeltaNet(16, 48, 128, 128, 4)), "PTQ1_0", 1024)
+        return Recipe(_config("qwen35", 128, 320, four), "PTQ1_0", 128)
+    return Recipe(_config("qwen35", 5120, 248320, four * 16), "PTQ1_0", 1024)
 
 
 def qwen3_8b(miniature: bool) -> Recipe:
     if miniature:
-        return Recipe(_config(1, 256, 256, 320, (4, 2, 64)), "Q4_K")
-    return Recipe(_config(36, 4096, 12288, 151936, (32, 8, 128)), "Q4_K")
+        return Recipe(_config("qwen3", 256, 320, [LayerSpec(_attention(4, 2, 64), Gated(256))]), "Q4_K")
+    return Recipe(_config("qwen3", 4096, 151936, [LayerSpec(_attention(32, 8, 128), Gated(12288))] * 36), "Q4_K")
+
+
+def qwen3_30b_a3b(miniature: bool) -> Recipe:
+    if miniature:
+        return Recipe(_config("qwen3moe", 256, 320, [LayerSpec(_attention(4, 2, 64), Experts(4, 2, 256))]), "Q4_K")
+    layer = LayerSpec(_attention(32, 4, 128), Experts(128, 8, 768))
+    return Recipe(_config("qwen3moe", 2048, 151936, [layer] * 48), "Q4_K")
+
+
+def gemma3_12b(miniature: bool) -> Recipe:
+    full, mlp = (_attention(4, 2, 64), Gated(256, True)) if miniature else (_attention(16, 8, 256), Gated(15360, True))
+    six = [
+        LayerSpec(mixer, mlp, post_norms=True)
+        for mixer in [replace(full, window=8 if miniature else 1024)] * 5 + [full]
+    ]
+    return Recipe(
+        _config("gemma3", 256, 320, six[:1]) if miniature else _config("gemma3", 3840, 262144, six * 8), "Q4_K"
+    )
 
 
 def _model_keys(config: DecoderConfig) -> dict[str, Any]:
+    attention, mlp = config.attention, config.layers[0].mlp
     keys = {
-        "block_count": config.layers,
+        "block_count": len(config.layers),
         "context_length": config.context,
         "embedding_length": config.width,
-        "feed_forward_length": config.ffn_width,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_size,
-        "attention.value_length": config.head_size,
+        "feed_forward_length": mlp.width,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
         "attention.layer_norm_rms_epsilon": config.eps,
         "rope.freq_base": ROPE_BASE,
-        "rope.dimension_count": 2 * len(config.frequencies),
+        "rope.dimension_count": 2 * len(attention.rope.frequencies),
     }
+    if attention.window:
+        keys["attention.sliding_window"] = attention.window
+    if isinstance(mlp, Experts):
+        keys |= {"expert_count": mlp.count, "expert_used_count": mlp.chosen, "expert_feed_forward_length": mlp.width}
     if net := config.delta:
         keys |= {
             "full_attention_interval": 4,
@@ -101,8 +128,10 @@ def _rotation_keys(block: int, shapes: weights.Shapes) -> dict[str, Any]:
 def write(path: Path, recipe: Recipe, device: torch.device) -> Path:
     config, shapes = recipe.config, tensor_shapes(recipe.config)
     plain = {name: "BF16" for name in shapes if name.endswith(("ssm_alpha.weight", "ssm_beta.weight"))}
+    plain |= {name: "F32" for name in shapes if name.endswith("ffn_gate_inp.weight")}
+    experts = {name: recipe.type_name for name in shapes if name.endswith("_exps.weight")}
     keys = _model_keys(config) | _tokenizer_keys(config.vocabulary)
     if recipe.rotation:
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and "conv" not in name}
         keys |= _rotation_keys(recipe.rotation, {name: matrices[name] for name in matrices if name not in plain})
-    return weights.write_gguf(path, shapes, recipe.type_name, config.architecture, device, keys, plain)
+    return weights.write_gguf(path, shapes, recipe.type_name, config.architecture, device, keys, plain | experts)

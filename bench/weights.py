@@ -71,8 +71,9 @@ def random_packed(name: str, shape: tuple[int, ...], type_name: str, device: tor
     if kind.plain_dtype is not None:
         return random_dense(name, shape, device).to(kind.plain_dtype).view(torch.uint8)
     generator, count = _generator(name, device), math.prod(shape) // kind.block_size
+    inputs = shape[2] if len(shape) == 3 else math.prod(shape[1:])  # three axes are a stack of experts
     sizes = torch.rand(count, generator=generator, device=device) * 2 - 1
-    sizes = (sizes + 0.5 * sizes.sign()) / math.sqrt(math.prod(shape[1:]))  # 0.5 to 1.5, either sign
+    sizes = (sizes + 0.5 * sizes.sign()) / math.sqrt(inputs)  # 0.5 to 1.5, either sign
     return _blocks(kind, _unit_factors(kind), sizes, generator).view(*shape[:-1], -1)
 
 

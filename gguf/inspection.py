@@ -10,7 +10,7 @@ from typing import Any
 from . import leftovers, safetensors_file
 from .errors import OTHER_CONVERSION, ModelFileError, printable, sentence
 from .model_file import reading
-from .models import fused_qkv, identity, language, placing, prism, t5, text_encoder, vision
+from .models import fused_qkv, identity, language, layers, placing, prism, t5, text_encoder, vision
 from .models.encoder_names import bare_names, encoders_in
 from .models.identity import Kind
 from .reader import GGUFFile
@@ -143,7 +143,7 @@ def _check_language_model(file: GGUFFile, report: dict[str, Any]) -> None:
         # The text encoders take more families than the decoder does.
         if (layout := text_encoder.read_layout(file)) is None:
             raise
-        for name, shape in language.tensor_shapes(layout.config).items() if layout.config else ():
+        for name, shape in layers.tensor_shapes(layout.config).items() if layout.config else ():
             language.require_tensor(file, name, shape)
         content = report["contents"][0]
         content["loaders"] = [each for each in content["loaders"] if each["node"] != identity.LANGUAGE_NODE.node]

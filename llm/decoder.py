@@ -1,16 +1,28 @@
-"""The decoder's arithmetic. prompt.py and step.py supply its linear layers, attention and buffers."""
+"""The decoder's arithmetic. prompt.py and step.py supply its linear layers, attention, experts and buffers."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..dispatch import Settings
 from ..fused.token.feed import Feed
+from ..fused.token.sample import LARGEST
+from ..gguf.models.layers import Attention, Experts
 from ..ops import append, delta, feed, look_up
 from .cache import Cache
-from .model import Group, Layer, Model
+from .model import Group, Layer, Matrix, Model
+
+
+class Input(NamedTuple):
+    """rms_norm(x) * norm * activation(gate)"""
+
+    x: Tensor
+    norm: Tensor | None = None
+    gate: Tensor | None = None
+    gelu: bool = False
 
 
 class Decoder(abc.ABC):
@@ -25,61 +37,125 @@ class Decoder(abc.ABC):
         """Its contents are needed only until the role is asked for again."""
 
     @abc.abstractmethod
-    def project(
-        self, group: Group, x: Tensor, norm: Tensor | None, gate: Tensor | None = None, onto: Tensor | None = None
-    ) -> list[Tensor]:
-        """rms_norm(x) * norm * silu(gate) through each of the group's layers. A lone one can add `onto` a tensor."""
+    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
+        """The input through each of the group's layers, into the role's buffers. A lone one can add `onto` a tensor."""
 
     @abc.abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, window: int) -> Tensor:
         """[tokens, heads, head size], over a cache that already holds these tokens."""
 
-    def forward(self, ids: Tensor, each_layer: Callable[[], None] = lambda: None) -> Tensor:
-        """The stream after the last layer. The tokens enter the cache at its position, which the caller moves on."""
-        stream, vectors = self._embed(ids), self.model.vectors
-        for layer, state in zip(self.model.layers, self.cache.layers, strict=True):
-            each_layer()
-            inputs = self.project(layer.inputs, stream, vectors[f"{layer.prefix}attn_norm.weight"])
-            (self._delta_net if layer.recurrent else self._attention)(layer, state, stream, *inputs)
-            gate, up = self.project(layer.ffn, stream, vectors[f"{layer.prefix}{self.config.ffn_norm}.weight"])
-            self.project(layer.down, up, None, gate, stream)
+    @abc.abstractmethod
+    def add_experts(self, stream: Tensor, x: Tensor, scores: Tensor, chosen: int, *matrices: Matrix) -> None:
+        """The matrices are the experts' gate, up and down."""
+
+    def embed(self, ids: Tensor) -> Tensor:
+        stream, rotation = self._rows(self.model.embedding, ids), self.model.rotation
+        if rotation is not None and rotation.inverse:
+            rows, stream = stream, self.buffer("stream", *stream.shape, dtype=stream.dtype)
+            signs = self.model.signs(stream.shape[1])
+            feed.run(self.settings, *Feed(stream, rows, signs=signs, block=rotation.block, inverse=True))
+        return stream if self.config.embedding_scale == 1 else stream.mul_(self.config.embedding_scale)
+
+    def forward(self, stream: Tensor, ids: Tensor, after_layer: Callable[[int], None] = lambda index: None) -> Tensor:
+        """Takes embeddings through the layers in place. They enter the cache at its position, which is not moved."""
+        vectors, sides = self.model.vectors, self._side_inputs(stream, ids)
+        for index, layer in enumerate(self.model.layers):
+            spec, prefix = layer.spec, layer.prefix
+            inputs = self.project(layer.groups["inputs"], Input(stream, vectors[f"{prefix}attn_norm.weight"]))
+            if isinstance(spec.mixer, Attention):
+                mixed = self._attention(index, spec.mixer, *inputs)
+            else:
+                mixed = self._delta_net(index, *inputs)
+            self._add(stream, layer, "output", mixed, "post_attention_norm")
+            given = Input(stream, vectors[f"{prefix}{spec.mlp_norm}.weight"])
+            if isinstance(spec.mlp, Experts):
+                self._mixture(stream, layer, spec.mlp, self._fed("normed", given))
+            else:
+                gate, up = self.project(layer.groups["ffn"], given)
+                self._add(stream, layer, "down", Input(up, None, gate, spec.mlp.gelu), "post_ffw_norm")
+            if sides:
+                (gate,) = self.project(layer.groups["side gate"], Input(stream))
+                self._add(stream, layer, "side", Input(sides[index], None, gate, gelu=True), "post_norm")
+            if spec.scaled:
+                stream.mul_(vectors[f"{prefix}layer_output_scale.weight"])
+            after_layer(index)
         return stream
 
     def logits(self, stream: Tensor) -> Tensor:
-        return self.project(self.model.head, stream, self.model.vectors["output_norm.weight"])[0]
+        (logits,) = self.project(self.model.head, Input(stream, self.model.vectors["output_norm.weight"]))
+        if cap := self.config.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
+        suppressed = self.model.vectors.get("suppressed")
+        return logits if suppressed is None else logits.add_(suppressed, alpha=-LARGEST)
 
-    def _embed(self, ids: Tensor) -> Tensor:
-        table, rotation = self.model.embedding, self.model.rotation
-        rows, raw = self.buffer("embedding", len(ids), table.width, dtype=torch.float32), table.resident
+    def _rows(self, table: Matrix, ids: Tensor) -> Tensor:
+        rows, raw = self.buffer(table.names[0], len(ids), table.width, dtype=torch.float32), table.resident
         if raw is None:
             raw = table.parts[0][ids.cpu().clamp_min(0)].to(self.device)
             ids = torch.arange(len(ids), dtype=ids.dtype, device=self.device)
         look_up.run(self.settings, rows, ids, raw, table.type_name)
-        if rotation is None or not rotation.inverse:
-            return rows
-        stream, signs = self.buffer("stream", *rows.shape, dtype=rows.dtype), self.model.signs(table.width)
-        feed.run(self.settings, *Feed(stream, rows, signs=signs, block=rotation.block, inverse=True))
-        return stream
+        return rows
 
-    def _attention(self, layer: Layer, state: tuple[Tensor, ...], stream: Tensor, *inputs: Tensor) -> None:
-        config, cache, (keys, values) = self.config, self.cache, state
-        q, gate = inputs[0].unflatten(1, (config.heads, -1)), None
-        k, v = (x.unflatten(1, (config.kv_heads, -1)) for x in inputs[1:])
-        if config.gated_attention:
+    def _fed(self, role: str, given: Input) -> Tensor:
+        out = self.buffer(role, *given.x.shape)
+        feed.run(self.settings, *Feed(out, given.x, given.norm, self.config.eps, given.gate, gelu=given.gelu))
+        return out
+
+    def _add(self, stream: Tensor, layer: Layer, role: str, given: Input, post_norm: str) -> None:
+        if not layer.spec.post_norms:
+            self.project(layer.groups[role], given, onto=stream)
+            return
+        (branch,) = self.project(layer.groups[role], given, "branch")
+        stream.add_(self._fed("normed", Input(branch, self.model.vectors[f"{layer.prefix}{post_norm}.weight"])))
+
+    def _side_inputs(self, stream: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+        """For each layer, its own embedding of the token, with a projection of the common one."""
+        if self.model.side_table is None:
+            return ()
+        width, (projected,) = self.config.side_width, self.project(self.model.side_projection, Input(stream))
+        norm = self.model.vectors["per_layer_proj_norm.weight"]
+        sides = self._fed("sides", Input(projected.mul_(self.config.width**-0.5), norm))
+        return sides.add_(self._rows(self.model.side_table, ids), alpha=width**0.5).mul_(0.5**0.5).split(width, 1)
+
+    def _attention(self, index: int, spec: Attention, *inputs: Tensor) -> Input:
+        cache, vectors = self.cache, self.model.vectors
+        keys, values = cache.layers[index if spec.source is None else spec.source]
+        q, gate = inputs[0].unflatten(1, (spec.heads, -1)), None
+        if spec.gated:
             q, gate = q.chunk(2, 2)
-        scales = (self.model.vectors.get(f"{layer.prefix}attn_{which}_norm.weight") for which in "qk")
+        written: Sequence[Tensor | None] = (None, None)
+        new: Sequence[Tensor | None] = (None, None)
+        if spec.source is None:
+            v = (
+                self._fed("values", Input(inputs[-1], vectors[f"ones.{spec.head_size}"]))
+                if spec.value_norm
+                else inputs[-1]
+            )
+            written, new = (keys, values), [x.unflatten(1, (spec.kv_heads, -1)) for x in (inputs[1], v)]
+        scales = (vectors.get(f"blk.{index}.attn_{which}_norm.weight") for which in "qk")
         queries = self.buffer("queries", *q.shape, dtype=cache.dtype)
         append.run(
-            self.settings, queries, keys, values, q, k, v, cache.position, cache.angles, *scales, config.eps,
-            config.interleaved_rope,
+            self.settings, queries, *written, q, *new, cache.position, cache.angles[spec.rope], *scales,
+            self.config.eps, spec.rope.interleaved,
         )  # fmt: skip
-        self.project(layer.output, self.attend(queries, keys, values, gate).flatten(1), None, onto=stream)
+        return Input(self.attend(queries, keys, values, gate, spec.window).flatten(1))
 
-    def _delta_net(self, layer: Layer, state: tuple[Tensor, ...], stream: Tensor, *inputs: Tensor) -> None:
-        (mixed, gate, alpha, beta), (heads, size, _) = inputs, state[0].shape
-        names = ("ssm_conv1d.weight", "ssm_dt.bias", "ssm_a", "ssm_norm.weight")
-        *vectors, norm = (self.model.vectors[layer.prefix + name] for name in names)
+    def _delta_net(self, index: int, mixed: Tensor, gate: Tensor, alpha: Tensor, beta: Tensor) -> Input:
+        state, names = self.cache.layers[index], ("ssm_conv1d.weight", "ssm_dt.bias", "ssm_a", "ssm_norm.weight")
+        (heads, size, _), (*vectors, norm) = (
+            state[0].shape,
+            (self.model.vectors[f"blk.{index}.{name}"] for name in names),
+        )
         out = self.buffer("delta", len(mixed), heads, size)
         staged = self.buffer("convolved", len(mixed), mixed.shape[1] + 4 * heads, dtype=torch.float32)
         delta.run(self.settings, out, *state, mixed, alpha, beta, *vectors, staged)
-        self.project(layer.output, out.flatten(1), norm, gate, stream)
+        return Input(out.flatten(1), norm, gate)
+
+    def _mixture(self, stream: Tensor, layer: Layer, spec: Experts, x: Tensor) -> None:
+        scores, *shared = self.project(layer.groups["router"], Input(x), "scores")
+        matrices = (layer.groups[f"{part} experts"][0] for part in ("gate", "up", "down"))
+        self.add_experts(stream, x, scores, spec.chosen, *matrices)
+        if shared:
+            gate, up = self.project(layer.groups["ffn"], Input(x))
+            (branch,) = self.project(layer.groups["down"], Input(up, None, gate), "branch")
+            stream.addcmul_(branch, shared[0].sigmoid_())

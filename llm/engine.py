@@ -13,9 +13,10 @@ from ..gguf import GGUFFile, ModelFileError
 from ..ops.common import TENSOR_CORES
 from ..ops.prism import DECODES
 from .cache import Cache, cache_bytes
+from .images import Image
 from .model import Model
 from .prompt import working_bytes
-from .session import Session
+from .session import Guide, Session
 
 CAPACITY_STEP = 1024  # so that similar requests share a cache and its graph
 
@@ -73,7 +74,14 @@ class Engine:
         return self._session
 
     def generate(
-        self, ids: Sequence[int], most: int, sampling: Sampling, seed: int, check_cancel: Callable[[], None]
+        self,
+        ids: Sequence[int],
+        most: int,
+        sampling: Sampling,
+        seed: int,
+        check_cancel: Callable[[], None],
+        images: Sequence[Image] = (),
+        guide: Guide | None = None,
     ) -> Iterator[int]:
         """Up to `most` tokens. The caller stops at a stop token; asking for more than the context holds is an error."""
         count, path = self.room(len(ids), most), self.model.file.path
@@ -81,8 +89,8 @@ class Engine:
             cause = "got a token that it does not have" if ids else "cannot continue an empty prompt"
             raise ModelFileError(path, cause, "give it some text, or turn use_default_template on")
         session = self.session(len(ids) + count)
-        session.start(ids, sampling, seed, check_cancel)
-        for token in session.tokens(count):
+        session.start(ids, sampling, seed, check_cancel, images)
+        for token in session.tokens(count) if guide is None else session.guided_tokens(count, guide):
             check_cancel()
             if token == NOT_FINITE:
                 remedy = "set precision to strict, or use another file of the model"

@@ -1,7 +1,8 @@
 """A decoder's weights, grouped as its layers use them, and where each of them is."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,10 @@ from torch import Tensor
 from ..dispatch import DISPATCHER
 from ..fused.token.feed import UNGROUPED
 from ..gguf import GGUFFile, dequantize
-from ..gguf.models.language import EMBEDDING, HEAD, read_config, tensor_shapes
+from ..gguf.errors import ModelFileError
+from ..gguf.metadata import Keys
+from ..gguf.models.language import read_config
+from ..gguf.models.layers import EMBEDDING, HEAD, SIDE_PROJECTION, SIDE_TABLE, Attention, LayerSpec, tensor_shapes
 from ..gguf.models.prism import read_rotation
 
 
@@ -19,8 +23,8 @@ class Matrix:
 
     def __init__(self, file: GGUFFile, names: Sequence[str]) -> None:
         self.names, first = tuple(names), file.tensors[names[0]]
-        self.type_name, self.width = first.type.name, first.shape[1]
-        self.parts = [file.raw(name).view(file.tensors[name].shape[0], -1) for name in names]
+        self.type_name, self.width = first.type.name, first.shape[-1]
+        self.parts = [file.raw(name).view(math.prod(file.tensors[name].shape[:-1]), -1) for name in names]
         self.heights = [len(part) for part in self.parts]
         self.nbytes = sum(part.nbytes for part in self.parts)
         self.resident: Tensor | None = None
@@ -35,6 +39,10 @@ class Matrix:
             target.copy_(part)
         return rows
 
+    def experts(self, count: int) -> Tensor:
+        """[experts, rows, bytes], on the device or off it."""
+        return (self.parts[0] if self.resident is None else self.resident).unflatten(0, (count, -1))
+
 
 Group = tuple[Matrix, ...]
 
@@ -42,11 +50,8 @@ Group = tuple[Matrix, ...]
 @dataclass(frozen=True)
 class Layer:
     prefix: str
-    recurrent: bool
-    inputs: Group  # q, k and v; or a delta net's q, k and v in one, its gate, alpha and beta
-    output: Group
-    ffn: Group  # gate and up
-    down: Group
+    spec: LayerSpec
+    groups: dict[str, Group]  # by the spec's roles
 
 
 class Model:
@@ -55,11 +60,18 @@ class Model:
     def __init__(self, file: GGUFFile) -> None:
         self.file, self.config, self.rotation = file, read_config(file), read_rotation(file)
         self.embedding = Matrix(file, [EMBEDDING])
-        self.head = (self.embedding,) if self.config.tied else self._group("", HEAD.removesuffix(".weight"))
-        self.layers = [self._layer(f"blk.{i}.", recurrent) for i, recurrent in enumerate(self.config.recurrent)]
-        groups = [group for layer in self.layers for group in (layer.inputs, layer.output, layer.ffn, layer.down)]
-        # The embedding is the last to load: without it on the device, a token costs only the copy of one row.
-        self.matrices = list(dict.fromkeys([*self.head, *itertools.chain(*groups), self.embedding]))
+        self.head = (self.embedding,) if self.config.tied else (Matrix(file, [HEAD]),)
+        self.side_table = Matrix(file, [SIDE_TABLE]) if self.config.side_width else None
+        self.side_projection = (Matrix(file, [SIDE_PROJECTION]),) if self.config.side_width else ()
+        self.layers = [self._layer(f"blk.{index}.", spec) for index, spec in enumerate(self.config.layers)]
+        inner = [matrix for layer in self.layers for group in layer.groups.values() for matrix in group]
+        # In the order of loading: a token reads few of the experts, and just one row of an embedding.
+        self.experts = [matrix for matrix in inner if matrix.names[0].endswith("_exps.weight")]
+        if self.rotation is not None and any(matrix.names[0] in self.rotation.forward for matrix in self.experts):
+            raise ModelFileError(file.path, "has rotated experts, which Sear does not run", "use an unrotated file")
+        dense = [*self.head, *self.side_projection, *(matrix for matrix in inner if matrix not in self.experts)]
+        self.tables = [table for table in (self.embedding, self.side_table) if table and table not in dense]
+        self.matrices = [*dense, *self.experts, *self.tables]
         self._vectors = dict(self._read_vectors())
         self.vectors: dict[str, Tensor] = {}
 
@@ -110,12 +122,11 @@ class Model:
         grouped = self.rotation.grouped if matrix.names[0].endswith("ssm_out.weight") else UNGROUPED
         return self.signs(matrix.width), self.rotation.block, grouped
 
-    def _layer(self, prefix: str, recurrent: bool) -> Layer:
-        inputs = ("attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta") if recurrent else ("attn_q", "attn_k", "attn_v")
-        kinds = inputs, ("ssm_out" if recurrent else "attn_output",), ("ffn_gate", "ffn_up"), ("ffn_down",)
-        return Layer(prefix, recurrent, *(self._group(prefix, *group) for group in kinds))
+    def _layer(self, prefix: str, spec: LayerSpec) -> Layer:
+        roles = spec.groups(self.config.width)
+        return Layer(prefix, spec, {role: self._group(prefix, kinds) for role, kinds in roles.items()})
 
-    def _group(self, prefix: str, *kinds: str) -> Group:
+    def _group(self, prefix: str, kinds: Iterable[str]) -> Group:
         """Neighbours merge if one kernel can take them together."""
 
         def alike(name: str) -> tuple[str, bool, bool]:
@@ -126,7 +137,7 @@ class Model:
         return tuple(Matrix(self.file, list(names)) for _, names in runs)
 
     def _read_vectors(self) -> Iterator[tuple[str, Tensor]]:
-        """In float32. A merged matrix's biases go under the name of its first."""
+        """In float32. A merged matrix's biases go under the name of its first. A later name replaces an earlier."""
 
         def read(name: str) -> Tensor:
             info = self.file.tensors[name]
@@ -136,6 +147,18 @@ class Model:
         for name in tensor_shapes(self.config):
             if name not in packed and name.replace(".bias", ".weight") not in packed:
                 yield name, read(name)
+        for layer in self.layers:
+            if isinstance(mixer := layer.spec.mixer, Attention):
+                if mixer.sharpness != 1:
+                    yield (
+                        f"{layer.prefix}attn_q_norm.weight",
+                        read(f"{layer.prefix}attn_q_norm.weight") * mixer.sharpness,
+                    )
+                if mixer.value_norm:
+                    yield f"ones.{mixer.head_size}", torch.ones(mixer.head_size, dtype=torch.float32, device="cpu")
+        if "suppress_tokens" in (keys := Keys(self.file, "tokenizer.ggml.")):
+            tokens = torch.arange(self.config.vocabulary, device="cpu")
+            yield "suppressed", torch.isin(tokens, tokens.new_tensor(keys.array("suppress_tokens", int))).float()
         for matrix in self.matrices:
             if _bias_name(matrix.names[0]) in self.file.tensors:
                 yield _bias_name(matrix.names[0]), torch.cat([read(_bias_name(name)) for name in matrix.names])

@@ -5,6 +5,7 @@ import enum
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,9 +13,10 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, Settings, graphs
 from ..dispatch.records import BlockNote, Choice
 from ..dispatch.replay import Replay
-from ..fused.token.sample import Sample, Sampling, scratch_size
+from ..fused.token.sample import LARGEST, NOT_FINITE, Sample, Sampling, scratch_size
 from ..ops import sample
 from .cache import Cache
+from .images import Image
 from .model import Model
 from .prompt import PromptDecoder
 from .step import TokenDecoder
@@ -41,12 +43,56 @@ def graph_obstacle(device: torch.device, fully_loaded: bool, used: Sequence[Choi
     return None
 
 
+class Guide(Protocol):
+    """Says which tokens may come next."""
+
+    def allowed(self) -> Tensor:
+        """int32, a bit for each token, the lowest first."""
+
+    def take(self, token: int) -> None: ...
+
+
+class _Step:
+    """Work that is the same for every token. Its first run selects the kernels, before any capture."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self._model, self._device = model, device
+        self.graph: Replay | None = None
+        self._phase, self._allocates = _Phase.SELECTING, True
+
+    def check(self) -> None:
+        if self.graph is not None and not self.graph.is_valid():
+            self.graph = None
+
+    def run(self, work: Callable[[], None]) -> None:
+        if self._phase is _Phase.SELECTING:
+            with DISPATCHER.watching() as used:
+                work()
+            self._allocates = any(choice.allocates for choice in used)
+            obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
+            self._phase = _Phase.EAGER if obstacle else _Phase.REPLAYING
+            if obstacle:
+                self._note(obstacle)
+        elif self._phase is _Phase.EAGER:
+            work()
+        else:
+            if self.graph is None:
+                self.graph = Replay(self._device, work, self._model.addresses, allocates=self._allocates)
+                self._note(None)
+            self.graph.launch()
+            self.graph.count()
+
+    def _note(self, obstacle: str | None) -> None:
+        name = os.path.basename(self._model.file.path)
+        DISPATCHER.note(BlockNote(name, "token graph", "passed through" if obstacle else "fused", obstacle or ""))
+
+
 class Session:
     """Valid only while the model's weights stay where they are, and the kernel choices stand."""
 
     def __init__(self, model: Model, cache: Cache, settings: Settings, decode: str) -> None:
-        self.cache, self.prompt = cache, PromptDecoder(model, cache, settings, cache.dtype)
-        self._model, self._settings, self._device = model, settings, cache.position.device
+        self.cache, self.prompt = cache, PromptDecoder(model, cache, settings)
+        self._settings, self._device = settings, cache.position.device
         self._decoder = TokenDecoder(model, cache, settings, decode)
         buffer, size = self._decoder.buffer, model.config.vocabulary
         self._sample = Sample(
@@ -55,8 +101,7 @@ class Session:
             buffer("scores", scratch_size(size)),
         )  # fmt: skip
         self.clearings = DISPATCHER.clearings
-        self._graph: Replay | None = None
-        self._phase, self._allocates = _Phase.SELECTING, True
+        self._whole, self._up_to_logits = _Step(model, self._device), _Step(model, self._device)
 
     @property
     def token(self) -> Tensor:
@@ -69,7 +114,12 @@ class Session:
         return self._sample.logits
 
     def start(
-        self, ids: Sequence[int], sampling: Sampling, seed: int, check_cancel: Callable[[], None] = lambda: None
+        self,
+        ids: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        check_cancel: Callable[[], None] = lambda: None,
+        images: Sequence[Image] = (),
     ) -> None:
         """Read a prompt, all but its last token, which is the first step's."""
         own = random.Random(seed)  # takes all 64 bits of a seed, and gives every device the same numbers
@@ -78,21 +128,12 @@ class Session:
         self._sample.settings.copy_(torch.tensor(sampling, dtype=torch.float32))
         self._sample.seen.zero_()
         self.token.fill_(ids[-1])
-        if self._graph is not None and not self._graph.is_valid():
-            self._graph = None
-        self.prompt.read(ids[:-1], check_cancel)
+        self._whole.check()
+        self._up_to_logits.check()
+        self.prompt.read(ids[:-1], images, check_cancel)
 
     def step(self) -> None:
-        if self._phase is _Phase.SELECTING:
-            self._first_step()
-        elif self._phase is _Phase.EAGER:
-            self._run()
-        else:
-            if self._graph is None:
-                self._graph = Replay(self._device, self._run, self._model.addresses, allocates=self._allocates)
-                self._note(None)
-            self._graph.launch()
-            self._graph.count()
+        self._whole.run(self._run)
 
     def tokens(self, count: int) -> Iterator[int]:
         """The GPU works one step ahead of the caller, so it never waits for Python."""
@@ -107,26 +148,28 @@ class Session:
             self.step()
             slots[index % 2].copy_(self.token, non_blocking=True)
             pending.append((slots[index % 2], torch.cuda.current_stream().record_event()))
-            while len(pending) > (self._graph is not None and index + 1 < count):
+            while len(pending) > (self._whole.graph is not None and index + 1 < count):
                 slot, copied = pending.popleft()
                 copied.synchronize()
                 yield int(slot)
 
+    def guided_tokens(self, count: int, guide: Guide) -> Iterator[int]:
+        """The guide works out which tokens it allows while the GPU works out their logits."""
+        shifts = torch.arange(32, dtype=torch.int32, device=self._device)
+        for _ in range(count):
+            self._up_to_logits.run(self._forward)
+            bits = guide.allowed().to(self._device)[:, None] >> shifts & 1
+            # A logit that is not finite stays so, for the sampler to report.
+            self.logits.add_(1 - bits.flatten()[: len(self.logits)], alpha=-LARGEST)
+            sample.run(self._settings, *self._sample)
+            if (token := int(self.token)) != NOT_FINITE:
+                guide.take(token)
+            yield token
+
+    def _forward(self) -> None:
+        stream = self._decoder.forward(self._decoder.embed(self.token), self.token)
+        self._sample = self._sample._replace(logits=self._decoder.logits(stream)[0])
+
     def _run(self) -> None:
-        logits = self._decoder.logits(self._decoder.forward(self.token))
-        self._sample = self._sample._replace(logits=logits[0])
+        self._forward()
         sample.run(self._settings, *self._sample)
-
-    def _first_step(self) -> None:
-        """Every kernel is selected here, before any capture."""
-        with DISPATCHER.watching() as used:
-            self._run()
-        self._allocates = any(choice.allocates for choice in used)
-        obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
-        self._phase = _Phase.EAGER if obstacle else _Phase.REPLAYING
-        if obstacle:
-            self._note(obstacle)
-
-    def _note(self, obstacle: str | None) -> None:
-        name = os.path.basename(self._model.file.path)
-        DISPATCHER.note(BlockNote(name, "token graph", "passed through" if obstacle else "fused", obstacle or ""))

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ..dispatch import DISPATCHER, Settings
 from ..fused.token.attend import SPLITS
+from ..fused.token.experts import route, scratch_sizes
 from ..fused.token.project import Projection
-from ..ops import attend, prism, project
+from ..ops import attend, experts, prism, project
 from .cache import Cache
-from .decoder import Decoder
-from .model import Group, Model
+from .decoder import Decoder, Input
+from .model import Group, Matrix, Model
 
 
 class TokenDecoder(Decoder):
@@ -27,17 +28,16 @@ class TokenDecoder(Decoder):
                 self._buffers[role, shape] = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
         return self._buffers[role, shape]
 
-    def project(
-        self, group: Group, x: Tensor, norm: Tensor | None, gate: Tensor | None = None, onto: Tensor | None = None
-    ) -> list[Tensor]:
+    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
+        x, norm, gate, gelu = given
         results: list[Tensor] = []
         scratch = self.buffer("staged", *x.shape), self.buffer("digits", 4 * x.shape[1], dtype=torch.uint8)
         for index, matrix in enumerate(group):
-            out = self.buffer(f"projected {index}", 1, sum(matrix.heights)) if onto is None else onto
+            out = self.buffer(f"{role} {index}", 1, sum(matrix.heights)) if onto is None else onto
             signs, block, grouped = self.model.rotating(matrix)
             call = Projection(
                 out, x, matrix.on(self.device), matrix.type_name, *scratch, self.model.bias(matrix), onto is not None,
-                norm, self.config.eps, gate, signs, block, grouped,
+                norm, self.config.eps, gate, signs, block, grouped, gelu,
             )  # fmt: skip
             if call.signs is None:
                 project.run(self.settings, *call)
@@ -46,11 +46,22 @@ class TokenDecoder(Decoder):
             results += out.split(matrix.heights, 1)
         return results
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, window: int) -> Tensor:
         _, heads, size = queries.shape
         out, partials = self.buffer("attended", *queries.shape), self.buffer("partials", heads, SPLITS, size + 2)
-        attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials)
+        attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials, window)
         return out
+
+    def add_experts(self, stream: Tensor, x: Tensor, scores: Tensor, chosen: int, *matrices: Matrix) -> None:
+        count, raws = scores.shape[1], [matrix.resident for matrix in matrices]
+        if any(raw is None for raw in raws):  # only the chosen experts travel
+            wanted = route(scores, chosen)[0][0].tolist()
+            scores = scores[:, wanted]
+            raws = [torch.cat([matrix.experts(count)[i].to(self.device) for i in wanted]) for matrix in matrices]
+        scratch = self.buffer("experts", sum(scratch_sizes(chosen, x.shape[1], matrices[2].width)))
+        experts.run(
+            self.settings, stream, x, scores, *raws, *(matrix.type_name for matrix in matrices), chosen, scratch
+        )
 
     def _path(self, call: Projection) -> prism.Path:
         """Settled by the first matrix of each shape, which the first, eager step meets."""

@@ -7,7 +7,7 @@ from ..host.api import convert, origins, routes
 from . import aliases
 from .fuse import SearFuseModel, SearFuseVAE
 from .inspection import SearInspectModel
-from .language import SearLoadLanguageModel
+from .language import SearGenerateText, SearLoadLanguageModel
 from .loaders import SearLoadDiffusionModel, SearLoadTextEncoder, SearLoadVAE
 from .report import SearKernelReport
 from .saving import SearCalibrate, SearImportance, SearSaveGGUF
@@ -35,4 +35,5 @@ class SearExtension(ComfyExtension):
             SearSaveGGUF,
             SearCalibrate,
             SearImportance,
+            SearGenerateText,
         ]

@@ -8,6 +8,7 @@ from ..dispatch import BACKENDS, PRECISIONS
 from ..gguf import shards
 
 CATEGORY = "sear"
+NONE = "none"  # among the choices of an optional file
 STRICT = "strict: about as exact as stock ComfyUI."
 VAE_PRECISION = f"{STRICT} fast: changes nothing unless the VAE runs in float16, and then allows 2% error a layer."
 

@@ -10,9 +10,7 @@ from ..host.fusion.vae import fuse as fuse_vae
 from ..host.load import diffusion, text_encoder
 from ..host.load import vae as vae_loader
 from . import aliases
-from .inputs import CATEGORY, STRICT, VAE_PRECISION, Files, kernel_inputs
-
-NONE = "none"
+from .inputs import CATEGORY, NONE, STRICT, VAE_PRECISION, Files, kernel_inputs
 
 
 class SearLoadDiffusionModel(io.ComfyNode):

@@ -15,10 +15,12 @@ DENSE_HEADS = "contiguous heads"
 
 def _describe(call: Append) -> Traits:
     queries, keys, values, q, k, v, position, table, q_scale, k_scale, _, interleaved = call
-    (m, heads, size), (kv_heads, capacity, _), pairs = q.shape, keys.shape, table.shape[1]
-    expect("the queries", queries, q.shape, keys.dtype)
+    (m, heads, size), (capacity, pairs, _), kv_heads = q.shape, table.shape, 0 if keys is None else len(keys)
+    expect("the queries", queries, q.shape, queries.dtype)
+    if len({each is None for each in (keys, values, k, v)}) > 1:
+        raise ValueError("the cache and the new keys and values must all be given, or none of them")
     for name, cache, new in (("keys", keys, k), ("values", values, v)):
-        expect(f"the cached {name}", cache, (kv_heads, capacity, size), keys.dtype)
+        expect(f"the cached {name}", cache, (kv_heads, capacity, size), queries.dtype)
         expect(f"the new {name}", new, (m, kv_heads, size), q.dtype)
     expect("the position", position, (1,), torch.int32)
     expect("the table", table, (capacity, min(pairs, size // 2), 2), torch.float32)
@@ -28,11 +30,11 @@ def _describe(call: Append) -> Traits:
         raise ValueError("the queries, the cache, the table and the norms' weights must be contiguous")
     return Traits(
         f"{heads} and {kv_heads} heads of {size}, {2 * pairs} rotated{' in pairs' * interleaved}, {phase(m)}",
-        keys.dtype,
+        queries.dtype,
         {},
-        holding({DENSE_HEADS: unit_step(q) and contiguous(k[0], v[0])}),
+        holding({DENSE_HEADS: unit_step(q) and (k is None or v is None or contiguous(k[0], v[0]))}),
         present(norm=q_scale),
-        24 * (q.numel() + k.numel()),
+        24 * m * (heads + kv_heads) * size,
     )
 
 
@@ -40,8 +42,9 @@ def _probe(call: Append) -> Probe:
     (rows,) = sample_points(call.q.shape[:1], 8, call.q.device)
     at = places(call)[rows]
 
-    def sample(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return torch.cat([queries[rows], keys[:, at].transpose(0, 1), values[:, at].transpose(0, 1)], 1).flatten(1)
+    def sample(queries: Tensor, *caches: Tensor | None) -> Tensor:
+        stored = (cache[:, at].transpose(0, 1) for cache in caches if cache is not None)
+        return torch.cat([queries[rows], *stored], 1).flatten(1)
 
     return Probe(torch.cat(appended(call, torch.float64), 1)[rows].flatten(1), sample)
 
@@ -60,7 +63,8 @@ def example(
 
 
 def _variants(make: Inputs, size: int) -> dict[str, Append]:
-    return {"Qwen3.5": example(make, size, 4, 2, 256, 32, torch.bfloat16)}
+    call = example(make, size, 4, 2, 256, 32, torch.bfloat16)
+    return {"Qwen3.5": call, "only queries": call._replace(keys=None, values=None, k=None, v=None, k_scale=None)}
 
 
 _NEEDS = Needs(layout=(DENSE_HEADS,), epilogues=("norm",))

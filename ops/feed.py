@@ -40,12 +40,13 @@ def details(call: Feed) -> tuple[str, ...]:
             f"heads of {run}": run != call.x.shape[1],
             f"{'inverse ' * call.inverse}rotation of {call.block}": call.signs is not None,
             "grouped {}x{}x{}".format(*call.grouped): call.grouped != UNGROUPED,
+            "GELU": call.gelu and call.gate is not None,
         }
     )
 
 
 def describe(call: Feed) -> Traits:
-    out, x, weight, _, gate, signs, block, grouped, _ = call
+    out, x, weight, _, gate, signs, block, grouped, *_ = call
     m, k = out.shape
     run = k if weight is None else len(weight)
     expect("x", x, out.shape, x.dtype)
@@ -77,13 +78,13 @@ def _probe(call: Feed) -> Probe:
 
 def sized(
     make: Inputs, m: int, k: int, dtype: torch.dtype = torch.float32, run: int = 0, gate: bool = False, block: int = 0,
-    grouped: Grouped = UNGROUPED, inverse: bool = False,
+    grouped: Grouped = UNGROUPED, inverse: bool = False, gelu: bool = False,
 ) -> Feed:  # fmt: skip
     """An example with just these steps. x and the gate are slices of one wider tensor."""
     x, gates = make.noise(m, 2 * k, dtype=dtype, seed=k).chunk(2, 1)
     weight = 1 + 0.2 * make.noise(run, seed=1) if run else None
     out, signs = make.unwritten(m, k, dtype=dtype), make.noise(k, seed=2).sign() if block else None
-    return Feed(out, x, weight, 1e-6, gates if gate else None, signs, block, grouped, inverse)
+    return Feed(out, x, weight, 1e-6, gates if gate else None, signs, block, grouped, inverse, gelu)
 
 
 def example(make: Inputs) -> Feed:
@@ -91,7 +92,10 @@ def example(make: Inputs) -> Feed:
 
 
 def _variants(make: Inputs, size: int) -> dict[str, Feed]:
-    return {"a prompt": sized(make, size, 1024, torch.bfloat16, run=1024, block=1024)}
+    return {
+        "a prompt": sized(make, size, 1024, torch.bfloat16, run=1024, block=1024),
+        "Gemma": sized(make, size, 1024, gate=True, gelu=True),
+    }
 
 
 OP = Op(

@@ -45,7 +45,7 @@ PIP_SOURCES = ("index-url", "extra-index-url", "find-links", "constraint", "trus
 TORCH = ["torch==2.14.1", "torchvision==0.29.1", "torchaudio==2.11.1"]
 TOOLS = [
     *("pytest", "pytest-timeout", "pytest-xdist", "hypothesis==6.178.0", "ruff==0.17.8", "mypy==2.5.0"),
-    *("scikit-image", "protobuf", "playwright==1.66.1", "ray==2.61.0"),
+    *("scikit-image", "protobuf", "playwright==1.66.1", "ray==2.61.0", "llguidance==1.9.1", "jsonschema"),
     *("pathspec", "rich", "typer"),  # which the converter in comfy-cli imports
 ]
 NEWEST_KITCHEN = "comfy-kitchen==0.2.44"  # tested beside the older one that ComfyUI pins

@@ -8,6 +8,7 @@ digits of each value: with one, a single outlier rounds the rest of its group aw
 """
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -161,20 +162,25 @@ _quantise = Launch(quantise_kernel, GROUPS=8, num_warps=1)
 
 
 @functools.cache
-def _gemv(type_name: str, tokens: int, rows: int, add: bool = False) -> Launch:
+def launcher(type_name: str, tokens: int, rows: int, add: bool = False, kernel: Any = gemv_kernel) -> Launch:
     # On an H100, 17408x5120 in Q4_K at one token takes 29.4 us with 32 units, and 27.3 with 64.
     units = 64 if tokens == 1 else 32
     block = max(BLOCK_TYPES[type_name].block_size, 16)
     return Launch(
-        gemv_kernel, **reading(type_name) | {"BLOCK": block}, TOKENS=tokens, ROWS=rows, UNITS=units, ADD=add,
+        kernel, **reading(type_name) | {"BLOCK": block}, TOKENS=tokens, ROWS=rows, UNITS=units, ADD=add,
         num_warps=1, num_stages=1,
     )  # fmt: skip
+
+
+def quantise(digits: Tensor, x: Tensor) -> None:
+    groups = x.numel() // 32
+    _quantise((-(-groups // 8), 1), digits, x, groups)
 
 
 def _multiply(out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
     m, n = out.shape
     tokens, rows = (m, 2) if m <= 2 else (4, 4)
-    _gemv(type_name, tokens, rows)(
+    launcher(type_name, tokens, rows)(
         (-(-n // rows), -(-m // tokens)), out, x, bias, m, n, k, out.stride(0), raw, table_for(raw, type_name)
     )
 
@@ -184,7 +190,7 @@ def multiply_token(
 ) -> None:
     """x is one row of k values, or what `store_digits` made of them."""
     n = raw.shape[0]
-    _gemv(type_name, 1, rows, add)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
+    launcher(type_name, 1, rows, add)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
 
 
 def gemv(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
@@ -193,7 +199,6 @@ def gemv(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | Non
 
 
 def gemv_int8(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
-    groups = x.numel() // 32
-    digits = x.new_empty(80 * groups, dtype=torch.uint8)
-    _quantise((-(-groups // 8), 1), digits, x, groups)
+    digits = x.new_empty(x.numel() // 32 * 80, dtype=torch.uint8)
+    quantise(digits, x)
     _multiply(out, digits, x.shape[1], raw, type_name, bias)

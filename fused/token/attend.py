@@ -12,14 +12,17 @@ SPLITS = 32  # programs that share one head's keys
 
 
 class Append(NamedTuple):
-    """Normalise and rotate M tokens' q and k, and put their k and v in the cache from `position` on."""
+    """Normalise and rotate M tokens' q and k, and put their k and v in the cache from `position` on.
+
+    A layer that reads another's cache has None for keys, values, k and v.
+    """
 
     queries: Written  # the result: contiguous [M, heads, D], in the cache's dtype
-    keys: Written  # contiguous [KV heads, capacity, D]
-    values: Written
+    keys: Written | None  # contiguous [KV heads, capacity, D]
+    values: Written | None
     q: Tensor  # [M, heads, D]
-    k: Tensor  # [M, KV heads, D]
-    v: Tensor
+    k: Tensor | None  # [M, KV heads, D]
+    v: Tensor | None
     position: Tensor
     table: Tensor  # float32 [capacity, rotated pairs, 2] of cos and sin
     q_scale: Tensor | None  # float32 [D]; None leaves out the RMS norms
@@ -38,6 +41,7 @@ class Attend(NamedTuple):
     position: Tensor
     gate: Tensor | None  # [1, heads, D]: the result is multiplied by its sigmoid
     partials: Scratch  # float32 [heads, SPLITS, D + 2]
+    window: int = 0  # it sees only this many of the last tokens; 0 is all
 
 
 def places(call: Append) -> Tensor:
@@ -54,21 +58,24 @@ def appended(call: Append, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         a, b = x[..., :rotated].unflatten(2, (-1, 2) if call.interleaved else (2, -1)).unbind(axis)
         return torch.cat([torch.stack((a * cos - b * sin, b * cos + a * sin), axis).flatten(2), x[..., rotated:]], 2)
 
-    return turned(call.q, call.q_scale), turned(call.k, call.k_scale), call.v.to(dtype)
+    k, v = (call.q[:, :0] if x is None else x for x in (call.k, call.v))
+    return turned(call.q, call.q_scale), turned(k, call.k_scale), v.to(dtype)
 
 
 def append_(call: Append) -> None:
     q, k, v = appended(call, torch.float32)
     call.queries.copy_(q)
     for cache, new in ((call.keys, k), (call.values, v)):
-        cache.index_copy_(1, places(call), new.transpose(0, 1).to(cache.dtype))
+        if cache is not None:
+            cache.index_copy_(1, places(call), new.transpose(0, 1).to(cache.dtype))
 
 
 def attended(call: Attend, dtype: torch.dtype) -> Tensor:
     """A graph cannot read the position, so on a GPU this masks the whole cache."""
     stop = call.keys.shape[1] if call.keys.is_cuda else int(call.position) + 1
     keys, values = (cache[None, :, :stop].to(dtype) for cache in (call.keys, call.values))
-    present = torch.arange(stop, device=keys.device)[None] <= call.position
+    age = call.position - torch.arange(stop, device=keys.device)[None]
+    present = (age >= 0) & (age < call.window) if call.window else age >= 0
     queries = call.queries.view(1, keys.shape[1], -1, keys.shape[3]).to(dtype)
     y = F.scaled_dot_product_attention(queries, keys, values, present).reshape(call.out.shape)
     return y if call.gate is None else y * call.gate.to(torch.promote_types(dtype, torch.float32)).sigmoid()

@@ -73,7 +73,7 @@ def append_kernel(
     if head < HEADS:
         query = _turned(q + token * stride_q + head * stride_q_head, q_scale, angles, eps, d, D, PAIRS, INTERLEAVED)
         tl.store(queries + (token * HEADS + head) * D + d, query, mask=d < D)
-    else:
+    elif keys is not None:
         at = ((head - HEADS).to(tl.int64) * capacity + place) * D + d
         value = tl.load(v + token * stride_v + (head - HEADS) * D + d, mask=d < D)
         key = _turned(k + token * stride_k + (head - HEADS) * D, k_scale, angles, eps, d, D, PAIRS, INTERLEAVED)
@@ -82,10 +82,13 @@ def append_kernel(
 
 
 @triton.jit
-def _share(position: tl.tensor, capacity: tl.tensor, SPLITS: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """How many keys there are, and how many each program takes."""
-    length = tl.minimum(tl.load(position) + 1, capacity)
-    return length, tl.cdiv(length, SPLITS * TILE) * TILE
+def _share(
+    position: tl.tensor, capacity: tl.tensor, WINDOW: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """How many keys are out of sight, how many in sight, and how many each program takes."""
+    present = tl.minimum(tl.load(position) + 1, capacity)
+    length = tl.minimum(present, WINDOW) if WINDOW else present
+    return present - length, length, tl.cdiv(length, SPLITS * TILE) * TILE
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -100,6 +103,7 @@ def attend_kernel(
     ROWS: tl.constexpr,
     D: tl.constexpr,
     WIDTH: tl.constexpr,
+    WINDOW: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -110,9 +114,9 @@ def attend_kernel(
     head, wanted = kv_head * GROUP + row, (row < GROUP)[:, None] & (d < D)
     await_inputs(CHAINED)
     q = tl.load(queries + head[:, None] * D + d, mask=wanted, other=0)
-    length, share = _share(position, capacity, SPLITS, TILE)
+    past, length, share = _share(position, capacity, WINDOW, SPLITS, TILE)
     if split * share < length:
-        first = kv_head.to(tl.int64) * capacity * D
+        first = (kv_head.to(tl.int64) * capacity + past) * D
         peak, total = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
         acc = tl.zeros((ROWS, WIDTH), tl.float32)
         for start in range(split * share, tl.minimum((split + 1) * share, length), TILE):
@@ -140,6 +144,7 @@ def combine_kernel(
     capacity: tl.tensor,
     stride_gate: tl.tensor,
     D: tl.constexpr,
+    WINDOW: tl.constexpr,
     SPLITS: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -150,7 +155,7 @@ def combine_kernel(
     own = partials + (head * SPLITS + split) * (D + 2)
     # Loaded before it is known which are stale, which saves a trip to memory.
     sums, peaks, totals = tl.load(own[:, None] + d[None, :], (d < D)[None, :]), tl.load(own + D), tl.load(own + D + 1)
-    length, share = _share(position, capacity, SPLITS, TILE)
+    _, length, share = _share(position, capacity, WINDOW, SPLITS, TILE)
     fresh = split * share < length
     weights = tl.exp(peaks - tl.max(tl.where(fresh, peaks, -1e30)))
     y = tl.sum(tl.where(fresh[:, None], sums * weights[:, None], 0.0), 0) / tl.sum(
@@ -168,9 +173,9 @@ def _append(heads: int, size: int, pairs: int, interleaved: bool) -> Launch:
 
 
 @functools.cache
-def _attend(group: int, size: int, element_size: int) -> tuple[Launch, Launch]:
+def _attend(group: int, size: int, element_size: int, window: int) -> tuple[Launch, Launch]:
     rows, width = (max(16, triton.next_power_of_2(n)) for n in (group, size))
-    shared = {"D": size, "SPLITS": SPLITS, "TILE": 32 if element_size == 2 else 16}
+    shared = {"D": size, "WINDOW": window, "SPLITS": SPLITS, "TILE": 32 if element_size == 2 else 16}
     return (
         Launch(attend_kernel, GROUP=group, ROWS=rows, WIDTH=width, **shared, num_warps=4, num_stages=2),
         Launch(combine_kernel, **shared, num_warps=4),
@@ -178,14 +183,14 @@ def _attend(group: int, size: int, element_size: int) -> tuple[Launch, Launch]:
 
 
 def append_(call: Append) -> None:
-    (m, heads, size), (kv_heads, capacity, _) = call.q.shape, call.keys.shape
-    strides = *call.q.stride()[:2], call.k.stride(0), call.v.stride(0)
+    (m, heads, size), capacity, kv_heads = call.q.shape, len(call.table), 0 if call.keys is None else len(call.keys)
+    strides = *call.q.stride()[:2], *(0 if x is None else x.stride(0) for x in (call.k, call.v))
     _append(heads, size, call.table.shape[1], call.interleaved)((m, heads + kv_heads), *call[:-1], capacity, *strides)
 
 
 def attend_(call: Attend) -> None:
-    out, queries, keys, values, position, gate, partials = call
+    out, queries, keys, values, position, gate, partials, window = call
     heads, (kv_heads, capacity, size) = out.shape[1], keys.shape
-    split, combine = _attend(heads // kv_heads, size, keys.element_size())
+    split, combine = _attend(heads // kv_heads, size, keys.element_size(), window)
     split((kv_heads, SPLITS), partials, queries, keys, values, position, capacity)
     combine((heads, -(-size // 32)), out, partials, position, gate, capacity, 0 if gate is None else gate.stride(1))

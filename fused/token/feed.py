@@ -1,6 +1,6 @@
 """What a language model does to a linear layer's input, in torch. Each step is optional, and they round once.
 
-    out = H(signs * regrouped(rms_norm(x) * weight * silu(gate)))
+    out = H(signs * regrouped(rms_norm(x) * weight * activation(gate)))
 
 H is Sylvester's Hadamard matrix over each `block` channels, scaled to be its own inverse.
 """
@@ -29,6 +29,7 @@ class Feed(NamedTuple):
     block: int = 0
     grouped: Grouped = UNGROUPED  # key heads, value heads for each, head size: x has its value heads tiled
     inverse: bool = False  # the signs come after H
+    gelu: bool = False  # the activation, in its tanh form; otherwise SiLU
 
 
 def hadamard(x: Tensor, block: int) -> Tensor:
@@ -47,7 +48,7 @@ def fed(call: Feed, dtype: torch.dtype) -> Tensor:
         heads = y.unflatten(1, (-1, len(call.weight)))
         y = F.rms_norm(heads, call.weight.shape, call.weight.to(dtype), call.eps).flatten(1)
     if call.gate is not None:
-        y = y * F.silu(call.gate.to(dtype))
+        y = y * (F.gelu(call.gate.to(dtype), approximate="tanh") if call.gelu else F.silu(call.gate.to(dtype)))
     if call.signs is None:
         return y
     key_heads, repeats, size = call.grouped

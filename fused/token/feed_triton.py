@@ -65,6 +65,7 @@ def feed_kernel(
     REPEATS: tl.constexpr,
     HEAD: tl.constexpr,
     INVERSE: tl.constexpr,
+    GELU: tl.constexpr,
     DIGITS: tl.constexpr,
     BLOCK_ORDER: tl.constexpr,
     TILE: tl.constexpr,
@@ -92,7 +93,7 @@ def feed_kernel(
         scales = tl.load(weight + at % RUN)
         values = _normalised(values, x, eps, K, RUN) * scales
     if gate is not None:
-        values *= gates * tl.sigmoid(gates)
+        values *= gates * tl.sigmoid(gates * (1.5957691216 + 0.0713548163 * gates * gates) if GELU else gates)
     if signs is not None:
         values = _hadamard(values * SCALE, LEVELS) * flips if INVERSE else _hadamard(values * flips * SCALE, LEVELS)
 
@@ -108,22 +109,29 @@ def feed_kernel(
 
 @functools.cache
 def _feed(
-    k: int, run: int, block: int, grouped: tuple[int, int, int], inverse: bool, digits: int, block_order: int
+    k: int,
+    run: int,
+    block: int,
+    grouped: tuple[int, int, int],
+    inverse: bool,
+    gelu: bool,
+    digits: int,
+    block_order: int,
 ) -> tuple[Launch, int]:
     tile = max(block, LEAST_TILE, 0 if run == k else run)
     return Launch(
         feed_kernel, K=k, RUN=run, LEVELS=block.bit_length() - 1, SCALE=block**-0.5,
-        KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse,
+        KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse, GELU=gelu,
         DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile,
         num_warps=min(tile // 128, 16), enable_fp_fusion=False,
     ), -(-k // tile)  # fmt: skip
 
 
 def feed_into(target: Tensor, call: Feed, digits: int = 0, block_order: int = 0) -> None:
-    _, x, weight, eps, gate, signs, block, grouped, inverse = call
+    _, x, weight, eps, gate, signs, block, grouped, inverse, gelu = call
     m, k = x.shape
     run = k if weight is None else len(weight)
-    launch, tiles = _feed(k, run, 1 if signs is None else block, grouped, inverse, digits, block_order)
+    launch, tiles = _feed(k, run, 1 if signs is None else block, grouped, inverse, gelu, digits, block_order)
     launch((m, tiles), target, x, weight, eps, gate, signs, x.stride(0), 0 if gate is None else gate.stride(0))
 
 

@@ -33,10 +33,12 @@ class Projection(NamedTuple):
     signs: Tensor | None = None
     block: int = 0
     grouped: Grouped = UNGROUPED
+    gelu: bool = False
 
     @property
     def feed(self) -> Feed:
-        return Feed(self.staged, self.x, self.weight, self.eps, self.gate, self.signs, self.block, self.grouped)
+        steps = self.weight, self.eps, self.gate, self.signs, self.block, self.grouped
+        return Feed(self.staged, self.x, *steps, gelu=self.gelu)
 
     @property
     def after_feed(self) -> "Projection":

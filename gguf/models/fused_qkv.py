@@ -11,7 +11,7 @@ _FUSED = re.compile(r"(blk\.\d+)\.attn_qkv\.(weight|bias)")
 
 def split(file: GGUFFile) -> None:
     """List the three in its place, on the same bytes. One that does not divide stays, and is refused later."""
-    gated = "qwen35.block_count" in file.metadata  # each head's query rows are followed by as many gate rows
+    gated = any(f"{label}.block_count" in file.metadata for label in ("qwen35", "qwen35moe"))  # q has gate rows too
     for match in filter(None, map(_FUSED.fullmatch, list(file.tensors))):
         fused, output = file.tensors[match[0]], file.tensors.get(f"{match[1]}.attn_output.weight")
         # A delta net's input has the same name, and no such output.

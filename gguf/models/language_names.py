@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from .language import DecoderConfig
+from .layers import DecoderConfig
 from .prism import Rotation
 from .shuffle import Shuffle
 
@@ -105,8 +105,8 @@ def _kind(name: str) -> str:
 
 def moved_rows(config: DecoderConfig, name: str) -> Shuffle | None:
     kind, delta = _kind(name), config.delta
-    if config.interleaved_rope and kind in ("attn_q", "attn_k"):
-        return Shuffle(0, config.head_size // 2, 2, 1)
+    if config.attention.rope.interleaved and kind in ("attn_q", "attn_k"):
+        return Shuffle(0, config.attention.head_size // 2, 2, 1)
     if delta is None or delta.value_heads == delta.key_heads or kind not in _WHOLE_HEADS + _ROW_PER_HEAD:
         return None
     first = 2 * delta.key_heads * delta.key_size if kind in ("attn_qkv", "ssm_conv1d") else 0

@@ -15,7 +15,8 @@ from torch import Tensor
 from ..errors import OTHER_CONVERSION, ModelFileError
 from ..metadata import Keys
 from ..reader import GGUFFile
-from .language import EMBEDDING, HEAD, draft_prefixes
+from .language import draft_prefixes
+from .layers import EMBEDDING, HEAD
 
 _PREFIX = "prism.hadamard."
 _ARCHITECTURES = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe", "qwen3next")

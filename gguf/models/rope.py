@@ -1,5 +1,6 @@
 """A decoder's rotary frequencies, from its `rope.*` keys."""
 
+import dataclasses
 import math
 
 import torch
@@ -8,6 +9,7 @@ from ..errors import OTHER_CONVERSION, ModelFileError
 from ..metadata import Keys
 from ..reader import GGUFFile
 from ..types.blocks import dequantize
+from .layers import Rope
 
 DIVISORS = "rope_freqs.weight"  # Llama 3's scaling, which the converter stores as one divisor for each pair
 _UNSCALED = "use a file of the model without that scaling"
@@ -15,12 +17,24 @@ _UNSCALED = "use a file of the model without that scaling"
 _NEUTRAL = {"alpha": (0,), "yarn_log_multiplier": (0,), "yarn_ext_factor": (1, -1)}
 
 
-def read_rope(keys: Keys, head_size: int, context: int) -> tuple[tuple[float, ...], float]:
-    """The inverse frequency of each rotated pair, and the factor on cos and sin."""
+def plain_rope(base: float, pairs: int) -> Rope:
+    return Rope(tuple(base ** (-pair / pairs) for pair in range(pairs)))
+
+
+def with_axes(rope: Rope, keys: Keys, dealt: bool) -> Rope:
+    """Qwen gives its pairs to an image's time, rows and columns: `dealt` out in turn, or a section to each."""
+    if "rope.dimension_sections" not in keys:
+        return rope
+    sections, pairs = [*keys.array("rope.dimension_sections", int), 0, 0, 0], range(len(rope.frequencies))
+    if dealt:
+        return dataclasses.replace(rope, axes=tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in pairs))
+    return dataclasses.replace(rope, axes=tuple((i >= sections[0]) + (i >= sum(sections[:2])) for i in pairs))
+
+
+def read_rope(keys: Keys, head_size: int, context: int) -> Rope:
     dims = keys.integer("rope.dimension_count", head_size, least=2, most=head_size)
     if dims % 2:
         raise keys.wrong("rope.dimension_count", "an even number")
-    # Text has the same position on the three axes of multimodal RoPE, which makes it ordinary. A fourth axis stays 0.
     if "rope.dimension_sections" in keys and any(keys.array("rope.dimension_sections", int)[3:]):
         raise keys.wrong("rope.dimension_sections", "at most three sections")
     base = keys.number("rope.freq_base", 10000.0, least=2)
@@ -48,7 +62,7 @@ def read_rope(keys: Keys, head_size: int, context: int) -> tuple[tuple[float, ..
         base ** (-pair / pairs) / divisor * (1 - slowed[pair] + slowed[pair] / factor)
         for pair, divisor in enumerate(_divisors(keys.file, pairs))
     )
-    return frequencies, gain
+    return Rope(frequencies, gain)
 
 
 def _yarn_ramp(scaling: Keys, pairs: int, base: float, context: int) -> list[float]:

@@ -7,8 +7,9 @@ from ..errors import ModelFileError
 from ..metadata import Keys
 from ..reader import GGUFFile
 from . import language, language_names
+from .architectures import ARCHITECTURES, MAX_HEAD_SIZE
 from .encoder_names import LTX_PROJECTION, TOKENIZERS, bare_names
-from .language import DecoderConfig
+from .layers import DecoderConfig, DeltaNet, tensor_shapes
 from .rope import DIVISORS
 from .vision import IMAGE_PARTS, SIDECAR_PREFIXES, SOUND_PARTS
 
@@ -19,6 +20,7 @@ _FAMILIES = {
     "gemma4_unified": "gemma4",
 }
 _SUPPORTED = "use a dense Llama, Mistral, Qwen or Gemma model"
+_ONLY_GENERATES = f"{_SUPPORTED}, or generate text with this one through the Sear Load Language Model node"
 # transformers' names that ComfyUI's modules spell otherwise.
 _PREFIXES = {
     "model.language_model.": "model.",
@@ -81,9 +83,12 @@ def _converted(file: GGUFFile) -> Layout:
         label = next((known for known in _FAMILIES if f"{known}.block_count" in file.metadata), label)
     if label not in _FAMILIES:
         cause = f"has an architecture for which ComfyUI has no text encoder that Sear can fill ({label})"
-        raise ModelFileError(file.path, cause, _SUPPORTED)
+        raise ModelFileError(file.path, cause, _ONLY_GENERATES if label in ARCHITECTURES else _SUPPORTED)
     family, keys = _FAMILIES[label], Keys(file, f"{label}.")
-    language.refuse_experts(keys, _SUPPORTED)
+    if keys.integer("expert_count", 0, least=0):
+        raise ModelFileError(
+            file.path, "is a mixture-of-experts model, which is no text encoder of ComfyUI's", _SUPPORTED
+        )
     config = None if family.startswith("gemma") else language.stated_config(file, label)
 
     names, skipped = {}, (DIVISORS, LTX_PROJECTION, *TOKENIZERS, *SIDECAR_PREFIXES, *language.draft_prefixes(keys))
@@ -95,28 +100,30 @@ def _converted(file: GGUFFile) -> Layout:
         names[name] = key
     if config is None:
         return Layout(family, names, True, _gemma_constants(family, keys))
-    for name, shape in language.tensor_shapes(config).items():
+    for name, shape in tensor_shapes(config).items():
         if name in file.tensors:
             language.require_tensor(file, name, shape)
     return Layout(family, names, True, _constants(family, keys, config), config)
 
 
 def _constants(family: str, keys: Keys, config: DecoderConfig) -> dict[str, Any]:
+    size, pairs = config.attention.head_size, len(config.attention.rope.frequencies)
     stated: dict[str, Any] = {
-        "num_hidden_layers": config.layers,
-        "head_dim": config.head_size,
+        "num_hidden_layers": len(config.layers),
+        "head_dim": size,
         "rms_norm_eps": config.eps,
         "rope_theta": keys.number("rope.freq_base", 10000.0),
     }
     if "rope.dimension_sections" in keys:
         sections = keys.array("rope.dimension_sections", int)[:3]
-        if len(sections) != 3 or min(sections) < 0 or sum(sections) != len(config.frequencies):
-            raise keys.wrong("rope.dimension_sections", f"three sections that add up to {len(config.frequencies)}")
+        if len(sections) != 3 or min(sections) < 0 or sum(sections) != pairs:
+            raise keys.wrong("rope.dimension_sections", f"three sections that add up to {pairs}")
         stated["mrope_section" if family == "qwen35" else "rope_dims"] = sections
     if family == "qwen35":
         # The host rounds the product with the head's size down.
-        stated["partial_rotary_factor"] = (2 * len(config.frequencies) + 0.5) / config.head_size
-        stated["layer_types"] = ["linear_attention" if kind else "full_attention" for kind in config.recurrent]
+        stated["partial_rotary_factor"] = (2 * pairs + 0.5) / size
+        recurrent = (isinstance(layer.mixer, DeltaNet) for layer in config.layers)
+        stated["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
     if config.delta is not None:
         stated["linear_key_head_dim"] = config.delta.key_size
     return stated
@@ -128,7 +135,7 @@ def _gemma_constants(family: str, keys: Keys) -> dict[str, Any]:
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon", 1e-6, most=1),
     }
     if family == "gemma2":
-        return stated | {"head_dim": keys.integer("attention.key_length", 256, most=language.MAX_HEAD_SIZE)}
+        return stated | {"head_dim": keys.integer("attention.key_length", 256, most=MAX_HEAD_SIZE)}
     stated["rope_theta"] = [keys.number("rope.freq_base", 1e6, 2), keys.number("rope.freq_base_swa", 1e4, 2)]
     if "attention.sliding_window" in keys:
         stated["sliding_window"] = keys.integer("attention.sliding_window")

@@ -34,12 +34,10 @@ _QWEN3 = {
     **blocks("v.blk", "visual.blocks", _QWEN_BLOCK | {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}),
     **blocks("v.deepstack", "visual.deepstack_merger_list", {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}),
 }
-_GEMMA3 = {
+_SIGLIP = {
     "v.patch_embd": "vision_model.embeddings.patch_embedding",
     "v.position_embd": "vision_model.embeddings.position_embedding",
     "v.post_ln": "vision_model.post_layernorm",
-    "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
-    "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
     **blocks(
         "v.blk",
         "vision_model.encoder.layers",
@@ -48,6 +46,11 @@ _GEMMA3 = {
             **{"ln1": "layer_norm1", "ln2": "layer_norm2", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"},
         },
     ),
+}
+_GEMMA3 = {
+    **_SIGLIP,
+    "mm.input_projection.weight": "multi_modal_projector.mm_input_projection_weight",
+    "mm.soft_emb_norm": "multi_modal_projector.mm_soft_emb_norm",
 }
 
 
@@ -122,6 +125,8 @@ PROJECTORS = {
     "qwen2.5vl_merger": Projector("qwen2", _QWEN2, "mm.2.weight"),
     "qwen3vl_merger": Projector("qwen3vl", _QWEN3, "mm.2.weight"),
     "gemma3": Projector("gemma3", _GEMMA3, "mm.input_projection.weight", 1),
+    "idefics3": Projector("llama", _SIGLIP | {"mm.model.fc": "connector"}, "mm.model.fc.weight"),
+    "mlp": Projector("llama", _SIGLIP | {"mm.0": "projector.0", "mm.2": "projector.2"}, "mm.2.weight"),  # LLaVA's
     "gemma4v": Projector("gemma4", _GEMMA4, "mm.input_projection.weight"),
     "gemma4uv": Projector("gemma4", _GEMMA4_UNIFIED, "mm.input_projection.weight"),
 }
@@ -147,13 +152,18 @@ def read_sidecar(file: GGUFFile) -> Sidecar:
     keys = Keys(file, "clip.")
     kind = keys.text("vision.projector_type", keys.text("projector_type", "not stated"))
     if kind not in PROJECTORS:
-        cause = f"is not a vision sidecar of Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3 or 4 (its projector is {kind})"
-        raise ModelFileError(file.path, cause, "use the mmproj file that was published with the text encoder")
+        cause = f"is not a vision sidecar of Qwen, Gemma 3 or 4, SmolVLM or LLaVA (its projector is {kind})"
+        raise ModelFileError(file.path, cause, "use the mmproj file that was published with the model")
     projector = PROJECTORS[kind]
     if projector.last not in file.tensors or len(file.tensors[projector.last].shape) != 2:
         raise ModelFileError(file.path, f"lacks the tensor '{projector.last}'", OTHER_CONVERSION)
 
-    own = [name for name in file.tensors if name.startswith(SIDECAR_PREFIXES)]
+    if kind == "mlp" and ("v.class_embd" in file.tensors or "model.image_newline" in file.tensors):
+        cause = "is a LLaVA sidecar with a CLIP tower or with tiles, which Sear does not run"
+        raise ModelFileError(file.path, cause, "use a LLaVA model with a plain SigLIP tower")
+
+    # SigLIP's head only serves to compare a picture with a text.
+    own = [name for name in file.tensors if name.startswith(SIDECAR_PREFIXES) and not name.startswith("v.head.")]
     tapped = {name.split(".")[2] for name in own if name.startswith("v.deepstack.")}
     deepstack = sorted(int(block) for block in tapped if block.isdecimal() and len(block) < 10)
     up = file.tensors.get("v.blk.0.ffn_up.weight")

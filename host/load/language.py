@@ -1,7 +1,8 @@
 """A GGUF language model as the CLIP that ComfyUI's TextGenerate drives, under ComfyUI's memory manager."""
 
+import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -15,12 +16,14 @@ from ...gguf import ModelFileError
 from ...gguf.model_file import reading
 from ...gguf.models import identity
 from ...llm.engine import Engine
+from ...llm.images import Image
 from ...llm.text.chat import ChatTemplate
 from ...llm.text.conversation import Conversation, Turn
+from ...llm.text.schema import SchemaGuide, Schemas
 from ...llm.text.tokenizer import Tokenizer
 from .. import compat
 from ..api import events
-from . import keywords, model_state, opening
+from . import keywords, model_state, opening, sight
 
 # Padding means nothing to a model that only generates, and speculative decoding only changes its speed.
 _HARMLESS = ("min_length", "mtp")
@@ -74,15 +77,16 @@ class NotAnEncoder(ModelFileError, AttributeError):
 class Tokens(dict[str, list[list[tuple[int, float]]]]):
     """As the host's tokenizers give them, since nodes read them: one row of (token, weight) pairs under a name."""
 
-    def __init__(self, ids: Sequence[int], turn: Turn) -> None:
+    def __init__(self, ids: Sequence[int], turn: Turn, images: Sequence[Image] = ()) -> None:
         super().__init__(language_model=[[(token, 1.0) for token in ids]])
+        self.images = images
         self.turn = turn  # `generate` alone learns of earlier turns, and must then apply the template again
 
 
 class LanguageClip:
     """Later versions of TextGenerate add keywords. An unknown one may only be empty or off."""
 
-    def __init__(self, path: str, decode: str, settings: Settings) -> None:
+    def __init__(self, path: str, decode: str, settings: Settings, mmproj: str | None = None) -> None:
         self.path, file = path, opening.open_model(path)
         identity.refuse_other_kind(path, file.tensors, identity.LANGUAGE_MODEL)
         with reading([file]):
@@ -90,6 +94,13 @@ class LanguageClip:
             self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)
             self.tokenizer, self._template = Tokenizer(file), ChatTemplate(file)
         self.patcher = EnginePatcher(SearLanguageModel(self.engine), self.engine.device, torch.device("cpu"))
+        # A sidecar that was not asked for is looked for only once there is an image.
+        self._sight = functools.cache(
+            functools.partial(sight.Sight, file, self.engine.model.config, self.tokenizer, mmproj, settings)
+        )
+        self._schemas = functools.cache(functools.partial(Schemas, self.tokenizer, self.engine.model.config.vocabulary))
+        if mmproj is not None:
+            self._sight()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "path":
@@ -106,21 +117,31 @@ class LanguageClip:
         system_prompt: str | None = None,
         **others: Any,
     ) -> Tokens:
+        sees = self.engine.model.config.architecture in sight.FAMILIES
+        pictures = list(sight.pictures_in([others.pop(name, None) for name in ("image", "images") if sees]))
         self._refuse(others | {"return_word_ids": return_word_ids})
         turn = Turn(text, not skip_template, thinking, system_prompt)
-        return Tokens(self._encode(Conversation().asking(self._template, turn)), turn)
+        if not pictures:
+            return Tokens(self._encode(Conversation().asking(self._template, turn)), turn)
+        if (marker := self._sight().marker) not in text:
+            turn = turn._replace(images=(marker,) * len(pictures))
+        ids, images = self._sight().encode(self._fitting(Conversation().asking(self._template, turn)), pictures)
+        return Tokens(ids, turn, images)
 
     def _refuse(self, others: dict[str, Any]) -> None:
         for name in keywords.given(others, _HARMLESS):
             if keywords.is_medium(name):
-                cause = f"runs as a text-only model, and got {name} input"
+                cause = f"cannot read that through this loader, and got {name} input"
                 raise ModelFileError(self.path, cause, f"disconnect the node's {name} input")
             keywords.refuse(self.path, name)
 
     def _encode(self, conversation: Conversation) -> list[int]:
+        return self.tokenizer.encode(self._fitting(conversation))
+
+    def _fitting(self, conversation: Conversation) -> str:
         if self.tokenizer.far_exceeds(conversation.transcript, self.engine.model.config.context):
             raise self.engine.too_long("more")
-        return self.tokenizer.encode(conversation.transcript)
+        return conversation.transcript
 
     def generate(
         self,
@@ -144,8 +165,12 @@ class LanguageClip:
         if do_sample and temperature > 0:
             sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty or 0.0)
         seed = random.SystemRandom().getrandbits(64) if seed is None else seed
+        images = tokens.images if isinstance(tokens, Tokens) else ()
         if state is None:
-            return self._generate(ids, max_length, sampling, seed)
+            return self._generate(ids, max_length, sampling, seed, images)
+        if images:
+            cause = "got an image, which a conversation's state cannot keep"
+            raise ModelFileError(self.path, cause, "disconnect the image or the model state")
         earlier = model_state.read(self.path, state)
         turn = tokens.turn if isinstance(tokens, Tokens) else Turn(self.decode(ids, False))
         asked = earlier.asking(self._template, turn)
@@ -153,6 +178,27 @@ class LanguageClip:
         reply = self._generate(ids, max_length, sampling, seed)
         model_state.write(state, asked.answered(self.decode(ids + reply, False), self.decode(reply)))
         return reply
+
+    def write(
+        self,
+        tokens: Tokens,
+        max_length: int,
+        sampling: Sampling,
+        seed: int,
+        stops: Sequence[str] = (),
+        schema: str = "",
+    ) -> str:
+        """The text up to the first of `stops`, or one that satisfies a JSON schema."""
+        guide, reach = self._schemas().guide(schema) if schema else None, 4 * max(map(len, stops), default=0) + 1
+
+        def ended(reply: list[int]) -> bool:
+            return guide.finished if guide else any(stop in self.decode(reply[-reach:]) for stop in stops)
+
+        text = self.decode(self._generate(self._ids(tokens), max_length, sampling, seed, tokens.images, guide, ended))
+        if guide and not guide.finished:
+            cause = f"reached max_length, {max_length} tokens, before the JSON was complete"
+            raise ModelFileError(self.path, cause, "raise max_length, or limit the schema's strings and lists")
+        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
     def _ids(self, tokens: dict[str, Any] | Sequence[int]) -> list[int]:
         if not isinstance(tokens, dict):
@@ -163,19 +209,22 @@ class LanguageClip:
             raise ModelFileError(self.path, cause, "connect it only to Generate Text")
         return [token for token, *_ in rows[0]]
 
-    def _generate(self, tokens: list[int], max_length: int, sampling: Sampling, seed: int) -> list[int]:
+    def _generate(
+        self, tokens: list[int], max_length: int, sampling: Sampling, seed: int, images: Sequence[Image] = (),
+        guide: SchemaGuide | None = None, ended: Callable[[list[int]], bool] = lambda reply: False,
+    ) -> list[int]:  # fmt: skip
         host, file = comfy.model_management, self.engine.model.file
         with reading([file]):
             host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
         progress, stream, generated = comfy.utils.ProgressBar(max_length), events.TextStream(self.decode), []
         with reading([file]), torch.inference_mode(), host.cuda_device_context(self.engine.device):
             cancel = host.throw_exception_if_processing_interrupted
-            for token in self.engine.generate(tokens, max_length, sampling, seed, cancel):
+            for token in self.engine.generate(tokens, max_length, sampling, seed, cancel, images, guide):
                 file.check_whole()  # before anyone sees the token
                 generated.append(token)
                 progress.update(1)
                 stream.add(token)
-                if token in self.tokenizer.stop_tokens:
+                if token in self.tokenizer.stop_tokens or ended(generated):
                     break
         stream.close()
         return generated

@@ -1,8 +1,10 @@
 """A file's chat template, applied to a prompt and the turns before it."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from ...gguf import GGUFFile, ModelFileError
 from ...gguf.metadata import Keys
@@ -31,26 +33,49 @@ class ChatTemplate:
             self._source = _CHATML
 
     def applied(
-        self, prompt: str, thinking: bool, system_prompt: str | None = None, earlier: Sequence[str] = ()
+        self,
+        prompt: str,
+        thinking: bool,
+        system_prompt: str | None = None,
+        earlier: Sequence[str] = (),
+        images: Sequence[str] = (),
     ) -> str | None:
-        """`earlier` prompts and replies, this one, and the opening of its reply. None if it is formatted already."""
+        """`earlier` prompts and replies, this one, and the opening of its reply. None if it is formatted already.
+
+        `images` has a marker for each image that goes before the prompt.
+        """
         if not self._source:
             raise ModelFileError(self.path, "has no chat template, nor the tokens of ChatML", _REMEDY)
         if not isinstance(self._source, str):
             raise ModelFileError(self.path, "has a chat template that is not text", _REMEDY)
         with self._explaining():
-            template = sandbox.Template(self._source, sum(map(len, (prompt, system_prompt or "", *earlier))))
-        sample, messages = self._apply(template, [_USER], thinking, None), [*earlier, prompt]
+            template = sandbox.Template(self._source, sum(map(len, (prompt, system_prompt or "", *earlier, *images))))
+        render = functools.partial(self._apply, template, thinking)
+        if images and self._writes_images(render, images[0]):
+            apply, before = functools.partial(render, images=len(images)), ""
+        else:
+            apply, before = render, "".join(images)
+            if _USER not in render([_USER]) and self._writes_images(render, ""):  # it takes only lists of parts
+                apply = functools.partial(render, images=0)
+        sample, messages = apply([_USER]), [*earlier, before + prompt]
         if prompt.startswith(self._openings(sample)):
             return None
         if _USER not in sample:
             cause = "leaves the prompt out" if sample.strip() else "gives no text"
             raise ModelFileError(self.path, f"has a chat template that {cause}", _REMEDY)
-        if earlier and _REPLY not in self._apply(template, [_USER, _REPLY, _USER], thinking, None):
+        if earlier and _REPLY not in apply([_USER, _REPLY, _USER]):
             raise ModelFileError(self.path, "has a chat template that leaves earlier turns out", _REMEDY)
-        if system_prompt and _SYSTEM not in self._apply(template, [_USER], thinking, _SYSTEM):
+        if system_prompt and _SYSTEM not in apply([_USER], _SYSTEM):
             messages[0], system_prompt = f"{system_prompt}\n{messages[0]}", None  # as llama.cpp does
-        return self._apply(template, messages, thinking, system_prompt)
+        return apply(messages, system_prompt)
+
+    def _writes_images(self, render: Callable[..., str], marker: str) -> bool:
+        """Whether it takes a message as a list of parts, and writes the marker for an image among them."""
+        try:
+            sample = render([_USER], images=int(bool(marker)))
+        except ModelFileError:
+            return False
+        return _USER in sample and marker in sample and "'type'" not in sample  # as a list that it just prints has
 
     def as_written(self, prompt: str, system_prompt: str | None) -> str:
         if system_prompt:
@@ -68,11 +93,27 @@ class ChatTemplate:
                 break
         return tuple(found)
 
-    def _apply(self, template: sandbox.Template, texts: list[str], thinking: bool, system_prompt: str | None) -> str:
-        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
-        turns = zip(itertools.cycle(("user", "assistant")), texts)
+    def _apply(
+        self,
+        template: sandbox.Template,
+        thinking: bool,
+        texts: list[str],
+        system_prompt: str | None = None,
+        images: int | None = None,
+    ) -> str:
+        """With a number of `images`, which go into the last message, each message is a list of parts."""
+        turns = [
+            *[("system", system_prompt)] * bool(system_prompt),
+            *zip(itertools.cycle(("user", "assistant")), texts),
+        ]
+        messages: list[dict[str, Any]] = [
+            {"role": role, "content": text if images is None else [{"type": "text", "text": text}]}
+            for role, text in turns
+        ]
+        if images:
+            messages[-1]["content"][:0] = [{"type": "image"}] * images
         variables = {
-            "messages": [*system, *({"role": role, "content": text} for role, text in turns)],
+            "messages": messages,
             "add_generation_prompt": True,
             "enable_thinking": thinking,
             "thinking": thinking,  # the same switch, in some templates

@@ -14,6 +14,7 @@ class Turn(NamedTuple):
     templated: bool = False
     thinking: bool = False
     system_prompt: str | None = None
+    images: tuple[str, ...] = ()  # a marker for each that the template is to place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +40,11 @@ class Conversation:
             cause = "got a new system prompt in the middle of a conversation"
             raise ModelFileError(chat.path, cause, f"leave system_prompt empty, or {NEW_STATE}")
         system_prompt = turn.system_prompt or self.system_prompt
-        text = chat.applied(turn.prompt, turn.thinking, system_prompt, self.messages) if turn.templated else None
+        text = (
+            chat.applied(turn.prompt, turn.thinking, system_prompt, self.messages, turn.images)
+            if turn.templated
+            else None
+        )
         if text is None:
             return Conversation(self.transcript + chat.as_written(turn.prompt, turn.system_prompt))
         if self.transcript and not self.messages:

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 from ...gguf import GGUFFile, ModelFileError
 from ...gguf.errors import OTHER_CONVERSION
 from ...gguf.metadata import Keys
-from ...gguf.models.language import EMBEDDING
+from ...gguf.models.layers import EMBEDDING
 from .vocabulary import NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 _UNSUPPORTED = "update Sear, or use another model"
@@ -55,14 +55,14 @@ _SPLITTINGS = {
 class Tokenizer:
     def __init__(self, file: GGUFFile) -> None:
         model = Keys(file, "tokenizer.ggml.").text("model")
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):
             raise ModelFileError(file.path, f"has a '{model}' tokenizer, which Sear does not support", _UNSUPPORTED)
         vocabulary = Vocabulary(file)
         keys = vocabulary.keys
         self.stop_tokens = vocabulary.endings()
         self._size, self._longest = len(vocabulary.tokens), max(map(len, vocabulary.tokens), default=0)
         self._space_prefix = model == "llama" and keys.flag("add_space_prefix", True)
-        if model == "llama":
+        if model != "gpt2":
             self._inner, bos = _sentencepiece(vocabulary, self._space_prefix), True
         else:
             splitting = _splitting(keys)
@@ -77,13 +77,23 @@ class Tokenizer:
         controls = (index for index in vocabulary.added.values() if vocabulary.types[index] != USER_DEFINED)
         self._special = self.stop_tokens.union(controls)
 
-    def encode(self, text: str) -> list[int]:
-        """Control tokens in the text count as such. Starts with one BOS if the file asks for it."""
+    def is_whole(self, text: str) -> bool:
+        """Whether it is one token."""
+        return len(self.encode(text, first=False)) == 1
+
+    def described(self) -> str:
+        """As a tokenizer.json, in which the tokens that `decode` leaves out are special."""
+        twin = tokenizers.Tokenizer.from_str(self._inner.to_str())
+        twin.add_special_tokens([token for token in map(twin.id_to_token, sorted(self._special)) if token])
+        return str(twin.to_str())
+
+    def encode(self, text: str, first: bool = True) -> list[int]:
+        """Control tokens in the text count as such. A prompt's `first` part gets one BOS if the file asks for it."""
         text = _well_formed(text)
         if self._space_prefix and text.startswith(" "):
             text = " " + text  # SentencePiece adds its space even then, and Metaspace does not
         ids: list[int] = self._inner.encode(text, add_special_tokens=False).ids
-        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+        return ids if self._bos is None or not first or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def far_exceeds(self, text: str, most: int) -> bool:
         """True only if the text has more than `most` tokens. It reads a window at a time, and no more than it must.
@@ -147,14 +157,19 @@ def _token_ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {token: index for index, token in enumerate(vocabulary.tokens) if vocabulary.types[index] != UNUSED}
 
 
-def _from_merges(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
-    ids, merges = _token_ids(vocabulary), []
+def _listed_merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    merges = []
     for merge in vocabulary.keys.array("merges", str):
         left, _, right = merge.partition(" ")
         if left not in ids or right not in ids or left + right not in ids:
             raise faulty(vocabulary.keys, f"the merge {merge[:80]!r} needs a token that it lacks")
         merges.append((left, right))
-    built = byte_level(ids, merges, splitting.patterns, splitting.ignore_merges)
+    return merges
+
+
+def _from_merges(vocabulary: Vocabulary, splitting: _Splitting) -> tokenizers.Tokenizer:
+    ids = _token_ids(vocabulary)
+    built = byte_level(ids, _listed_merges(vocabulary, ids), splitting.patterns, splitting.ignore_merges)
     if splitting.nfc:
         built.normalizer = normalizers.NFC()
     return built
@@ -172,10 +187,11 @@ def byte_level(
 
 
 def _sentencepiece(vocabulary: Vocabulary, space_prefix: bool) -> tokenizers.Tokenizer:
-    ids, unknown = _token_ids(vocabulary), vocabulary.text_of("unknown")
+    ids, unknown = _token_ids(vocabulary), vocabulary.text_of("unknown") or "<unk>"
     if unknown not in ids:
         raise faulty(vocabulary.keys, "its token for unknown text is marked as unused")
-    model = models.BPE(ids, _merges_by_score(vocabulary), unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    merges = _listed_merges(vocabulary, ids) if vocabulary.model == "gemma4" else _merges_by_score(vocabulary)
+    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     built = tokenizers.Tokenizer(model)
     # Text after a control token gets a space unless it has one. That suits both Llama 2's "<s>[INST]" and Mistral's
     # "[INST] Hello", and a file does not record which convention its original had.

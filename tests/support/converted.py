@@ -4,6 +4,7 @@ Their matrices are exact in Q8_0 and F16, so the transformers model is the file'
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import importlib
@@ -11,6 +12,7 @@ import io
 import json
 import math
 import os
+import runpy
 import sys
 import unittest.mock
 import zlib
@@ -74,6 +76,32 @@ def convert(source, target, *, sidecar=False, vocabulary=None, vocabulary_only=F
             inner.set_vocab = lambda: vocabulary(inner.gguf_writer)
         made.write_vocab() if vocabulary_only else made.write()
     return target
+
+
+def convert_llava_tower(twin, folder):
+    """By llama.cpp's older script, which was written for a transformers that kept the tower one level down."""
+    tower = copy.deepcopy(twin.model.vision_tower)
+    (folder / "config.json").write_text(tower.config.to_json_string(use_diff=False))
+    projector = {f"multi_modal_projector.{key}": t for key, t in twin.model.multi_modal_projector.state_dict().items()}
+    torch.save(projector, folder / "llava.projector")
+    script = str(LLAMA_CPP / "tools/mtmd/legacy-models/convert_image_encoder_to_gguf.py")
+    arguments = [script, "-m", str(folder), "--llava-projector", str(folder / "llava.projector")]
+    arguments += [
+        "--clip-model-is-vision",
+        "--clip-model-is-siglip",
+        "--image-mean",
+        *["0.5"] * 3,
+        "--image-std",
+        *["0.5"] * 3,
+    ]
+    loaded = torch.nn.ModuleDict({"vision_model": tower})
+    with (
+        _converter(),
+        unittest.mock.patch.object(sys, "argv", arguments),
+        unittest.mock.patch.object(transformers.SiglipVisionModel, "from_pretrained", lambda folder: loaded),
+    ):
+        runpy.run_path(script)
+    return folder / "mmproj-model-f16.gguf"
 
 
 def _trained(**options):
@@ -216,6 +244,18 @@ def _qwen35():
     return "Qwen3_5ForConditionalGeneration", config
 
 
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def _qwen3_moe():
+    return "Qwen3MoeForCausalLM", _text(128, norm_topk_prob=True, **_EXPERTS)
+
+
+def _qwen35_moe():
+    text = _qwen35()[1]["text_config"] | {"hidden_size": 128, "shared_expert_intermediate_size": 64}
+    return "Qwen3_5MoeForCausalLM", text | _EXPERTS
+
+
 def _gemma3(width):
     rope = {
         "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6},
@@ -275,6 +315,8 @@ RECIPES = {
     "qwen3-vl-4b": (_qwen3vl(2560), None, _bundled),
     "qwen3-vl-32b": (_qwen3vl(5120), None, _bundled),
     "qwen3.5": (_qwen35(), None, _bundled),
+    "qwen3-moe": (_qwen3_moe(), None, _bundled),
+    "qwen3.5-moe": (_qwen35_moe(), None, _bundled),
     "gemma2": (("Gemma2ForCausalLM", _GEMMA2), write_gemma_tokenizer, None),
     "gemma3-4b": (_gemma3(2560), write_gemma_tokenizer, None),
     "gemma3-12b": (_gemma3(3840), write_gemma_tokenizer, None),

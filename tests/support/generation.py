@@ -11,13 +11,13 @@ from support.workflows import flatten, node
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_k": 64, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.05}
 
 
-def teacher_forced(engine, ids, read):
+def teacher_forced(engine, ids, read, images=()):
     """The logits after each token: of the first `read` as a prompt, and of the rest step by step."""
     engine.load(float("inf"))
     session = engine.session(len(ids))
-    rows = [session.prompt.logits(session.prompt.read(ids[:read])).float()]
+    rows = [session.prompt.logits(session.prompt.read(ids[:read], images)).float()]
     if read < len(ids):
-        session.start(ids[: read + 1], Sampling(), 0)
+        session.start(ids[: read + 1], Sampling(), 0, images=images)
     for token in ids[read:]:
         session.token.fill_(token)
         session.step()

@@ -179,6 +179,14 @@ def tokenizer(vocabulary=Sizes.vocabulary):
     return made
 
 
+def write_vocabulary(writer, controls=()):
+    """The miniatures' tokenizer with further control tokens, for a file that someone else writes."""
+    keys = _tokenizer_keys(Sizes.vocabulary)
+    keys["tokenizer.ggml.tokens"] += controls
+    keys["tokenizer.ggml.token_type"] += [int(gguf.TokenType.CONTROL)] * len(controls)
+    _add_keys(writer, keys)
+
+
 def _hadamard(rows, block):
     matrix = torch.from_numpy(scipy.linalg.hadamard(block, dtype=np.float64)) / math.sqrt(block)
     return (rows.double().reshape(-1, block) @ matrix).view(rows.shape)

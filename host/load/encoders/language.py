@@ -13,8 +13,10 @@ from torch import Tensor
 from ....dispatch import Settings
 from ....gguf import GGUFFile, ModelFileError
 from ....gguf.leftovers import ATTENTION_CHOICE
-from ....gguf.models import language, language_names
+from ....gguf.models import language_names
+from ....gguf.models.architectures import ARCHITECTURES
 from ....gguf.models.encoder_names import LTX_PROJECTION
+from ....gguf.models.layers import EMBEDDING
 from ....gguf.models.prism import read_rotation
 from ....gguf.models.text_encoder import Layout
 from ....gguf.models.vision import IMAGE_PARTS, SIDECAR_PREFIXES, Sidecar, read_sidecar
@@ -58,7 +60,7 @@ class LanguagePart(Part):
 
     def _refuse(self, oddity: str) -> NoReturn:
         cause = f"is a {self.family} model with {oddity}, which fits none of ComfyUI's text encoders"
-        runs = self.file.metadata.get("general.architecture") in language.ARCHITECTURES and self.layout.converted
+        runs = self.file.metadata.get("general.architecture") in ARCHITECTURES and self.layout.converted
         remedy = _GENERATE_ELSEWHERE if runs else "use the text encoder that your diffusion model was made for"
         raise ModelFileError(self.file.path, cause, remedy)
 
@@ -66,9 +68,11 @@ class LanguagePart(Part):
         if (self.family, self.width) not in classes.CLASSES:
             self._refuse(f"a width of {self.width}")
         self.host = host = classes.CLASSES[self.family, self.width]
-        config, rows = self.config, self.shapes.size(_TABLE)
-        if config is not None and self.family != "qwen35" and config.head_size != 2 * len(config.frequencies):
-            self._refuse(f"heads of {config.head_size} and RoPE on {2 * len(config.frequencies)}")
+        if self.config is not None and self.family != "qwen35":
+            size, rotated = self.config.attention.head_size, 2 * len(self.config.attention.rope.frequencies)
+            if size != rotated:
+                self._refuse(f"heads of {size} and RoPE on {rotated}")
+        rows = self.shapes.size(_TABLE)
         tokens = classes.BUNDLED_TOKENS.get(host.tokenizer, 0)
         if host.tokenizer == "llama":
             tokens = classes.BUNDLED_TOKENS.get(self.type_name, tokens)
@@ -123,7 +127,7 @@ class LanguagePart(Part):
         config, rotation, hadamards = self.config, self.rotation, {}
         if rotation is not None:
             by_width = {width: Hadamard(rotation.block, signs) for width, signs in rotation.signs.items()}
-            listed = rotation.forward | ({language.EMBEDDING} if rotation.inverse else set())
+            listed = rotation.forward | ({EMBEDDING} if rotation.inverse else set())
             hadamards = {name: by_width[self.file.tensors[name].shape[1]] for name in names if name in listed}
 
         weights: dict[str, Any] = common.read_weights(self.file, names, self.settings)
@@ -160,15 +164,16 @@ class LanguagePart(Part):
         self._add_towers(wrapper)
 
     def _scale_rope(self, model: Any) -> None:
-        if (config := self.config) is None:
+        if self.config is None:
             return
-        pairs = len(config.frequencies)
+        rope = self.config.attention.rope
+        pairs = len(rope.frequencies)
         plain = (model.config.rope_theta ** (-pair / pairs) for pair in range(pairs))
-        if config.rope_gain != 1 or not all(map(math.isclose, config.frequencies, plain)):
+        if rope.gain != 1 or not all(map(math.isclose, rope.frequencies, plain)):
             if not hasattr(model, "compute_freqs_cis"):
                 self._refuse("RoPE scaling")
-            periods = torch.tensor([1 / frequency for frequency in config.frequencies], device="cpu")
-            model.compute_freqs_cis = functools.partial(_scaled_rope, periods, config.rope_gain, model.config)
+            periods = torch.tensor([1 / frequency for frequency in rope.frequencies], device="cpu")
+            model.compute_freqs_cis = functools.partial(_scaled_rope, periods, rope.gain, model.config)
 
     def _add_towers(self, wrapper: Any) -> None:
         host, path, sidecar = self._host_towers, self.file.path, self.sidecar

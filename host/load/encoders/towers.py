@@ -17,15 +17,14 @@ from torch.nn import Module
 
 from ....dispatch import Settings
 from ....gguf import GGUFFile
-from ....gguf.metadata import Keys
 from ....gguf.models import sidecars, vision
-from ....gguf.models.language import MAX_LAYERS
 from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS, Sidecar
 from ... import compat
 from .. import common
 from ..shape_check import Absent, ShapeCheck
 from .part import as_built
 from .sizes import Shapes
+from .tower_builder import TowerBuilder
 
 _PUT_BESIDE = "put the model's mmproj file in the same folder, or choose it in the mmproj input"
 log = logging.getLogger("sear")
@@ -123,16 +122,10 @@ def filled(
     return dict(parts.items())
 
 
-class _Builder:
+class _Builder(TowerBuilder):
     def __init__(self, wrapper: Any, host: Mapping[str, Any], shapes: Shapes, sidecar: Sidecar | None) -> None:
-        self.transformer, self.host, self.shapes, self.sidecar = wrapper.transformer, host, shapes, sidecar
-        self.config, self.operations = wrapper.transformer.model.config, wrapper.operations
-        self.placing: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
-
-    def _stated(self, key: str, default: int) -> int:
-        if self.sidecar is None or key not in (keys := Keys(self.sidecar.file, "clip.")):
-            return default
-        return keys.integer(key, most=MAX_LAYERS)
+        super().__init__(shapes, sidecar, wrapper.operations)
+        self.transformer, self.host, self.config = wrapper.transformer, host, wrapper.transformer.model.config
 
     def _like(self, name: str, *args: Any, **kwargs: Any) -> Any:
         return type(self.host[name])(*args, **kwargs, **self.placing, ops=self.operations)
@@ -145,61 +138,23 @@ class _Builder:
 
     def for_images(self) -> dict[str, Module]:
         if "visual" in self.host:
-            return {"visual": self._qwen3() if hasattr(self.host["visual"], "pos_embed") else self._qwen2()}
+            host, width = self.host["visual"], self.config.hidden_size
+            if not hasattr(host, "pos_embed"):
+                return {"visual": self.qwen2(type(host), width)}
+            return {"visual": self.qwen3(type(host), width, host.num_heads, host.deepstack_visual_indexes)}
         if self.config.transformer_type == "gemma3":
             return self._gemma3()
         tower = self._gemma4() if hasattr(self.host["vision_model"], "encoder") else self._gemma4_unified()
         return {"vision_model": tower, "multi_modal_projector": self._projector("multi_modal_projector")}
 
-    def _qwen2(self) -> Module:
-        size, depth = self.shapes.size, self.shapes.count("visual.blocks.", self._stated("vision.block_count", 0))
-        tower: Any = self._like(
-            "visual",
-            hidden_size=size("visual.merger.ln_q.weight"),
-            output_hidden_size=self.config.hidden_size,
-            intermediate_size=size("visual.blocks.0.mlp.gate_proj.weight"),
-            num_heads=self._stated("vision.attention.head_count", 16),
-            num_layers=depth,
-        )
-        period = self._stated("vision.n_wa_pattern", 8)
-        tower.fullatt_block_indexes = list(range(period - 1, depth, period))
-        return tower
-
-    def _qwen3(self) -> Module:
-        size, host = self.shapes.size, self.host["visual"]
-        config = {
-            "hidden_size": size("visual.merger.norm.weight"),
-            "intermediate_size": size("visual.blocks.0.mlp.linear_fc1.weight"),
-            "out_hidden_size": self.config.hidden_size,
-            "depth": self.shapes.count("visual.blocks.", self._stated("vision.block_count", 0)),
-            "num_heads": self._stated("vision.attention.head_count", host.num_heads),
-            "num_position_embeddings": size("visual.pos_embed.weight"),
-            "deepstack_visual_indexes": list(self.sidecar.deepstack if self.sidecar else host.deepstack_visual_indexes),
-            "patch_size": host.patch_size,
-            "spatial_merge_size": host.spatial_merge_size,
-            "temporal_patch_size": 2,
-            "in_channels": 3,
-        }
-        return self._like("visual", config)
-
     def _gemma3(self) -> dict[str, Module]:
-        host, size, blocks = comfy.text_encoders.llama, self.shapes.size, "vision_model.encoder.layers."
-        patch = size("vision_model.embeddings.patch_embedding.weight", -1)
-        side = round(size("vision_model.embeddings.position_embedding.weight") ** 0.5)
-        self.transformer.image_size = side * patch
-        self.config.mm_tokens_per_image = (side // self._stated("vision.projector.scale_factor", 4)) ** 2
-        self.config.vision_config = config = host.GEMMA3_VISION_CONFIG | {
-            "hidden_size": size("vision_model.post_layernorm.weight"),
-            "intermediate_size": size(f"{blocks}0.mlp.fc1.weight"),
-            "num_hidden_layers": self.shapes.count(blocks, self._stated("vision.block_count", 0)),
-            "num_attention_heads": self._stated("vision.attention.head_count", 16),
-            "image_size": side * patch,
-            "patch_size": patch,
-        }
+        self.config.vision_config = config = self.siglip_config()
+        self.transformer.image_size, side = config["image_size"], config["image_size"] // config["patch_size"]
+        self.config.mm_tokens_per_image = (side // self.stated("vision.projector.scale_factor", 4)) ** 2
         shared = {**self.placing, "operations": self.operations}
         return {
             "vision_model": comfy.clip_model.CLIPVision(config, **shared),
-            "multi_modal_projector": host.Gemma3MultiModalProjector(self.config, **shared),
+            "multi_modal_projector": comfy.text_encoders.llama.Gemma3MultiModalProjector(self.config, **shared),
         }
 
     def _gemma4(self) -> Module:
@@ -210,7 +165,7 @@ class _Builder:
             "head_dim": head,
             "num_attention_heads": size(f"{blocks}0.self_attn.q_proj.linear.weight") // head,
             "intermediate_size": size(f"{blocks}0.mlp.gate_proj.linear.weight"),
-            "num_hidden_layers": self.shapes.count(blocks, self._stated("vision.block_count", 0)),
+            "num_hidden_layers": self.shapes.count(blocks, self.stated("vision.block_count", 0)),
             "position_embedding_size": size("vision_model.patch_embedder.position_embedding_table", 1),
         }
         tower: Module = self._like("vision_model", self.config.vision_config | sizes)
@@ -237,7 +192,7 @@ class _Builder:
                 "hidden_size": width,
                 "num_attention_heads": width // size(f"{blocks}0.self_attn.per_dim_scale"),
                 "intermediate_size": size(f"{blocks}0.feed_forward1.ffw_layer_1.linear.weight"),
-                "num_hidden_layers": self.shapes.count(blocks, self._stated("audio.block_count", 0)),
+                "num_hidden_layers": self.shapes.count(blocks, self.stated("audio.block_count", 0)),
                 "output_proj_dims": size("audio_model.output_proj.weight"),
             }
             parts["audio_model"] = self._like("audio_model", self.config.audio_config | sizes)

@@ -8,10 +8,11 @@ from comfy_sear.dispatch import Settings
 from comfy_sear.fused.quant.decode import decode
 from comfy_sear.fused.token.attend import appended, attended
 from comfy_sear.fused.token.delta import advanced
+from comfy_sear.fused.token.experts import mixed
 from comfy_sear.fused.token.feed import fed
 from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.llm.prompt import CHUNK
-from comfy_sear.ops import append, attend, delta, feed, look_up, project
+from comfy_sear.ops import append, attend, delta, experts, feed, look_up, project
 from support import DEVICE, HALVES, assert_same, assert_triton_ran, awkward_blocks, error, ops
 from support.examples import MAKE
 
@@ -34,6 +35,7 @@ def untimed(monkeypatch):
         (576, {"run": 576, "block": 64}),
         (1536, {"gate": True, "block": 512}),
         (1536, {"run": 128, "gate": True, "block": 512, "grouped": (4, 3, 128)}),
+        (576, {"gate": True, "gelu": True}),
         (2048, {"block": 1024, "inverse": True}),
         (4096, {"run": 4096, "block": 4096}),
     ],
@@ -59,6 +61,7 @@ def product(call):
         ("triton.ternary_int8", "PQ2_0", 2176, {}),
         ("triton.gemv_int8", "Q4_K", 1280, {"run": 1280, "add": True}),
         ("triton.gemv_int8", "Q1_0", 384, {"gate": True, "bias": True}),
+        ("triton.gemv_int8", "Q8_0", 96, {"gate": True, "gelu": True}),
         ("triton.gemv", "Q6_K", 256, {"gate": True, "add": True}),
         ("triton.gemv", "F16", 1056, {"run": 1056, "bias": True}),
         ("triton.gemv", "BF16", 576, {}),
@@ -128,6 +131,60 @@ def test_attend(heads, kv_heads, size, length, dtype):
     attend.run(TRITON, *call)
     assert error(call.out, expected) < BOUND[dtype]
     assert_triton_ran(ops())
+
+
+@pytest.mark.parametrize("length, window", [(5, 8), (8, 8), (9, 8), (700, 600)])
+def test_attention_in_a_window_reads_nothing_before_it(length, window):
+    call = attend.example(MAKE, 4, 2, 64, length, window=window)
+    seen = [cache[:, max(length - window, 0) : length].clone() for cache in (call.keys, call.values)]
+    plain = call._replace(keys=seen[0], values=seen[1], position=MAKE.integer(min(length, window) - 1), window=0)
+    expected = attended(plain, torch.float64)
+    assert error(attended(call, torch.float64), expected) < 1e-12
+    call.keys[:, : max(length - window, 0)] = call.values[:, : max(length - window, 0)] = torch.nan
+    attend.OP.named("triton").run(*call)
+    assert error(call.out, expected) < BOUND[torch.float32]
+
+
+def test_append_for_a_layer_without_keys_of_its_own():
+    call = append.example(MAKE, 3, 4, 2)
+    expected = appended(call, torch.float64)[0]
+    append.run(
+        TRITON,
+        *call._replace(keys=None, values=None, k=None, v=None, k_scale=None),
+    )
+    assert error(call.queries, expected) < BOUND[torch.float32]
+    assert_triton_ran(ops())
+
+
+@pytest.mark.parametrize(
+    "name, types, count, chosen, width, inner",
+    [
+        ("triton.gemv", ("Q4_K", "Q6_K", "Q8_0"), 5, 3, 256, 32),
+        ("triton.gemv", ("F16", "F32", "BF16"), 2, 2, 96, 64),
+        ("triton.gemv_int8", ("Q4_0", "Q8_0", "Q5_0"), 37, 1, 64, 96),
+        ("triton.gemv_int8", ("Q4_0", "Q8_0", "IQ4_NL"), 4, 3, 64, 32),
+        *(
+            pytest.param(name, ("Q4_K", "Q4_K", "Q6_K"), 128, 8, 2048, 768, marks=ON_GPU)
+            for name in ("triton.gemv", "triton.gemv_int8")
+        ),
+    ],
+)
+def test_experts(name, types, count, chosen, width, inner):
+    call = experts.example(MAKE, types, count, chosen, width, inner)
+    call.scores[0, -1] = call.scores.max() + 0.5  # so that the far end is read
+    before, expected = call.out.double(), mixed(call, torch.float64)
+    experts.OP.named(name).run(*call)
+    assert error(call.out - before, expected) < (2e-4 if "int8" in name else 1e-5)
+
+
+@pytest.mark.parametrize("score", [1.0, torch.nan, -torch.inf])
+def test_equal_scores_choose_the_first_experts_and_no_score_reads_past_the_last(score):
+    call = experts.example(MAKE, ("Q8_0",) * 3, 5, 2, 32, 32)
+    call.scores.fill_(score)
+    before, expected = call.out.double(), mixed(call, torch.float64)
+    experts.OP.named("triton.gemv").run(*call)
+    assert set(call.scratch[:2].view(torch.int32).tolist()) <= set(range(5))
+    assert error(call.out - before, expected) < 1e-5 if score == 1 else call.out.isnan().all()
 
 
 def test_attention_reads_only_the_tokens_present():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from comfy_sear.gguf import GGUFFile, ModelFileError
-from comfy_sear.gguf.models.language import DecoderConfig, DeltaNet, read_config, tensor_shapes
+from comfy_sear.gguf.models.language import read_config
+from comfy_sear.gguf.models.layers import Attention, DecoderConfig, DeltaNet, Gated, LayerSpec, Rope, tensor_shapes
 from support import write_file
 
 KEYS = {
@@ -71,24 +72,22 @@ def read(tmp_path):
 def test_each_architecture_calls_for_its_own_tensors(read, architecture):
     config = read(architecture)
     assert tensor_shapes(config) == shapes_of(architecture)
-    assert config.interleaved_rope == (architecture == "llama")
+    assert config.attention.rope.interleaved == (architecture == "llama")
     untied = read(architecture, tensors={"output.weight": (50, 24)})
     assert config.tied and not untied.tied and tensor_shapes(untied)["output.weight"] == (50, 24)
 
 
 def test_a_hybrid_is_read_in_full(read):
-    sizes = dict(layers=2, width=24, ffn_width=40, vocabulary=50, context=32768, heads=4, kv_heads=2, head_size=16)
-    rope = dict(interleaved_rope=False, frequencies=(1.0, 0.01), rope_gain=1.0)
+    attention = Attention(4, 2, 16, Rope((1.0, 0.01), axes=(0, 1)), qk_norm=True, gated=True)
     delta = DeltaNet(key_heads=2, value_heads=6, key_size=5, value_size=7, conv_taps=4)
-    assert read("qwen35") == DecoderConfig(
-        "qwen35", **sizes, **rope, eps=0.5**20, recurrent=(True, False), delta=delta, tied=True
-    )
+    layers = tuple(LayerSpec(mixer, Gated(40), "post_attention_norm") for mixer in (delta, attention))
+    assert read("qwen35") == DecoderConfig("qwen35", 24, 50, 32768, 0.5**20, layers, tied=True)
 
 
 def test_head_size_and_kv_heads_have_defaults(read):
     square = {f"blk.{index}.{name}.weight": (24, 24) for index in range(2) for name in LLAMA}
     config = read(keys={"attention.head_count_kv": None, "attention.key_length": None}, tensors=square)
-    assert (config.kv_heads, config.head_size, len(config.frequencies)) == (4, 6, 3)
+    assert (config.attention.kv_heads, config.attention.head_size, len(config.attention.rope.frequencies)) == (4, 6, 3)
 
 
 @pytest.mark.parametrize(
@@ -136,8 +135,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_scaled_frequencies_equal_transformers(read, keys, parameters):
     config = read("qwen3", keys | {"rope.freq_base": 1e6})
     frequencies, gain = transformers_rope(**parameters)
-    assert config.frequencies == pytest.approx(frequencies.tolist(), rel=1e-6)
-    assert config.rope_gain == pytest.approx(gain)
+    assert config.attention.rope.frequencies == pytest.approx(frequencies.tolist(), rel=1e-6)
+    assert config.attention.rope.gain == pytest.approx(gain)
 
 
 def test_llama_3_scaling_comes_from_its_tensor(read):
@@ -145,8 +144,8 @@ def test_llama_3_scaling_comes_from_its_tensor(read):
     frequencies, _ = transformers_rope(rope_type="llama3", factor=8.0, **bands)
     divisors = (1e6 ** -(torch.arange(8) / 8) / frequencies).float().numpy()
     config = read(keys={"rope.freq_base": 1e6}, tensors={"rope_freqs.weight": divisors})
-    assert divisors[-1] == pytest.approx(8) and config.rope_gain == 1
-    assert config.frequencies == pytest.approx(frequencies.tolist(), rel=1e-6)
+    assert divisors[-1] == pytest.approx(8) and config.attention.rope.gain == 1
+    assert config.attention.rope.frequencies == pytest.approx(frequencies.tolist(), rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -155,11 +154,8 @@ def test_llama_3_scaling_comes_from_its_tensor(read):
         ("flux", "double_blocks.0.img_attn.qkv.weight", "flux.*Sear Load Diffusion Model"),
         ("qwen3", "model.embed_tokens.weight", "llama.cpp's tensor names"),
         ("t5encoder", "enc.blk.0.attn_k.weight", "T5.*Sear Load Text Encoder"),
-        ("phi3", "token_embd.weight", r"architecture.*\(phi3\).*qwen35"),
-        *(
-            (label, "token_embd.weight", f"is a {label} model.*load it with the Sear Load Text Encoder node")
-            for label in ("qwen3vl", "qwen2vl", "mistral3", "gemma2", "gemma3", "gemma4")
-        ),
+        ("phi3", "token_embd.weight", r"architecture.*\(phi3\).*Qwen"),
+        ("gemma2", "token_embd.weight", "is a gemma2 model.*load it with the Sear Load Text Encoder node"),
     ],
 )
 def test_other_models_are_sent_to_their_node(tmp_path, architecture, tensor, message):
@@ -171,13 +167,13 @@ def test_other_models_are_sent_to_their_node(tmp_path, architecture, tensor, mes
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("expert_count", 8, "mixture-of-experts"),
+        ("expert_count", 8, "sets 'qwen35.expert_count' to 8"),
         ("general.type", "mmproj", "vision projector"),
         ("general.type", "adapter", "LoRA"),
         ("rope.scaling.type", "longrope", "'longrope' RoPE scaling"),
-        ("attention.recurrent_layers", True, "lacks the tensor 'blk.1.attn_qkv.weight'"),
+        ("attention.recurrent_layers", True, "at least one layer with attention"),
         ("block_count", 3, "lacks the tensor 'blk.2."),
-        ("block_count", 1, "'blk.1.* ignore"),
+        ("block_count", 1, "at least one layer with attention"),
     ],
 )
 def test_unsuitable_models_are_refused(read, key, value, message):
@@ -242,6 +238,7 @@ def test_a_missing_absurd_or_unsupported_key_is_named(read, key, value):
         ("blk.0.ffn_up.bias", (24,), "shape"),
         ("output.weight", (51, 24), "shape"),
         ("output.bias", (50,), "ignore"),
+        ("blk.2.attn_norm.weight", (24,), "ignore"),
         ("blk.0.attn_norm.bias", (24,), "ignore"),
         ("blk.0.attn_q_norm.weight", (16,), "ignore"),
         ("blk.0.attn_q.scale", (1,), "ignore"),

@@ -57,6 +57,7 @@ def transformers_text(source, prompt, thinking, system=None, earlier=()):
         "meta-llama-Llama-3.2-3B-Instruct",
         "mistralai-Mistral-Nemo-Instruct-2407",
         "unsloth-mistral-Devstral-Small-2507",
+        "google-gemma-4-31B-it",
     ],
 )
 def test_real_templates_render_as_in_transformers(template, name):
@@ -66,7 +67,8 @@ def test_real_templates_render_as_in_transformers(template, name):
     chat = template(source)
     for arguments in [(PROMPT, False), (PROMPT, True, "Be brief."), ("word " * 250_000, False)]:
         assert chat.applied(*arguments) == transformers_text(source, *arguments)
-    later = (PROMPT, True, "Be brief.", ["Hi", "<think>\nA greeting.\n</think>\n\nHello."] * 100)
+    turns = 10 if "gemma-4" in name else 100  # it looks through all earlier messages for each
+    later = (PROMPT, True, "Be brief.", ["Hi", "<think>\nA greeting.\n</think>\n\nHello."] * turns)
     assert chat.applied(*later) == transformers_text(source, *later)
 
 
@@ -114,6 +116,39 @@ def test_without_a_template_the_format_is_chatml_if_the_vocabulary_has_its_token
     assert "no chat template" in refusal(template(source, CONTROL[:-1]))
 
 
+PARTS = "User: {% for part in messages[0].content %}{{ '#' if part.type == 'image' else part.text }}.{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "source, expected",
+    [
+        (PARTS, "User: #.#.Hi."),
+        ("{{ messages[0].content }}", "##Hi"),
+        ("{{ 'User: ' + messages[0].content }}", "User: ##Hi"),
+        ("{% for part in messages[0].content %}{{ part.text }}{% endfor %}", "##Hi"),
+    ],
+)
+def test_a_template_places_the_images_if_it_can(template, source, expected):
+    assert template(source).applied("Hi", False, images=["#", "#"]) == expected
+
+
+def test_a_template_that_takes_only_lists_of_parts_gets_one(template):
+    assert template(PARTS).applied("Hi", False) == "User: Hi."
+
+
+def test_qwen_3_5s_template_places_images_as_in_transformers(template):
+    if not TEMPLATES.is_dir():
+        pytest.skip("`scripts/dev.py test` fetches llama.cpp's templates")
+    source, marker = (
+        (TEMPLATES / "Qwen3.5-4B.jinja").read_text(encoding="utf-8"),
+        "<|vision_start|><|image_pad|><|vision_end|>",
+    )
+    parts = [{"type": "image"}, {"type": "text", "text": PROMPT}]
+    assert template(source).applied(PROMPT, True, "Be brief.", images=[marker]) == transformers_text(
+        source, parts, True, "Be brief."
+    )
+
+
 def test_a_system_prompt_that_the_template_drops_goes_before_the_prompt(template):
     chat = template("{% for m in messages if m.role == 'user' %}[INST] {{ m.content }} [/INST]{% endfor %}")
     assert chat.applied("Hi", False, "Be brief.") == "[INST] Be brief.\nHi [/INST]"
@@ -154,7 +189,7 @@ def refusal(chat):
         ("{{ 1 / 0 }}", "division by zero"),
         ("{{ missing.role }}", "'missing' is undefined"),
         ("{# nothing #}", "gives no text"),
-        ("User: {% for part in messages[0].content %}{{ part.text }}{% endfor %}", "leaves the prompt out"),
+        ("User: {{ messages[0].text }}", "leaves the prompt out"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'other.jinja' %}", "no loader"),

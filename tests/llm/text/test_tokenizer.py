@@ -1,3 +1,4 @@
+import itertools
 import json
 import unicodedata
 from pathlib import Path
@@ -13,8 +14,10 @@ import transformers
 from comfy_sear.gguf import GGUFFile, ModelFileError
 from comfy_sear.headless.locate import require_comfyui
 from comfy_sear.host.api import events
+from comfy_sear.llm.text.schema import Schemas
 from comfy_sear.llm.text.tokenizer import Tokenizer
 from support import ROOT, write_file
+from support.converted import gemma_pieces, miniature, needs_converter
 
 VOCABULARIES = ROOT / ".dev" / "llama.cpp" / "models"
 BUNDLED = require_comfyui() / "comfy" / "text_encoders"
@@ -142,7 +145,8 @@ def test_sentencepiece_equals_the_original(build):
 
 
 @pytest.mark.parametrize(
-    ("name", "bos"), [("gpt-2", []), ("llama-bpe", [128000]), ("llama-spm", [1]), ("qwen35", []), ("starcoder", [])]
+    ("name", "bos"),
+    [("gpt-2", []), ("llama-bpe", [128000]), ("llama-spm", [1]), ("qwen35", []), ("starcoder", []), ("gemma-4", [2])],
 )
 def test_llama_cpp_vectors(name, bos):
     file = real_file(name)
@@ -154,6 +158,29 @@ def test_llama_cpp_vectors(name, bos):
         # Qwen's own tokenizer composes accents first, and llama.cpp does not.
         if name != "qwen35" or unicodedata.is_normalized("NFC", text):
             assert tokenizer.encode(text) == [*bos, *map(int, line.split())], text
+
+
+@needs_converter
+def test_gemma_3s_converted_pieces_equal_the_original(tmp_path):
+    original = sentencepiece.SentencePieceProcessor(model_proto=gemma_pieces())
+    tokenizer = Tokenizer(GGUFFile(miniature(tmp_path, "gemma3-4b").path))
+    for text in (*TEXTS, "<start_of_turn>user\n<table> Hi <end_of_turn>\n\n"):
+        assert tokenizer.encode(text) == [2, *original.encode(text)], text
+    assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in TEXTS) and 106 in tokenizer.stop_tokens
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gemma-4", "qwen35"])
+def test_a_schema_allows_its_own_json_and_no_control_token(name):
+    file, text = real_file(name), '{"a": "狐 b 🦊", "n": [1, 2]}'
+    tokenizer, count = Tokenizer(file), file.metadata["tokenizer.ggml.tokens"].count
+    guide = Schemas(tokenizer, count + 40).guide('{"type": "object"}')
+    ids = tokenizer.encode(f"\n{text}")  # without the line break, SentencePiece would begin with a space
+    for token in itertools.dropwhile(lambda token: "{" not in tokenizer.decode([token]), ids):
+        allowed = np.unpackbits(guide.allowed().numpy().view(np.uint8), bitorder="little")
+        assert allowed[token] and not guide.finished
+        assert not allowed[[*tokenizer.stop_tokens, *range(count, count + 40)]].any()
+        guide.take(token)
+    assert guide.finished
 
 
 def test_tekken_splits_at_capitals_and_keeps_slashes_after_a_newline(build):
