@@ -59,7 +59,12 @@ def test_inputs_are_in_the_published_order(server):
             ["clip_name2", "clip_name3", "clip_name4", "mmproj", "device", *kernels],
             ["CLIP"],
         ),
-        "SearLoadLanguageModel": (["model_name"], ["decode", *kernels], ["CLIP"]),
+        "SearLoadLanguageModel": (["model_name"], ["decode", *kernels, "mmproj"], ["CLIP"]),
+        "SearGenerateText": (
+            ["clip", "prompt"],
+            ["system_prompt", "image", "json_schema", "stop", "max_length", "temperature", "seed"],
+            ["STRING"],
+        ),
         "SearLoadVAE": (["vae_name"], ["dtype", *kernels, "part"], ["VAE"]),
         "SearFuseModel": (["model"], ["rope", "elementwise", *kernels, "attention"], ["MODEL"]),
         "SearFuseVAE": (["vae"], ["norm", "conv", "rope", *kernels], ["VAE"]),

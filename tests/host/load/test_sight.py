@@ -83,7 +83,7 @@ def test_llava_with_a_siglip_tower_matches_transformers(tmp_path):
     tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 2}
     tower = transformers.SiglipVisionConfig(**tower, image_size=48, patch_size=14)
     config = transformers.LlavaConfig(
-        vision_config=tower, text_config=text_twin.config, image_token_index=511, vision_feature_select_strategy="full"
+        vision_config=tower, text_config=text_twin.config, image_token_index=0, vision_feature_select_strategy="full"
     )
     twin = converted.randomised(transformers.LlavaForConditionalGeneration, config)
     twin.model.language_model, twin.lm_head = text_twin.model, text_twin.lm_head
@@ -91,9 +91,8 @@ def test_llava_with_a_siglip_tower_matches_transformers(tmp_path):
 
     clip = load(path, sidecar)
     tokens = clip.tokenize("What is this?", image=picture)
-    ids, (image,) = [token for token, _ in tokens["language_model"][0]], tokens.images
-    theirs = torch.tensor([ids]).index_fill(1, torch.arange(image.start, image.stop), 511)
-    expected = twin(theirs, pixel_values=picture.permute(0, 3, 1, 2) * 2 - 1).logits[0]
+    ids = [token for token, _ in tokens["language_model"][0]]
+    expected = twin(torch.tensor([ids]), pixel_values=picture.permute(0, 3, 1, 2) * 2 - 1).logits[0]
     assert worst_row(teacher_forced(clip.engine, ids, len(ids) - 2, tokens.images), expected) < 1e-4
     with pytest.raises(ModelFileError, match="ends in an image: write some text"):
         run(clip, "Look: <image>", image=picture, use_default_template=False)

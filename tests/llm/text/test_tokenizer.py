@@ -151,7 +151,8 @@ def test_sentencepiece_equals_the_original(build):
 def test_llama_cpp_vectors(name, bos):
     file = real_file(name)
     tokenizer = Tokenizer(file)
-    texts = Path(f"{file.path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    end = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{file.path}.inp").read_bytes().decode().removesuffix(end).split(end)
     lines = Path(f"{file.path}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
@@ -165,7 +166,7 @@ def test_gemma_3s_converted_pieces_equal_the_original(tmp_path):
     original = sentencepiece.SentencePieceProcessor(model_proto=gemma_pieces())
     tokenizer = Tokenizer(GGUFFile(miniature(tmp_path, "gemma3-4b").path))
     for text in (*TEXTS, "<start_of_turn>user\n<table> Hi <end_of_turn>\n\n"):
-        assert tokenizer.encode(text) == [2, *original.encode(text)], text
+        assert tokenizer.encode(text, first=False) == original.encode(text), text
     assert all(tokenizer.decode(tokenizer.encode(text)) == text for text in TEXTS) and 106 in tokenizer.stop_tokens
 
 
