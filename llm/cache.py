@@ -55,7 +55,8 @@ class Cache:
 
     def place(self, images: Sequence[Image]) -> None:
         """Fill the tables of cos and sin for a prompt with these images, and for the text after it."""
-        places = positions(images, self.capacity)
+        with DISPATCHER.unrecorded(self.position.device):
+            places = positions(images, self.capacity)
         if self._places is None or not torch.equal(places, self._places):
             self._places = None
             for rope, table in self.angles.items():
@@ -65,7 +66,8 @@ class Cache:
 
     def save(self, length: int) -> None:
         """Make this the length to which delta nets can go back. Their copy is in RAM."""
-        self._saved = length, [state.to("cpu", copy=True) for state in self._states]
+        with DISPATCHER.unrecorded(self.position.device):
+            self._saved = length, [state.to("cpu", copy=True) for state in self._states]
 
     def cut_back(self, length: int) -> int:
         """Keep at most this many tokens, and say how many."""

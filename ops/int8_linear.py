@@ -10,10 +10,9 @@ import math
 
 import torch
 
-from ..dispatch import Settings
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..dispatch.policy import Bound
+from ..dispatch.policy import Bound, Settings
 from ..fused.linear.reference import SCRATCH_BYTES, Int8Linear, Int8Plan, Linear
 from ..fused.runtime import triton_launcher
 from ..fused.transformer.activate import FUNCTIONS

@@ -94,6 +94,7 @@ class LanguageClip:
             self.engine = Engine(file, comfy.model_management.get_torch_device(), settings, decode)
             self.tokenizer, self._template = Tokenizer(file), ChatTemplate(file)
         self.patcher = EnginePatcher(SearLanguageModel(self.engine), self.engine.device, torch.device("cpu"))
+        self._sees = self.engine.model.config.architecture in sight.FAMILIES
         # A sidecar that was not asked for is looked for only once there is an image.
         self._sight = functools.cache(
             functools.partial(sight.Sight, file, self.engine.model.config, self.tokenizer, mmproj, settings)
@@ -117,8 +118,7 @@ class LanguageClip:
         system_prompt: str | None = None,
         **others: Any,
     ) -> Tokens:
-        sees = self.engine.model.config.architecture in sight.FAMILIES
-        pictures = list(sight.pictures_in([others.pop(name, None) for name in ("image", "images") if sees]))
+        pictures = list(sight.pictures_in([others.pop(name, None) for name in ("image", "images") if self._sees]))
         self._refuse(others | {"return_word_ids": return_word_ids})
         turn = Turn(text, not skip_template, thinking, system_prompt)
         if not pictures:
@@ -131,7 +131,8 @@ class LanguageClip:
     def _refuse(self, others: dict[str, Any]) -> None:
         for name in keywords.given(others, _HARMLESS):
             if keywords.is_medium(name):
-                cause = f"cannot read that through this loader, and got {name} input"
+                reads = "reads only text and images" if self._sees else "runs as a text-only model"
+                cause = f"{reads}, and got {name} input"
                 raise ModelFileError(self.path, cause, f"disconnect the node's {name} input")
             keywords.refuse(self.path, name)
 

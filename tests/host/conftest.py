@@ -5,10 +5,12 @@ import json
 import comfy.model_management
 import comfy.sd1_clip
 import pytest
+import safetensors.torch
 import torch
 
-from comfy_sear.bench import measure
-from support import converted, encoders
+from comfy_sear.bench import measure, weights
+from support import converted, encoders, oracle_weights
+from support.patching import SHAPES
 from support.workflows import ProbedServer
 
 
@@ -26,6 +28,18 @@ def made(tmp_path_factory):
     with encoders.small_vocabularies(converted.VOCABULARY):
         yield make
     make.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def packed_file(tmp_path_factory):
+    """A miniature Flux. `dense_file` has its decoded weights."""
+    return weights.write_gguf(tmp_path_factory.mktemp("flux") / "flux.gguf", SHAPES, "Q8_0")
+
+
+@pytest.fixture(scope="session")
+def dense_file(packed_file):
+    safetensors.torch.save_file(oracle_weights(packed_file), path := packed_file.with_suffix(".safetensors"))
+    return path
 
 
 @pytest.fixture(autouse=True)

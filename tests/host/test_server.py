@@ -160,7 +160,9 @@ def test_one_prompt_samples_a_model_at_two_precisions(server):
     first, rest = calls(model), calls(fast, model, fast, model, fast)
     assert {("linear", "strict"), ("rms_rope", "strict")} <= set(first)
     runs = {"strict": 2, "fast": 3}
-    assert rest == {(op, precision): runs[precision] * count for (op, _), count in first.items() for precision in runs}
+    expected = {(op, precision): runs[precision] * count for (op, _), count in first.items() for precision in runs}
+    expected["activate", "fast"] *= 3  # beside the single block's activation, it takes the double block's two
+    assert rest == expected
 
 
 def test_the_report_is_never_cached_and_covers_the_process(server):

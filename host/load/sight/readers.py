@@ -76,7 +76,10 @@ class _Siglip(Reader):
 
     def build(self, builder: TowerBuilder, sidecar: Sidecar) -> None:
         self._config = builder.siglip_config()
-        self._size, self._side = self._config["image_size"], self._config["image_size"] // self._config["patch_size"]
+        covered, patch = self._config["image_size"], self._config["patch_size"]
+        self._size, self._side = builder.stated("vision.image_size", covered, most=4096), covered // patch
+        if self._size // patch != self._side:  # the patches may leave a margin, as those of 14 do in 384
+            raise self._keys.wrong("image_size", f"room for {self._side} patches of {patch}")
         self._pooling = builder.stated("vision.projector.scale_factor", self.POOLING)
         if self._side % self._pooling:
             raise self._keys.wrong("projector.scale_factor", f"a divisor of its {self._side} patches")

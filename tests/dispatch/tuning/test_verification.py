@@ -93,7 +93,7 @@ def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
     module.run(on_triton(name, monkeypatch), *args)
-    assert_triton_ran(ops())
+    assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
     watched = [weakref.ref(arg) for arg in args if isinstance(arg, torch.Tensor)]
     del args
     gc.collect()

@@ -7,7 +7,6 @@ import comfy.hooks
 import comfy.model_management
 import comfy.model_prefetch
 import pytest
-import safetensors.torch
 import torch
 
 from comfy_sear.bench import outliers, weights
@@ -21,7 +20,7 @@ from comfy_sear.host.fusion import dit
 from comfy_sear.host.int8 import group, layers, run, spare
 from comfy_sear.host.load import diffusion
 from comfy_sear.ops import int8_linear
-from support import GPU, assert_triton_ran, error, noise, ops, oracle_weights
+from support import GPU, assert_triton_ran, error, noise, ops
 from support import diffusion as families
 from support.int8 import everywhere
 from support.loaders import fuse, load, load_stock
@@ -31,17 +30,6 @@ from support.vaes import notes
 
 pytestmark = pytest.mark.usefixtures("float32_models", "exact_float32")
 LAYERS = 10  # of the miniature's two blocks, without their modulation
-
-
-@pytest.fixture(scope="module")
-def packed_file(tmp_path_factory):
-    return weights.write_gguf(tmp_path_factory.mktemp("flux") / "flux.gguf", SHAPES, "Q8_0")
-
-
-@pytest.fixture(scope="module")
-def dense_file(packed_file):
-    safetensors.torch.save_file(oracle_weights(packed_file), path := packed_file.with_suffix(".safetensors"))
-    return path
 
 
 @pytest.fixture(autouse=True)
