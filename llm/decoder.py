@@ -41,7 +41,7 @@ class Decoder(abc.ABC):
         """The input through each of the group's layers, into the role's buffers. A lone one can add `onto` a tensor."""
 
     @abc.abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, window: int) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, spec: Attention) -> Tensor:
         """[tokens, heads, head size], over a cache that already holds these tokens."""
 
     @abc.abstractmethod
@@ -138,7 +138,7 @@ class Decoder(abc.ABC):
             self.settings, queries, *written, q, *new, cache.position, cache.angles[spec.rope], *scales,
             self.config.eps, spec.rope.interleaved,
         )  # fmt: skip
-        return Input(self.attend(queries, keys, values, gate, spec.window).flatten(1))
+        return Input(self.attend(queries, keys, values, gate, spec).flatten(1))
 
     def _delta_net(self, index: int, mixed: Tensor, gate: Tensor, alpha: Tensor, beta: Tensor) -> Input:
         state, names = self.cache.layers[index], ("ssm_conv1d.weight", "ssm_dt.bias", "ssm_a", "ssm_norm.weight")

@@ -14,7 +14,6 @@ class Image:
     rows: Tensor  # [tokens, width]
     columns: int = 0  # of its grid of tokens, where RoPE counts rows and columns
     deep: tuple[Tensor, ...] = ()  # more such rows, which are added to the stream after the first layers
-    looks_ahead: bool = False  # whether its tokens also see its later ones
     start: int = 0
 
     def at(self, start: int) -> "Image":
@@ -25,7 +24,7 @@ class Image:
         return self.start + len(self.rows)
 
     def equals(self, other: "Image") -> bool:
-        ours, theirs = ((image.start, image.columns, image.looks_ahead) for image in (self, other))
+        ours, theirs = ((image.start, image.columns) for image in (self, other))
         pairs = zip((self.rows, *self.deep), (other.rows, *other.deep), strict=True)
         return ours == theirs and all(torch.equal(a, b) for a, b in pairs)
 

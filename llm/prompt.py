@@ -13,7 +13,7 @@ from ..dispatch import Settings
 from ..fused.linear.reference import SCRATCH_BYTES
 from ..fused.token.experts import route
 from ..fused.token.feed import Feed
-from ..gguf.models.layers import DecoderConfig, Experts
+from ..gguf.models.layers import Attention, DecoderConfig, Experts
 from ..ops import feed, linear
 from .cache import Cache
 from .decoder import Decoder, Input
@@ -57,12 +57,12 @@ class Chunk(NamedTuple):
                 target.add_(image.deep[layer][own].to(stream.device))
 
 
-def _chunks(ids: Sequence[int], images: Sequence[Image]) -> Iterator[Chunk]:
-    """A cut depends on nothing after it, and spares any image whose tokens look ahead."""
+def _chunks(ids: Sequence[int], images: Sequence[Image], whole_images: bool) -> Iterator[Chunk]:
+    """A cut depends on nothing after it, and spares images if they are seen whole."""
     start = 0
     while start < len(ids):
         stop = start + CHUNK
-        stop = next((each.stop for each in images if each.looks_ahead and each.start < stop < each.stop), stop)
+        stop = next((each.stop for each in images if whole_images and each.start < stop < each.stop), stop)
         yield Chunk(start, ids[start:stop], [each for each in images if each.start < stop and each.stop > start])
         start = stop
 
@@ -72,7 +72,7 @@ class PromptDecoder(Decoder):
         super().__init__(model, cache, settings, cache.dtype)
         self._held: list[Chunk] = []  # the whole chunks with which the cache begins
         self._chunk = Chunk()
-        self._masks: dict[int, Tensor | None] = {}  # the chunk's, by window
+        self._masks: dict[tuple[int, bool], Tensor | None] = {}  # the chunk's
 
     def read(
         self, ids: Sequence[int], images: Sequence[Image] = (), check_cancel: Callable[[], None] = lambda: None
@@ -81,7 +81,8 @@ class PromptDecoder(Decoder):
 
         Chunks that it holds already are kept. Since they were cut alike, the cache is as if it had read them again.
         """
-        chunks, stream = list(_chunks(ids, images)), None
+        whole = any(isinstance(each.mixer, Attention) and each.mixer.whole_images for each in self.config.layers)
+        chunks, stream = list(_chunks(ids, images, whole)), None
         kept = self._rewind(chunks)
         self.cache.place(images)
         # Of all that may be shared with the next prompt, a long system prompt before any image is the likeliest.
@@ -142,21 +143,21 @@ class PromptDecoder(Decoder):
             results += y.split(matrix.heights, 1) if onto is None else [onto.add_(y)]
         return results
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, window: int) -> Tensor:
-        first = max(self._chunk.start - window + 1, 0) if window else 0
-        if window not in self._masks:
-            self._masks[window] = self._mask(first, window)
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, spec: Attention) -> Tensor:
+        first = max(self._chunk.start - spec.window + 1, 0) if spec.window else 0
+        if (kind := (spec.window, spec.whole_images)) not in self._masks:
+            self._masks[kind] = self._mask(first, *kind)
         # With the KV heads as the batch, every back end takes grouped queries, and nothing is copied.
-        q, mask = queries.unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3), self._masks[window]
+        q, mask = queries.unflatten(1, (len(keys), -1)).permute(1, 2, 0, 3), self._masks[kind]
         k, v = (cache[:, None, first : self._chunk.stop].expand(-1, q.shape[1], -1, -1) for cache in (keys, values))
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
         y = y.permute(2, 0, 1, 3).contiguous().view(queries.shape)
         return y if gate is None else y.mul_(gate.sigmoid())
 
-    def _mask(self, first: int, window: int) -> Tensor | None:
+    def _mask(self, first: int, window: int, whole_images: bool) -> Tensor | None:
         """Over the keys from `first` on. None stands for is_causal, which aligns the first query with the first key."""
         (start, ids, images), stop = self._chunk, self._chunk.stop
-        ahead = [image for image in images if image.looks_ahead]
+        ahead = images if whole_images else ()
         if not (start or ahead or 0 < window < stop):
             return None
         hidden = functools.partial(

@@ -9,6 +9,7 @@ from ..dispatch import DISPATCHER, Settings
 from ..fused.token.attend import SPLITS
 from ..fused.token.experts import route, scratch_sizes
 from ..fused.token.project import Projection
+from ..gguf.models.layers import Attention
 from ..ops import attend, experts, prism, project
 from .cache import Cache
 from .decoder import Decoder, Input
@@ -46,10 +47,10 @@ class TokenDecoder(Decoder):
             results += out.split(matrix.heights, 1)
         return results
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, window: int) -> Tensor:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, spec: Attention) -> Tensor:
         _, heads, size = queries.shape
         out, partials = self.buffer("attended", *queries.shape), self.buffer("partials", heads, SPLITS, size + 2)
-        attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials, window)
+        attend.run(self.settings, out, queries, keys, values, self.cache.position, gate, partials, spec.window)
         return out
 
     def add_experts(self, stream: Tensor, x: Tensor, scores: Tensor, chosen: int, *matrices: Matrix) -> None:

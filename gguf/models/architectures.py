@@ -105,7 +105,7 @@ def _qwen35(keys: Keys, base: DecoderConfig, count: int, mixture: bool = False) 
 
 
 def _gemma3(keys: Keys, base: DecoderConfig, count: int) -> DecoderConfig:
-    full, mlp = _attention(keys, base, _GEMMA_KEYS, qk_norm=True), replace(_dense(keys), gelu=True)
+    full, mlp = _attention(keys, base, _GEMMA_KEYS, qk_norm=True, whole_images=True), replace(_dense(keys), gelu=True)
     if count == 62:  # The 27B divides its scores by another root. No key says so, and llama.cpp too goes by the depth.
         full = replace(full, sharpness=(full.head_size * full.heads / base.width) ** 0.5)
     rope = plain_rope(keys.number("rope.freq_base_swa", 1e4, least=2), len(full.rope.frequencies))
@@ -133,6 +133,7 @@ def _gemma4(keys: Keys, base: DecoderConfig, count: int) -> DecoderConfig:
             pairs = keys.integer("rope.dimension_count_swa", size, least=2, most=size) // 2
             rope = plain_rope(keys.number("rope.freq_base_swa", 1e4, least=2), pairs)
             mixer = replace(mixer, head_size=size, rope=rope, window=keys.integer("attention.sliding_window"))
+            mixer = replace(mixer, whole_images=not side)  # no key says so: the small models are causal throughout
         valued, scaled = (
             f"blk.{index}.{name}.weight" in keys.file.tensors for name in ("attn_v", "layer_output_scale")
         )

@@ -26,6 +26,7 @@ class Attention:
     bias: bool = False  # whether q, k and v must have one
     gated: bool = False  # each head's query rows in attn_q are followed by as many gate rows
     window: int = 0  # the tokens that one sees, itself among them; 0 is all
+    whole_images: bool = False  # whether an image's tokens also see its later ones
     sharpness: float = 1.0  # multiplies the scores, beyond one over the root of the head size; it needs `qk_norm`
     value_norm: bool = False  # without weights
     keys_as_values: bool = False

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import comfy.ops
 import comfy.text_encoders.llama
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from ....gguf.metadata import Keys
@@ -14,7 +16,7 @@ from .sizes import Shapes
 
 
 class TowerBuilder:
-    """`kind` is the host's class, and `width` the text model's."""
+    """`kind` is the host's class, `config` its usual sizes, and `width` the text model's."""
 
     def __init__(self, shapes: Shapes, sidecar: Sidecar | None, operations: Any) -> None:
         self.shapes, self.sidecar, self.operations = shapes, sidecar, operations
@@ -70,3 +72,36 @@ class TowerBuilder:
             "image_size": side * patch,
             "patch_size": patch,
         }
+
+    def gemma4(self, kind: Any, config: dict[str, Any]) -> Module:
+        size, blocks = self.shapes.size, "vision_model.encoder.layers."
+        width, head = size(f"{blocks}0.input_layernorm.weight"), size(f"{blocks}0.self_attn.q_norm.weight")
+        sizes = {
+            "hidden_size": width,
+            "head_dim": head,
+            "num_attention_heads": size(f"{blocks}0.self_attn.q_proj.linear.weight") // head,
+            "intermediate_size": size(f"{blocks}0.mlp.gate_proj.linear.weight"),
+            "num_hidden_layers": self.shapes.count(blocks, self.stated("vision.block_count", 0)),
+            "position_embedding_size": size("vision_model.patch_embedder.position_embedding_table", 1),
+        }
+        tower: Module = kind(config | sizes, ops=self.operations, **self.placing)
+        if "vision_model.std_bias" in self.shapes or "vision_model.std_scale" in self.shapes:
+            for name in ("std_bias", "std_scale"):
+                tower.register_parameter(name, torch.nn.Parameter(torch.empty(width, **self.placing)))
+            tower.register_forward_hook(_standardised)
+        return tower
+
+    def gemma4_unified(self, kind: Any, config: dict[str, Any]) -> Module:
+        size = self.shapes.size
+        sizes = {
+            "mm_embed_dim": size("vision_model.pos_norm.weight"),
+            "mm_posemb_size": size("vision_model.pos_embedding"),
+        }
+        return kind(config | sizes, ops=self.operations, **self.placing)
+
+
+def _standardised(tower: Any, _: Any, output: Tensor) -> Tensor:
+    """The last step of the larger Gemma 4 towers, which the host's class lacks."""
+    bias, scale = (comfy.ops.cast_to_input(value, output) for value in (tower.std_bias, tower.std_scale))
+    result: Tensor = (output - bias) * scale
+    return result

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import comfy.clip_model
-import comfy.ops
 import comfy.text_encoders.llama
 import torch
 from torch import Tensor
@@ -144,7 +143,8 @@ class _Builder(TowerBuilder):
             return {"visual": self.qwen3(type(host), width, host.num_heads, host.deepstack_visual_indexes)}
         if self.config.transformer_type == "gemma3":
             return self._gemma3()
-        tower = self._gemma4() if hasattr(self.host["vision_model"], "encoder") else self._gemma4_unified()
+        build = self.gemma4 if hasattr(self.host["vision_model"], "encoder") else self.gemma4_unified
+        tower = build(type(self.host["vision_model"]), self.config.vision_config)
         return {"vision_model": tower, "multi_modal_projector": self._projector("multi_modal_projector")}
 
     def _gemma3(self) -> dict[str, Module]:
@@ -156,32 +156,6 @@ class _Builder(TowerBuilder):
             "vision_model": comfy.clip_model.CLIPVision(config, **shared),
             "multi_modal_projector": comfy.text_encoders.llama.Gemma3MultiModalProjector(self.config, **shared),
         }
-
-    def _gemma4(self) -> Module:
-        size, blocks = self.shapes.size, "vision_model.encoder.layers."
-        width, head = size(f"{blocks}0.input_layernorm.weight"), size(f"{blocks}0.self_attn.q_norm.weight")
-        sizes = {
-            "hidden_size": width,
-            "head_dim": head,
-            "num_attention_heads": size(f"{blocks}0.self_attn.q_proj.linear.weight") // head,
-            "intermediate_size": size(f"{blocks}0.mlp.gate_proj.linear.weight"),
-            "num_hidden_layers": self.shapes.count(blocks, self.stated("vision.block_count", 0)),
-            "position_embedding_size": size("vision_model.patch_embedder.position_embedding_table", 1),
-        }
-        tower: Module = self._like("vision_model", self.config.vision_config | sizes)
-        if "vision_model.std_bias" in self.shapes or "vision_model.std_scale" in self.shapes:
-            for name in ("std_bias", "std_scale"):
-                tower.register_parameter(name, torch.nn.Parameter(torch.empty(width, **self.placing)))
-            tower.register_forward_hook(_standardised)
-        return tower
-
-    def _gemma4_unified(self) -> Module:
-        size = self.shapes.size
-        sizes = {
-            "mm_embed_dim": size("vision_model.pos_norm.weight"),
-            "mm_posemb_size": size("vision_model.pos_embedding"),
-        }
-        return self._like("vision_model", self.config.vision_config | sizes)
 
     def for_sound(self) -> dict[str, Module]:
         parts = {"audio_projector": self._projector("audio_projector")}
@@ -197,10 +171,3 @@ class _Builder(TowerBuilder):
             }
             parts["audio_model"] = self._like("audio_model", self.config.audio_config | sizes)
         return parts
-
-
-def _standardised(tower: Any, _: Any, output: Tensor) -> Tensor:
-    """The last step of the larger Gemma 4 towers, which the host's class lacks."""
-    bias, scale = (comfy.ops.cast_to_input(value, output) for value in (tower.std_bias, tower.std_scale))
-    result: Tensor = (output - bias) * scale
-    return result

@@ -15,7 +15,7 @@ from ....gguf import GGUFFile, ModelFileError
 from ....gguf.model_file import computing_from, reading
 from ....gguf.models import identity
 from ....gguf.models.layers import DecoderConfig
-from ....gguf.models.vision import Sidecar, read_sidecar
+from ....gguf.models.vision import SOUND_PARTS, Sidecar, read_sidecar
 from ....llm.images import Image
 from ....llm.text.tokenizer import Tokenizer
 from ...packed.layers import Operations
@@ -29,8 +29,8 @@ from .readers import READERS
 
 # For each architecture that reads images, the family that its sidecars name.
 FAMILIES = {
-    **{family: family for family in ("llama", "gemma3", "qwen3vl", "qwen35")},
-    **{"qwen2vl": "qwen2", "qwen3vlmoe": "qwen3vl", "qwen35moe": "qwen35"},
+    **{family: family for family in ("llama", "gemma3", "gemma4", "qwen3vl", "qwen35")},
+    **{"qwen2vl": "qwen2", "qwen3vlmoe": "qwen3vl", "qwen35moe": "qwen35", "gemma4_unified": "gemma4"},
 }
 _OWN_SIDECAR = "choose the mmproj file that was published with the model"
 
@@ -51,6 +51,7 @@ class Sight:
             raise ModelFileError(model.path, "does not say how it places an image's rows", "use another conversion")
         with reading([self._file]), ShapeCheck(self._file.path) as check, common.building_from(self._file.path):
             weights = towers.sidecar_weights(sidecar, settings)
+            weights = {key: value for key, value in weights.items() if not key.startswith(SOUND_PARTS)}
             shapes = Shapes(self._file.path, {key: value.shape for key, value in weights.items()}, sidecar.stored_name)
             self._reader = kind(TowerBuilder(shapes, sidecar, Operations), sidecar)
             check.watch(as_built(self._reader))
@@ -115,8 +116,8 @@ def _find(path: str, config: DecoderConfig) -> Sidecar:
 def _open(path: str, model: str, config: DecoderConfig) -> Sidecar:
     refusal, name = functools.partial(ModelFileError, path), os.path.basename(model)
     if config.architecture not in FAMILIES:
-        cause = f"is set as mmproj, but this node reads no images with '{name}', a {config.architecture} model"
-        raise refusal(cause, "set mmproj to none, or use the Sear Load Text Encoder node")
+        cause = f"is set as mmproj, but Sear reads no images with '{name}', a {config.architecture} model"
+        raise refusal(cause, "set mmproj to none")
     file = opening.open_model(path)
     common.refuse_rotated(file)
     identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import comfy.clip_model
 import comfy.model_management
+import comfy.text_encoders.gemma4
 import comfy.text_encoders.llama
 import comfy.text_encoders.qwen3vl
 import comfy.text_encoders.qwen_vl
@@ -22,6 +23,11 @@ from ....llm.images import Image
 from ..encoders.tower_builder import TowerBuilder
 
 QWEN_TOKENS = 4096  # the most for one picture, which is made smaller to fit
+GEMMA_4_TOKENS = 280  # to which each picture is scaled
+
+
+def _as_pil(picture: Tensor) -> PIL.Image.Image:
+    return PIL.Image.fromarray((picture * 255).round().byte().numpy())
 
 
 class Reader(torch.nn.Module, abc.ABC):
@@ -110,8 +116,35 @@ class Gemma3(_Siglip):
 
     def parts(self, picture: Tensor, device: torch.device) -> Iterator[str | Image]:
         yield f"\n\n{self.CONTROLS[0]}"
-        yield Image(self.multi_modal_projector(self._seen(picture, device))[0].cpu(), looks_ahead=True)
+        yield Image(self.multi_modal_projector(self._seen(picture, device))[0].cpu())
         yield f"{self.CONTROLS[1]}\n\n"
+
+
+class Gemma4(Reader):
+    """Its towers take pixels from 0 to 1. The 12B has no more than an embedding of patches."""
+
+    CONTROLS, MARKER = ("<|image>", "<image|>"), "<|image|>"
+
+    def build(self, builder: TowerBuilder, sidecar: Sidecar) -> None:
+        host, self._unified = comfy.text_encoders.gemma4, sidecar.kind == "gemma4uv"
+        if self._unified:
+            tower = builder.gemma4_unified(host.Gemma4UnifiedVisionEmbedder, host.GEMMA4_UNIFIED_VISION_CONFIG)
+        else:
+            tower = builder.gemma4(host.Gemma4VisionEncoder, host.GEMMA4_VISION_CONFIG)
+        self.vision_model: Any = tower
+        sizes = builder.shapes.size("multi_modal_projector.embedding_projection.weight", 1), sidecar.width
+        self.multi_modal_projector = host.Gemma4RMSNormProjector(*sizes, ops=builder.operations, **builder.placing)
+
+    def parts(self, picture: Tensor, device: torch.device) -> Iterator[str | Image]:
+        tower, image = self.vision_model, _as_pil(picture)
+        side, scale = tower.patch_size * tower.pooling_kernel_size, GEMMA_4_TOKENS / (image.width * image.height)
+        across, down = (min(max(int(math.sqrt(scale * size**2)), 1), GEMMA_4_TOKENS) for size in image.size)
+        image = image.resize((across * side, down * side), PIL.Image.Resampling.BICUBIC)
+        pixels = torch.from_numpy(np.array(image)).to(device).permute(2, 0, 1)[None] / 255
+        seen = tower(*tower.patchify(pixels)) if self._unified else tower(pixels)
+        yield self.CONTROLS[0]
+        yield Image(self.multi_modal_projector(seen)[0].cpu())
+        yield self.CONTROLS[1]
 
 
 class SmolVlm(_Siglip):
@@ -128,7 +161,7 @@ class SmolVlm(_Siglip):
 
     def parts(self, picture: Tensor, device: torch.device) -> Iterator[str | Image]:
         (around, whole), size = self.CONTROLS, self._size
-        image = self._enlarged(PIL.Image.fromarray((picture * 255).round().byte().numpy()))
+        image = self._enlarged(_as_pil(picture))
         if image.size != (size, size):
             for row in range(image.height // size):
                 for column in range(image.width // size):
@@ -180,6 +213,8 @@ READERS: dict[str, type[Reader]] = {
     "qwen2.5vl_merger": Qwen,
     "qwen3vl_merger": Qwen,
     "gemma3": Gemma3,
+    "gemma4v": Gemma4,
+    "gemma4uv": Gemma4,
     "idefics3": SmolVlm,
     "mlp": Llava,
 }

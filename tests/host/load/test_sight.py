@@ -1,5 +1,6 @@
 """Images through Sear Load Language Model, against transformers on miniatures that llama.cpp's converter wrote."""
 
+import copy
 import functools
 import shutil
 from unittest import mock
@@ -12,6 +13,7 @@ from comfy_extras.nodes_textgen import TextGenerate
 from comfy_sear.dispatch import Settings
 from comfy_sear.gguf import ModelFileError
 from comfy_sear.host.load.language import LanguageClip
+from comfy_sear.host.load.sight import readers
 from comfy_sear.llm import prompt
 from comfy_sear.nodes.language import SearGenerateText
 from support import converted, language
@@ -19,18 +21,32 @@ from support.generation import teacher_forced, worst_row
 from support.vaes import photograph
 
 pytestmark = [converted.needs_converter, pytest.mark.usefixtures("exact_float32")]
-CONTROLS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<start_of_image>", "<end_of_image>"]
+CONTROLS = [
+    "<|vision_start|>",
+    "<|image_pad|>",
+    "<|vision_end|>",
+    "<start_of_image>",
+    "<end_of_image>",
+    "<|image>",
+    "<|image|>",
+    "<image|>",
+]
 QWEN = "<|vision_start|><|image_pad|><|vision_end|>"
 # Sizes that need no resizing, which each library does in its own way.
 SIZES = {"qwen2.5-vl": [(56, 140), (84, 56)], "qwen3-vl-4b": [(64, 160), (96, 64)], "qwen3.5": [(64, 160), (96, 64)]}
 SIZES["gemma3-4b"] = [(112, 112)] * 2
+SIZES |= {f"gemma4-{size}": [(96, 144), (144, 96)] for size in ("e2b", "12b", "31b")}
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     @functools.cache
     def made(name):
-        recipe = *converted.RECIPES[name][:2], functools.partial(language.write_vocabulary, controls=CONTROLS)
+        (kind, config), tokenizer, _ = copy.deepcopy(converted.RECIPES[name])
+        if name.startswith("gemma4"):  # as the published ones are set
+            config["image_token_id"] = converted.IMAGE
+            config["text_config"]["use_bidirectional_attention"] = None if "e2b" in name else "vision"
+        recipe = (kind, config), tokenizer, functools.partial(language.write_vocabulary, controls=CONTROLS)
         with mock.patch.dict(converted.RECIPES, {name: recipe}):
             return converted.miniature(tmp_path_factory.mktemp(name), name)
 
@@ -60,6 +76,7 @@ def run(clip, text="What is this?", **inputs):
 @pytest.mark.parametrize("name", SIZES)
 def test_logits_after_two_images_match_transformers(name, chunk, made, monkeypatch):
     monkeypatch.setattr(prompt, "CHUNK", chunk)
+    monkeypatch.setattr(readers, "GEMMA_4_TOKENS", 6)
     clip, twin = load(made(name).path), made(name).twin
     tokens = clip.tokenize("What differs?", images=pictures(name))
     ids = [token for token, _ in tokens["language_model"][0]]
@@ -71,11 +88,19 @@ def test_logits_after_two_images_match_transformers(name, chunk, made, monkeypat
     kinds = (theirs == converted.IMAGE).int()
     if name == "gemma3-4b":
         inputs = {"pixel_values": torch.stack(pixels) * 2 - 1, "token_type_ids": kinds}
+    elif name.startswith("gemma4"):
+        kind = transformers.Gemma4UnifiedImageProcessor if "12b" in name else transformers.Gemma4ImageProcessor
+        inputs = {**kind(do_resize=False, max_soft_tokens=70)(pixels, do_rescale=False, return_tensors="pt")}
+        inputs = {key: inputs[key] for key in ("pixel_values", "image_position_ids")} | {"mm_token_type_ids": kinds}
     else:
         patch, halves = twin.config.vision_config.patch_size, [0.5] * 3
         processor = transformers.Qwen2VLImageProcessor(patch_size=patch, image_mean=halves, image_std=halves)
         inputs = {**processor(pixels, do_rescale=False, return_tensors="pt"), "mm_token_type_ids": kinds}
-    assert len(tokens.images) == 2 and worst_row(got, twin(theirs, **inputs).logits[0, -len(got) :]) < 1e-4
+    if name == "gemma4-12b":  # Left to itself it sees whole images in every layer, against its own docs and llama.cpp.
+        stream = torch.empty(1, len(ids), 0)
+        inputs["attention_mask"] = twin.create_masks_for_generate(twin.config, stream, None, None, None, kinds)
+    expected = twin(theirs, **inputs).logits[0, -len(got) :]
+    assert len(tokens.images) == 2 and worst_row(got, expected) < 1e-4
 
 
 def test_llava_with_a_siglip_tower_matches_transformers(tmp_path):
@@ -98,6 +123,19 @@ def test_llava_with_a_siglip_tower_matches_transformers(tmp_path):
         run(clip, "Look: <image>", image=picture, use_default_template=False)
     with pytest.raises(ModelFileError, match="fits any Llama of its size: choose that file"):
         run(load(path), image=picture)
+
+
+@pytest.mark.parametrize("size", [(512, 512), (301, 130), (1, 500), (480, 833), (100, 700)])
+def test_gemma_4_scales_a_picture_as_transformers_does(size, made, monkeypatch):
+    clip, picture, seen = load(made("gemma4-31b").path), torch.rand(1, *size, 3), []
+    tower = clip._sight().patcher.model.vision_model
+    monkeypatch.setattr(tower, "forward", lambda x: (seen.append(x.shape[2:]), x.new_ones(1, 1, 64))[1])
+    clip.tokenize("Hi", image=picture)
+    theirs = transformers.Gemma4ImageProcessor()(
+        [picture[0].permute(2, 0, 1)], return_tensors="pt", input_data_format="channels_first"
+    )
+    across, down = (theirs.image_position_ids[0].amax(0) + 1).tolist()
+    assert seen == [(16 * down, 16 * across)]
 
 
 @pytest.fixture
