@@ -51,7 +51,6 @@ class Cache:
             }
         self._places: Tensor | None = None
         self._saved: tuple[int, list[Tensor]] = 0, []
-        self.place(())
 
     def place(self, images: Sequence[Image]) -> None:
         """Fill the tables of cos and sin for a prompt with these images, and for the text after it."""

@@ -17,12 +17,11 @@ from ...gguf.model_file import reading
 from ...gguf.models import identity
 from ...gguf.models.encoder_names import LTX_PROJECTION, bare_names, encoders_in
 from ...gguf.models.text_encoder import read_layout
-from ...gguf.models.vision import read_sidecar
 from ...gguf.safetensors_file import SafetensorsFile
 from .. import compat, folders, guard
 from ..packed.layers import Operations
 from . import common, opening
-from .encoders import Assembly, LanguagePart, Part, T5Part, media
+from .encoders import Assembly, LanguagePart, Part, T5Part, media, towers
 from .encoders.part import markers
 from .encoders.t5 import t5_names
 from .encoders.tokenizers import built_from_tekken
@@ -163,10 +162,7 @@ def _give_sidecar(path: str, parts: Sequence[Part]) -> None:
         raise ModelFileError(path, cause, "set mmproj to none")
     if not folders.is_gguf(path):
         raise ModelFileError(path, "is set as mmproj, but is not a GGUF file", "choose the model's mmproj file")
-    file = opening.open_model(path)
-    common.refuse_rotated(file)
-    identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
-    sidecar = read_sidecar(file)
+    sidecar = towers.open_sidecar(path)
     if not any(part.take(sidecar) for part in readers):
         own = f"'{os.path.basename(readers[0].file.path)}' is {readers[0].noun} of width {readers[0].width}"
         cause = f"is the sidecar of a {sidecar.family} model of width {sidecar.width}, and {own}"

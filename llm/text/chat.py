@@ -51,13 +51,12 @@ class ChatTemplate:
         with self._explaining():
             template = sandbox.Template(self._source, sum(map(len, (prompt, system_prompt or "", *earlier, *images))))
         render = functools.partial(self._apply, template, thinking)
-        if images and self._writes_images(render, images[0]):
-            apply, before = functools.partial(render, images=len(images)), ""
-        else:
-            apply, before = render, "".join(images)
-            if _USER not in render([_USER]) and self._writes_images(render, ""):  # it takes only lists of parts
-                apply = functools.partial(render, images=0)
-        sample, messages = apply([_USER]), [*earlier, before + prompt]
+        placed = bool(images) and self._writes_images(render, images[0])
+        apply = functools.partial(render, images=len(images) if placed else None)
+        sample, messages = apply([_USER]), [*earlier, prompt if placed else "".join(images) + prompt]
+        if _USER not in sample and self._writes_images(render, ""):  # it takes only lists of parts
+            apply = functools.partial(render, images=0)
+            sample = apply([_USER])
         if prompt.startswith(self._openings(sample)):
             return None
         if _USER not in sample:

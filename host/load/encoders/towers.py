@@ -16,10 +16,10 @@ from torch.nn import Module
 
 from ....dispatch import Settings
 from ....gguf import GGUFFile
-from ....gguf.models import sidecars, vision
+from ....gguf.models import identity, sidecars, vision
 from ....gguf.models.vision import IMAGE_PARTS, SOUND_PARTS, Sidecar
 from ... import compat
-from .. import common
+from .. import common, opening
 from ..shape_check import Absent, ShapeCheck
 from .part import as_built
 from .sizes import Shapes
@@ -53,6 +53,14 @@ def find_sidecar(path: str, family: str, width: int) -> Sidecar | tuple[str, str
     if search.faults:
         return f"'{os.path.basename(search.faults[0].path)}' beside it {search.faults[0].cause}", _PUT_BESIDE
     return "it has no vision sidecar", _PUT_BESIDE
+
+
+def open_sidecar(path: str) -> Sidecar:
+    """One that the user has chosen."""
+    file = opening.open_model(path)
+    common.refuse_rotated(file)
+    identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
+    return vision.read_sidecar(file)
 
 
 def sidecar_weights(sidecar: Sidecar, settings: Settings) -> dict[str, Tensor]:

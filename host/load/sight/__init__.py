@@ -13,13 +13,12 @@ from torch import Tensor
 from ....dispatch import Settings
 from ....gguf import GGUFFile, ModelFileError
 from ....gguf.model_file import computing_from, reading
-from ....gguf.models import identity
 from ....gguf.models.layers import DecoderConfig
-from ....gguf.models.vision import SOUND_PARTS, Sidecar, read_sidecar
+from ....gguf.models.vision import SOUND_PARTS, Sidecar
 from ....llm.images import Image
 from ....llm.text.tokenizer import Tokenizer
 from ...packed.layers import Operations
-from .. import common, opening
+from .. import common
 from ..encoders import towers
 from ..encoders.part import as_built
 from ..encoders.sizes import Shapes
@@ -118,10 +117,7 @@ def _open(path: str, model: str, config: DecoderConfig) -> Sidecar:
     if config.architecture not in FAMILIES:
         cause = f"is set as mmproj, but Sear reads no images with '{name}', a {config.architecture} model"
         raise refusal(cause, "set mmproj to none")
-    file = opening.open_model(path)
-    common.refuse_rotated(file)
-    identity.refuse_other_kind(path, file.tensors, identity.VISION_SIDECAR)
-    sidecar = read_sidecar(file)
+    sidecar = towers.open_sidecar(path)
     if (sidecar.family, sidecar.width) != (FAMILIES[config.architecture], config.width):
         own = f"'{name}' is a {config.architecture} model of width {config.width}"
         raise refusal(f"is the sidecar of a {sidecar.family} model of width {sidecar.width}, and {own}", _OWN_SIDECAR)
