@@ -55,7 +55,7 @@ def _cases(device: torch.device, miniature: bool) -> Iterator[_Case]:
             clip(c, *size), noise(".weight", c), noise("bias", c), "frame", 32, 1e-6, True, (1,) * 4, "reflect"
         )
         yield _Case(f"group norm, {c} ch, {'x'.join(map(str, size))}", norm_pad.OP, norm, "kitchen", 1.05)
-    for c, size, speedup in ((96, (4, 480, 832), 2.3), (128, (17, 256, 256), 1.25), (192, (4, 240, 416), 1.25)):
+    for c, size, speedup in ((96, (4, 480, 832), 3.1), (128, (17, 256, 256), 1.25), (192, (4, 240, 416), 1.25)):
         conv = Conv(clip(c, *size, 2), noise(".weight", c, c, 3, 3, 3), noise("bias", c), clip(c, *size))
         yield _Case(f"conv3d, {c} ch, {'x'.join(map(str, size))}", conv3d.OP, conv, "cudnn.channels_last", 1 / speedup)
 
@@ -83,7 +83,8 @@ def _baseline(case: _Case, device: torch.device) -> tuple[str, Callable[..., Any
 
 def _row(case: _Case, device: torch.device) -> measure.Row:
     DISPATCHER.forget()
-    settings = Settings(backend="triton" if device.type == "cuda" else "auto")
+    # A convolution has kernels on two of Sear's back ends, and the row is for the faster.
+    settings = Settings(backend="triton" if device.type == "cuda" and case.op is not conv3d.OP else "auto")
     result = DISPATCHER.call(case.op, settings, case.call)  # verifies the candidates against float64
     products = ceiling.counted(lambda: case.op.baseline.kernel(case.call))[1].least_ms(device, torch.float16)
     traffic = ceiling.traffic_ms(device, (result, *case.call, *(case.call[i] for i in case.op.overwrites)))

@@ -1,7 +1,8 @@
-"""Q4_K layers at the two ends of M against dense cuBLAS, and one with offset channels under `fast` against `strict`."""
+"""Single layers: Q4_K at the two ends of M, one with offset channels under `fast`, and one that is 2:4 sparse."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,20 +11,21 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, policy
 from ..dispatch.tuning.timing import compare
 from ..fused.linear.int8_balance import balanced
-from ..fused.linear.reference import Int8Linear
+from ..fused.linear.reference import Int8Linear, Linear
+from ..fused.linear.sparse import is_sparse
 from ..fused.quant.decode import decode
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..ops import int8_linear, linear
 from ..ops.quantize import quantize
-from . import measure, outliers
+from . import measure, outliers, weights
 from .layers import Layer, settings
 
 # (N, K, M): the largest ratio wanted for each precision
 CASES = {
-    (13824, 5120, 32760): {"strict": 1.03, "fast": 0.72},  # a Wan 14B layer
+    (13824, 5120, 32760): {"strict": 1.03, "fast": 0.64},  # a Wan 14B layer
     (17408, 5120, 1): {"strict": 0.5, "fast": 0.4},
 }
-WITH_OFFSETS = 12288, 3072, 4608
+FLUX_LAYER = 12288, 3072, 4608
 
 
 def _dispatched(layer: Layer, precision: str, x: Tensor, raw: Tensor) -> Tensor:
@@ -34,7 +36,7 @@ def _dispatched(layer: Layer, precision: str, x: Tensor, raw: Tensor) -> Tensor:
 
 def _with_offsets(job: measure.Job) -> Iterator[measure.Row]:
     """Its weight is quantised on each call, as on a card with no VRAM to spare."""
-    n, k, m = (32, 256, 130) if job.miniature else WITH_OFFSETS
+    n, k, m = (32, 256, 130) if job.miniature else FLUX_LAYER
     work = f"{n}x{k}, M={m}, Q4_K, offset channels, fast"
     x, values = outliers.layer(outliers.FAMILIES["offsets"], m, n, k, job.device)
     layer = Layer("Q4_K", n, k, job.device)
@@ -44,7 +46,7 @@ def _with_offsets(job: measure.Job) -> Iterator[measure.Row]:
     if choice.chosen not in int8_linear.PLANS:
         print("No int8 kernel wins here, so the row with offset channels is left out.")
         return
-    kernel = functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), int8_linear.PLANS[choice.chosen])
+    kernel = functools.partial(launcher("linear.int8_triton", "int8_linear"), int8_linear.PLANS[choice.chosen])
     balance = balanced(call.x[1 :: max(m // 128, 2)], weight.square().sum(0))
     runs = {
         "fast": lambda raw: kernel(call._replace(raw=raw), balance),
@@ -60,6 +62,34 @@ def _with_offsets(job: measure.Job) -> Iterator[measure.Row]:
         work, "strict", us["fast"] / 1e3, us["strict"] / 1e3, error.l2, exact.l2, max_ratio=0.9,
         ops=measure.ops_used(job.device), ceiling_ms=layer.least_ms("fast", call.x),
     )  # fmt: skip
+
+
+def _pruned(job: measure.Job) -> Iterator[measure.Row]:
+    """Sear decodes and compresses the weight in each call. Torch's is compressed beforehand."""
+    (n, k, m), device = (32, 256, 130) if job.miniature else FLUX_LAYER, job.device
+    layer, fours = Layer("Q8_0", n, k, device), weights.random_dense("pruned.weight", (n, k), device).view(n, -1, 4)
+    raw = quantize(fours.scatter(2, fours.abs().argsort(2)[..., :2], 0).flatten(1), "Q8_0")
+    call, dense = (
+        Linear(layer.activations(m), raw, "Q8_0", sparse=is_sparse(raw, "Q8_0")),
+        decode(raw, "Q8_0", layer.dtype),
+    )
+    DISPATCHER.forget()
+    linear.run(settings("strict"), *call)
+    if (ops := measure.ops_used(device))[0]["chosen"] != "cuda.sparse":
+        print("No kernel for 2:4 sparse weights wins here, so their rows are left out.")
+        return
+    peers: dict[str, list[Any]] = {"dense": measure.cold_copies(dense), "torch's 2:4": [torch.sparse.to_sparse_semi_structured(dense)]}
+    with measure.graph_clock(device) as clock:
+        ours = clock(lambda own: linear.run(settings("strict"), *call._replace(raw=own)), measure.cold_copies(raw))
+        us = compare(
+            {"ours": ours} | {name: clock(functools.partial(F.linear, call.x), each) for name, each in peers.items()}
+        )
+    for name in peers:
+        yield measure.Row(
+            f"{n}x{k}, M={m}, Q8_0, 2:4 sparse / {name}", name, us["ours"] / 1e3, us[name] / 1e3,
+            *measure.verified_errors(ops), max_ratio=0.8 if name == "dense" else None, ops=ops,
+            ceiling_ms=layer.least_ms("strict", call.x) / 2,
+        )  # fmt: skip
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
@@ -84,3 +114,4 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
                 incumbent_ms=theirs and theirs / 1e3, ceiling_ms=layer.least_ms(precision, x),
             )  # fmt: skip
     yield from _with_offsets(job)
+    yield from _pruned(job)

@@ -4,11 +4,13 @@ Dynamic VRAM and the host's allocator exist only in a process that ComfyUI's mai
 two memory managers gets a server.
 """
 
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import comfy.model_management
 import comfy.sd
@@ -18,6 +20,7 @@ import torch
 from ..dispatch import DISPATCHER, Settings
 from ..gguf import GGUFFile
 from ..headless.scratch_install import Server
+from ..host import spare
 from ..host.fusion import dit
 from ..host.load import diffusion
 from . import measure, models, weights
@@ -142,7 +145,8 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
 
     # The servers find this run's choices in the cache, so streaming has to give the same bytes.
     DISPATCHER.forget()
-    resident = timed(dit.fuse_loaded(diffusion.load(str(path), Settings())), **sizes)
+    with mock.patch.object(spare, "SPARE_BYTES", math.inf):  # as on a card that holds the file and no more
+        resident = timed(dit.fuse_loaded(diffusion.load(str(path), Settings())), **sizes)
     measure.release_models()
     if job.device.type == "cuda":
         for manager in MANAGERS:

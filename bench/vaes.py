@@ -39,14 +39,14 @@ _WAN = {"decoder.middle.0.residual.0.gamma": (1,)}
 _LTX = {half: {"base_channels": 16} for half in (ltx.Encoder, ltx.Decoder)}
 FAMILIES = {
     "sd": Family(
-        "SD/Flux", {**_DOWNSAMPLES, "decoder.conv_in.weight": (512, 16, 3, 3)}, _KL, (1, 1024, 1024), (2.8, 3.0), 0.75
+        "SD/Flux", {**_DOWNSAMPLES, "decoder.conv_in.weight": (512, 16, 3, 3)}, _KL, (1, 1024, 1024), (2.8, 4.0), 0.75
     ),
     "wan2.1": Family(
         "Wan 2.1",
         {**_WAN, "decoder.head.0.gamma": (96,), "encoder.conv1.weight": (96, 3), "decoder.head.2.weight": (3,)},
         {wan21.WanVAE: {"dim": 24, "num_res_blocks": 1}},
         (33, 480, 832),
-        (2.3, 2.4),
+        (2.3, 3.4),
         0.75,
     ),
     "wan2.2": Family(
@@ -54,7 +54,7 @@ FAMILIES = {
         {**_WAN, "decoder.upsamples.0.upsamples.0.residual.2.weight": (1,)},
         {wan22.WanVAE: {"dim": 16, "dec_dim": 16, "num_res_blocks": 1}},
         (33, 704, 1280),
-        (1.7, 1.7),
+        (1.7, 1.9),
         0.75,
     ),
     "hunyuan": Family(
@@ -62,7 +62,7 @@ FAMILIES = {
         {"decoder.conv_in.conv.weight": (512, 16), "post_quant_conv.weight": (16, 16)},
         _KL,
         (17, 480, 832),
-        (2.7, 2.7),
+        (2.7, 3.5),
         0.75,
     ),
     "ltx": Family(
@@ -82,7 +82,7 @@ FAMILIES = {
             h3.ViT3DDecoder: {"num_layers": 2, "heads": 2},
         },
         (22, 768, 1344),
-        (3.0, 1.3),
+        (3.0, 2.0),
         1,
     ),
     "flux2": Family(

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..fused.runtime import nvrtc
 from . import environment, gates
 from .environment import Device
 from .gates import Admission
@@ -78,6 +79,14 @@ class Dispatcher:
                 return _on_device(call[0].device, self._first_call)(context, op, settings, call)
         route[1].calls += 1
         return route[0](call)
+
+    def settled(self, op: Op, settings: Settings, call: Call) -> Choice | None:
+        """The choice that has served such a call in this process. If there has been none, this one is made first."""
+        context = op, settings, environment.host_flags(), torch.is_grad_enabled()
+        if (route := self._routes.find(context, call)) is None:
+            self.call(op, settings, call)
+            route = self._routes.find(context, call)
+        return route[1] if route else None
 
     def choose(self, op: Op, settings: Settings, call: Call) -> Choice:
         """What `call` would run, for a caller that runs it itself. The op's results are left as they are."""
@@ -231,9 +240,11 @@ class Dispatcher:
     def _store(self, card: Device) -> Store | None:
         return self._folder(card) if tuning_enabled() else None
 
+    def cache_dir(self) -> Path | None:
+        return Path(folder) if (folder := os.environ.get("SEAR_CACHE_DIR")) else self.hooks.cache_dir()
+
     def _folder(self, card: Device) -> Store | None:
-        root = Path(folder) if (folder := os.environ.get("SEAR_CACHE_DIR")) else self.hooks.cache_dir()
-        if root is None:
+        if (root := self.cache_dir()) is None:
             return None
         if (root, card) not in self._stores:
             self._stores[root, card] = Store(root.absolute(), environment.fingerprint(card))
@@ -241,3 +252,4 @@ class Dispatcher:
 
 
 DISPATCHER = Dispatcher()
+nvrtc.saved_in = DISPATCHER.cache_dir

@@ -5,7 +5,7 @@ import torch
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import one_of
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.transformer.activate import FUNCTIONS, Activate, activate_
 from .common import (
     INT32_MAX,
@@ -60,7 +60,7 @@ OP = Op(
     (
         Candidate(
             "triton",
-            triton_launcher("transformer.activate_triton", "activate_"),
+            launcher("transformer.activate_triton", "activate_"),
             Needs(at_most={"kibi-elements": INT32_MAX}, layout=(UNIT_STEP,), epilogues=("factor",)),
             allocates=False,
         ),

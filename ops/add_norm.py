@@ -8,7 +8,7 @@ from torch import Tensor
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused import kitchen
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.transformer.add_norm import AddNorm, add_norm
 from .common import (
     ALIGNED,
@@ -108,7 +108,7 @@ OP = Op(
     (
         Candidate(
             "triton",
-            triton_launcher("transformer.add_norm_triton", "add_norm"),
+            launcher("transformer.add_norm_triton", "add_norm"),
             Needs(at_most={"width": 16384, "tokens": INT32_MAX}, layout=(UNIT_STEP,), epilogues=(*EPILOGUES, "weight")),
             workspace=2,
         ),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.attend import Append, append_, appended, places
 from .common import contiguous, expect, holding, phase, present, sample_points, unit_step
 from .examples import Inputs
@@ -72,7 +72,7 @@ OP = Op(
     "append",
     Append,
     Candidate("torch", append_),
-    (Candidate("triton", triton_launcher("token.attend_triton", "append_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("token.attend_triton", "append_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

@@ -4,7 +4,7 @@ import torch
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.attend import SPLITS, Attend, attend_, attended
 from .common import INT32_MAX, UNIT_STEP, contiguous, expect, holding, present, unit_step
 from .examples import Inputs
@@ -62,7 +62,7 @@ OP = Op(
     "attend",
     Attend,
     Candidate("torch", attend_),
-    (Candidate("triton", triton_launcher("token.attend_triton", "attend_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("token.attend_triton", "attend_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

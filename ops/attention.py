@@ -19,7 +19,7 @@ from ..dispatch.policy import Bound
 from ..fused.attention import libraries
 from ..fused.attention.arguments import Attention, Plan
 from ..fused.attention.made_up import trained_like
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from .common import (
     ALIGNED,
     INT32_MAX,
@@ -195,7 +195,7 @@ def _by_torch(name: str, backend: SDPBackend, *epilogues: str) -> Candidate:
 
 
 def _ours(name: str, plan: Plan) -> Candidate:
-    launch: Callable[..., Any] = triton_launcher("attention.int8_triton", "attention")
+    launch: Callable[..., Any] = launcher("attention.int8_triton", "attention")
     needs = replace(
         _LOSSY,
         capability=(9, 0) if plan.tma else (8, 9) if plan.fp8 else TENSOR_CORES,

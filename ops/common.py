@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ DENSE_VECTORS = "contiguous scales and biases"
 ROW_BOUND = Bound(row=2e-2)
 INT32_MAX = 2**31 - 1
 TENSOR_CORES = (8, 0)  # before sm_80, Triton's dot does without them
+HOPPER: dict[str, Any] = {"capability": (9, 0), "only_that_generation": True, "shared_memory": 227 << 10}
 # float64 elements that a reference may expand at once: 32 MiB.
 REFERENCE_CHUNK = 1 << 22
 
@@ -52,6 +54,12 @@ def contiguous(*tensors: torch.Tensor | None) -> bool:
 
 def unit_step(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or tensor.stride(-1) == 1 for tensor in tensors)
+
+
+def in_aligned_rows(*matrices: torch.Tensor | None) -> bool:
+    """As the copy engine needs them."""
+    strides = (matrix.stride(0) * matrix.itemsize for matrix in matrices if matrix is not None)
+    return aligned(*matrices) and unit_step(*matrices) and not any(stride % 16 for stride in strides)
 
 
 def expect(name: str, tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> None:

@@ -12,10 +12,11 @@ from ..fused import kitchen
 from ..fused.conv.channels_last import channels_last
 from ..fused.conv.conv3d import Conv, conv3d, conv3d_channels_last
 from ..fused.conv.conv3d_plans import Plan
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from .common import (
     ALIGNED,
     DENSE_VECTORS,
+    HOPPER,
     INT32_MAX,
     REFERENCE_CHUNK,
     ROW_BOUND,
@@ -66,7 +67,7 @@ def _triton(name: str, plan: Plan) -> Candidate:
         layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED) if plan.tma else (DENSE_VECTORS,),
         epilogues=EPILOGUES,
     )
-    kernel = functools.partial(triton_launcher("conv.conv3d_triton", "conv3d"), plan)
+    kernel = functools.partial(launcher("conv.conv3d_triton", "conv3d"), plan)
     return Candidate(name, kernel, needs, ROW_BOUND if plan.fp16_sum else None)
 
 
@@ -92,6 +93,7 @@ def _describe(call: Conv) -> Traits:
             "input voxels": reach,
             "elements of a frame": h * w * max(c, n),
             "weights": weight.numel(),
+            "kernel side": max(taps[1:]),
         },
         holding(
             {
@@ -155,6 +157,18 @@ OP = Op(
     Conv,
     Candidate("torch", conv3d, workspace=4),
     (
+        Candidate(
+            "cuda.wgmma",
+            launcher("conv.conv3d_cuda", "conv3d"),
+            Needs(
+                **HOPPER,
+                dtypes=HALVES,
+                multiples={"input channels": 8, "output channels": 8},
+                at_most={"input voxels": INT32_MAX, "weights": INT32_MAX, "kernel side": 3},
+                layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED),
+                epilogues=EPILOGUES,
+            ),
+        ),
         *(_triton(name, plan) for name, plan in PLANS.items()),
         Candidate(
             "cudnn.channels_last",

@@ -6,14 +6,14 @@ from torch import Tensor
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.quant.decode import Decode, decode
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..gguf.types.blocks import BLOCK_TYPES, CHUNK_WEIGHTS
 from .common import ALIGNED, aligned, holding, sample_points, up_to
 from .examples import Inputs
 
 DENSE_ROWS = "contiguous packed rows"
 TRITON_NEEDS = Needs(multiples={"K": 32}, layout=(DENSE_ROWS, ALIGNED))
-triton_decode = triton_launcher("quant.decode_triton", "decode")
+triton_decode = launcher("quant.decode_triton", "decode")
 
 
 def row_weights(raw: Tensor, type_name: str) -> int:

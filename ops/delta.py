@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.delta import Delta, advanced, delta_
 from .common import UNIT_STEP, ceiling, contiguous, expect, holding, phase, unit_step
 from .examples import Inputs
@@ -74,7 +74,7 @@ OP = Op(
     "delta",
     Delta,
     Candidate("torch", delta_),
-    (Candidate("triton", triton_launcher("token.delta_triton", "delta_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("token.delta_triton", "delta_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

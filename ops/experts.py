@@ -6,7 +6,7 @@ import torch
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.experts import MOST_CHOSEN, Mixture, mix_, mixed, scratch_sizes
 from ..gguf.types.blocks import BLOCK_TYPES
 from .common import INT32_MAX, ROW_BOUND, aligned, contiguous, expect, holding
@@ -73,7 +73,7 @@ def _candidate(name: str, int8: bool) -> Candidate:
         at_most={"K": 1 << 16, "N": 1 << 16, "chosen": MOST_CHOSEN, "offsets": INT32_MAX},
         layout=(WHOLE_EXPERTS, QUANTISED) if int8 else (WHOLE_EXPERTS,),
     )
-    run = functools.partial(triton_launcher("token.experts_triton", "mix_"), int8)
+    run = functools.partial(launcher("token.experts_triton", "mix_"), int8)
     return Candidate(name, run, needs, ROW_BOUND if int8 else None, allocates=False)
 
 

@@ -9,7 +9,7 @@ from ..dispatch.entry import expose
 from ..dispatch.gates import dtype_name
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Settings
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.feed import UNGROUPED, Feed, Grouped, fed, feed_
 from .common import (
     UNIT_STEP,
@@ -102,7 +102,7 @@ OP = Op(
     "feed",
     Feed,
     Candidate("torch", feed_),
-    (Candidate("triton", triton_launcher("token.feed_triton", "feed_"), NEEDS, allocates=False),),
+    (Candidate("triton", launcher("token.feed_triton", "feed_"), NEEDS, allocates=False),),
     describe,
     _probe,
     example=example,

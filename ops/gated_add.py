@@ -4,7 +4,7 @@ import torch
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.transformer.gated_add import GatedAdd, gated_add_
 from .add_norm import broadcasts
 from .common import INT32_MAX, UNIT_STEP, expect, holding, sample_points, unit_step, up_to
@@ -49,7 +49,7 @@ OP = Op(
     (
         Candidate(
             "triton",
-            triton_launcher("transformer.gated_add_triton", "gated_add_"),
+            launcher("transformer.gated_add_triton", "gated_add_"),
             Needs(at_most={"kibi-elements": INT32_MAX}, layout=(UNIT_STEP,)),
             allocates=False,
         ),

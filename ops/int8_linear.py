@@ -11,14 +11,14 @@ import math
 import torch
 
 from ..dispatch.entry import expose
-from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
+from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound, Settings
 from ..fused.linear.reference import SCRATCH_BYTES, Int8Linear, Int8Plan, Linear
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.transformer.activate import FUNCTIONS
 from ..gguf.types.blocks import BLOCK_TYPES
 from . import activate, linear
-from .common import TENSOR_CORES
+from .common import HOPPER, TENSOR_CORES
 from .decode import TRITON_NEEDS
 from .examples import Inputs
 
@@ -30,6 +30,7 @@ MOST_WIDTH, MOST_WEIGHTS = 32768, SCRATCH_BYTES  # a program holds a whole row, 
 REHEARSED_TOKENS = 8192
 EXACT = Settings("fast")  # as a layer that misses runs
 PLANS = {
+    "cuda.wgmma": Int8Plan(128, 256, 128, warps=8, stages=4, tma=True, cuda=True),
     "triton.tma": Int8Plan(128, 256, 128, warps=8, stages=4, tma=True),
     "triton.gather": Int8Plan(128, 128, 128, warps=4, stages=3),
 }
@@ -53,7 +54,9 @@ def _candidate(name: str, plan: Int8Plan) -> Candidate:
         layout=(*TRITON_NEEDS.layout, linear.DENSE_EXTRAS),
         epilogues=("bias", "lora"),
     )
-    kernel = functools.partial(triton_launcher("linear.int8_triton", "int8_linear"), plan)
+    if plan.cuda:
+        needs = dataclasses.replace(needs, **HOPPER, dtypes=HALVES, multiples={"K": 64, "N": 8})
+    kernel = functools.partial(launcher("linear.int8_triton", "int8_linear"), plan)
     return Candidate(name, kernel, needs, NARROW_BOUND)
 
 
@@ -85,7 +88,7 @@ def _rehearsal(_: bool, call: Int8Linear) -> tuple[Int8Linear, float]:
 
 
 def example(make: Inputs, dtype: torch.dtype = torch.float16) -> Int8Linear:
-    x, raw, type_name, bias, down, up = linear.example(make, dtype)
+    x, raw, type_name, bias, down, up = linear.example(make, dtype)[:6]
     assert bias is not None and up is not None
     return Int8Linear(x[:, :5], raw[:40], type_name, bias[:40], down, up[:40], "gelu_tanh")
 

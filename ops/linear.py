@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ..dispatch import DISPATCHER, Settings
 from ..dispatch.entry import expose
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound
@@ -16,15 +18,17 @@ from ..fused.linear.reference import (
     GemmPlan,
     Kernel,
     Linear,
+    in_one_call,
     linear,
     linear_direct,
     linear_in_bf16,
     linear_merged,
 )
 from ..fused.quant.decode import decode
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..gguf.types.blocks import BLOCK_TYPES
 from .common import (
+    HOPPER,
     INT32_MAX,
     REFERENCE_CHUNK,
     ROW_BOUND,
@@ -41,10 +45,13 @@ from .examples import Inputs
 
 QUANTISED = "a quantised type"
 DENSE_EXTRAS = "a contiguous bias and LoRA factors"
+SPARSE = "a weight that is 2:4 sparse"
+LEAST_SPARSE_TOKENS = 129
 SMALL_OFFSETS = {"packed bytes": INT32_MAX}
 
 # Our own matrix kernels, by candidate name, for whoever needs to give them an output buffer.
 KERNELS: dict[str, Kernel] = {}
+_decode_merged = launcher("quant.decode_triton", "decode_merged")
 
 
 def _needs(*layout: str, **more: Any) -> Needs:
@@ -69,21 +76,34 @@ def _fused(plan: GemmPlan, least: int, most: int) -> Candidate:
         worthwhile={"M": (least, most)},
     )
     name = f"triton.fused_{'tma_' * plan.tma}{plan.tokens}"
-    return _direct(name, functools.partial(triton_launcher("linear.gemm_triton", "gemm"), plan), needs)
+    return _direct(name, functools.partial(launcher("linear.gemm_triton", "gemm"), plan), needs)
 
 
 # The ranges of M end on a bucket's edge, except that 320 makes one of its own.
 _CANDIDATES = (
+    Candidate(
+        "cuda.sparse",
+        functools.partial(linear_direct, launcher("linear.gemm_cuda", "sparse")),
+        _needs(
+            SPARSE,
+            DENSE_EXTRAS,
+            **HOPPER,
+            dtypes=HALVES,
+            multiples={"K": 64, "N": 8},
+            at_most={"weights": SCRATCH_BYTES // 2},
+            worthwhile={"M": (LEAST_SPARSE_TOKENS, math.inf)},
+        ),
+    ),
     _direct(
         "triton.gemv_int8",
-        triton_launcher("linear.gemv_triton", "gemv_int8"),
+        launcher("linear.gemv_triton", "gemv_int8"),
         # In a smaller layer, the launch that quantises x takes the CPU longer than the faster loop saves the GPU.
         _needs(QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8), "K": (4096, math.inf)}),
         ROW_BOUND,
     ),
     _direct(
         "triton.gemv",
-        triton_launcher("linear.gemv_triton", "gemv"),
+        launcher("linear.gemv_triton", "gemv"),
         _needs(QUANTISED, DENSE_EXTRAS, at_most=SMALL_OFFSETS, worthwhile={"M": (1, 8)}),
     ),
     _fused(GemmPlan(32, 256, stages=2, tma=True), 2, 32),
@@ -98,7 +118,7 @@ _CANDIDATES = (
     ),
     Candidate(
         "triton.merge+cublas",
-        functools.partial(linear_merged, triton_launcher("quant.decode_triton", "decode_merged")),
+        functools.partial(linear_merged, _decode_merged),
         _needs(
             DENSE_EXTRAS,
             capability=TENSOR_CORES,
@@ -119,7 +139,7 @@ _CANDIDATES = (
 
 
 def _describe(call: Linear) -> Traits:
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     m, n, k = math.prod(x.shape[:-1]), raw.shape[0], row_weights(raw, type_name)
     if x.shape[-1] != k:
         raise ValueError(f"a linear layer with {k} inputs got a tensor of shape {list(x.shape)}")
@@ -132,13 +152,15 @@ def _describe(call: Linear) -> Traits:
     size = x.element_size()
     scratch = min(n * k * size, SCRATCH_BYTES) + m * (n + k) * size + torch_temporaries(n * k)
     bucket = f"{type_name} {n}x{k}, M up to {ceiling(m)}" + (f", rank up to {ceiling(rank)}" if rank else "")
+    bucket += ", 2:4 sparse" * call.sparse
     sizes = {"M": m, "N": n, "K": k, "weights": n * k, "packed bytes": raw.numel(), "LoRA rank": rank}
     more = holding({QUANTISED: BLOCK_TYPES[type_name].plain_dtype is None, DENSE_EXTRAS: contiguous(bias, down, up)})
+    more += (SPARSE,) * call.sparse
     return Traits(bucket, x.dtype, sizes, packed_layout(raw) + more, present(bias=bias, lora=down), scratch)
 
 
 def _probe(call: Linear) -> Probe:
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     x = x[None]
     at = torch.unravel_index(sample_points((math.prod(x.shape[:-1]),), 59, x.device)[0], x.shape[:-1])
     (columns,) = sample_points(raw.shape[:1], 507, x.device)
@@ -182,3 +204,13 @@ OP = Op(
     variants=_variants,
 )
 run = expose(OP)
+
+
+def whole_weight(settings: Settings, call: Linear) -> Callable[[], torch.Tensor] | None:
+    """Where this call's kernel is torch's GEMM on the whole of a decoded weight, what decodes that, LoRAs and all."""
+    x, raw, type_name, _, down, up = call[:6]
+    choice = DISPATCHER.settled(OP, settings, call) if in_one_call(x, raw) else None
+    if choice and choice.chosen == "triton.merge+cublas":
+        return functools.partial(_decode_merged, raw, type_name, down, up)
+    decoder = {"torch": decode, "triton.decode+cublas": triton_decode}.get(choice.chosen) if choice else None
+    return functools.partial(decoder, raw, type_name, x.dtype) if decoder and down is None else None

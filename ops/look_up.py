@@ -7,7 +7,7 @@ import torch
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Op, Probe, Traits
 from ..fused.quant.decode import LookUp, look_up_
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from .common import contiguous, expect, phase, sample_points
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries
 from .examples import Inputs
@@ -45,7 +45,7 @@ OP = Op(
     "look_up",
     LookUp,
     Candidate("torch", look_up_),
-    (Candidate("triton", triton_launcher("quant.decode_triton", "look_up_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("quant.decode_triton", "look_up_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

@@ -14,7 +14,7 @@ from ..dispatch.policy import one_of
 from ..fused import kitchen
 from ..fused.conv.channels_last import channels_last
 from ..fused.conv.norm_pad import BORDERS, GROUP_NORMS, NORMS, NormPad, norm_pad
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from .common import (
     ALIGNED,
     DENSE_VECTORS,
@@ -152,7 +152,7 @@ OP = Op(
     (
         Candidate(
             "triton",
-            triton_launcher("conv.norm_pad_triton", "norm_pad"),
+            launcher("conv.norm_pad_triton", "norm_pad"),
             Needs(
                 at_most={"channels": 8192, "output voxels": INT32_MAX, "elements of a row": INT32_MAX // 2},
                 layout=(DENSE_VECTORS,),

@@ -10,7 +10,7 @@ from ..dispatch.entry import expose
 from ..dispatch.gates import dtype_name
 from ..dispatch.op import Candidate, Op, Probe, Traits
 from ..fused.quant.patch import Patch, patch_, patched_rows
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from .common import INT32_MAX, TENSOR_CORES, ceiling, contiguous, expect, holding, present, sample_points
 from .decode import TRITON_NEEDS, packed_layout, row_weights, torch_temporaries
 from .examples import Inputs
@@ -92,7 +92,7 @@ OP = Op(
     "patch",
     Patch,
     Candidate("torch", patch_),
-    (Candidate("triton", triton_launcher("quant.patch_triton", "patch_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("quant.patch_triton", "patch_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

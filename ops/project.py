@@ -11,7 +11,7 @@ from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Op, Probe, Traits
 from ..fused.linear.reference import SCRATCH_BYTES
 from ..fused.quant.decode import decode
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.feed import fed
 from ..fused.token.project import TERNARY_TYPES, Projection, TokenPlan, project_
 from ..gguf.types.blocks import BLOCK_TYPES
@@ -41,7 +41,7 @@ PLANS = {
     "triton.gemv_int8": TokenPlan(ternary=False, digits=2),
     "triton.gemv": TokenPlan(ternary=False, digits=0),
 }
-launch: Callable[..., Any] = triton_launcher("token.project_triton", "project_")
+launch: Callable[..., Any] = launcher("token.project_triton", "project_")
 
 
 def _candidate(name: str, plan: TokenPlan) -> Candidate:

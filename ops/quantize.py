@@ -13,14 +13,14 @@ from torch import Tensor
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Settings
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..gguf.types.blocks import BLOCK_TYPES, dequantize
 from ..gguf.types.quantizers import CHUNK_WEIGHTS, QUANTIZERS, encode, quantize_with
 from .common import holding, sample_points
 from .examples import Inputs
 
 DENSE = "contiguous rows"
-triton_encode = triton_launcher("quant.search_triton", "encode")
+triton_encode = launcher("quant.search_triton", "encode")
 
 
 class Quantize(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..dispatch.entry import expose
 from ..dispatch.op import FLOATS, HALVES, Candidate, Needs, Op, Probe, Traits
 from ..fused import kitchen
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.transformer.rms_rope import RmsRope, rms_rope_
 from .common import (
     ALIGNED,
@@ -123,7 +123,7 @@ OP = Op(
     (
         Candidate(
             "triton",
-            triton_launcher("transformer.rms_rope_triton", "rms_rope_"),
+            launcher("transformer.rms_rope_triton", "rms_rope_"),
             Needs(
                 at_most={"head size": 1024, "norm width": 16384, "heads in all": INT32_MAX},
                 layout=(TWINS, DENSE_VECTORS),

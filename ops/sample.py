@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..dispatch.entry import expose
 from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
-from ..fused.runtime import triton_launcher
+from ..fused.runtime import launcher
 from ..fused.token.sample import Sample, Sampling, drawn, sample_, scratch_size
 from .common import contiguous, expect
 from .examples import Inputs
@@ -60,7 +60,7 @@ OP = Op(
     "sample",
     Sample,
     Candidate("torch", sample_),
-    (Candidate("triton", triton_launcher("token.sample_triton", "sample_"), _NEEDS, allocates=False),),
+    (Candidate("triton", launcher("token.sample_triton", "sample_"), _NEEDS, allocates=False),),
     _describe,
     _probe,
     example=example,

@@ -4,13 +4,14 @@ The doctor lists them in a process that must survive a broken torch, so these mo
 """
 
 from .attention_packages import FLASH, SAGE
+from .cuda import CUDA
 from .kitchen import KITCHEN
 from .pytorch import TORCH
 from .record import Backend
 from .triton import TRITON
 
 # In the order of the report and of the nodes' `backend` input.
-TABLE: dict[str, Backend] = {backend.name: backend for backend in (TRITON, KITCHEN, TORCH, FLASH, SAGE)}
+TABLE: dict[str, Backend] = {backend.name: backend for backend in (TRITON, KITCHEN, TORCH, CUDA, FLASH, SAGE)}
 
 
 def shown() -> dict[str, Backend]:

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from ...fused.runtime import triton_launcher
+from ...fused.runtime import launcher
 from .pytorch import TORCH
 from .record import Backend, Problem, load, pip_install
 from .self_test import rms_rope_error
@@ -115,8 +115,8 @@ TRITON = Backend(
     lambda: getattr(load("triton")[0], "__version__", None),
     _problem,
     _remedy,
-    lambda device: rms_rope_error(triton_launcher("transformer.rms_rope_triton", "rms_rope_"), device),
-    precompile=triton_launcher("runtime.launch_triton", "compile_together"),
+    lambda device: rms_rope_error(launcher("transformer.rms_rope_triton", "rms_rope_"), device),
+    precompile=launcher("runtime.launch_triton", "compile_together"),
     compiler_problem=_compiler_problem,
     mismatch=_mismatch,
     interpreted=lambda: os.environ.get("TRITON_INTERPRET") == "1",

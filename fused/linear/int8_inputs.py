@@ -21,6 +21,25 @@ class Activated(NamedTuple):
 Input = Activated | AddNorm
 
 
+class Onto(NamedTuple):
+    """Where a layer's result y goes: stream + y * gate is put into `out`, which may be the stream, or a new tensor."""
+
+    stream: Tensor  # [B, S, N]
+    gate: Tensor
+    out: Tensor | None = None
+
+    def suits_a_gemm(self, x: Tensor, n: int) -> bool:
+        """For an input like `x`."""
+        alike = all(each is None or (each.dtype == x.dtype and each.is_contiguous()) for each in self)
+        return alike and self.stream.shape == (*x.shape[:2], n) and self.gate.shape == (1, 1, n)
+
+    def place(self) -> Tensor:
+        return torch.empty_like(self.stream) if self.out is None else self.out
+
+    def in_rows(self) -> tuple[Tensor, Tensor]:
+        return self.stream.flatten(0, 1), self.gate.flatten()
+
+
 def width(given: Input) -> int:
     before = given.before if isinstance(given, Activated) else None
     return given.x.shape[2] + (0 if before is None else before.shape[2])

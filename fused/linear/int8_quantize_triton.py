@@ -237,7 +237,7 @@ def _merged(raw: Tensor, type_name: str, down: Tensor, up: Tensor) -> Tensor:
 
 def quantize_weight(codes: Codes, balance: Tensor, call: Linear) -> None:
     """LoRAs are merged first. The rotated weights lie on no grid, so rounding keeps even a faint one on average."""
-    _, raw, type_name, bias, down, up = call
+    _, raw, type_name, bias, down, up = call[:6]
     kind, n, k = BLOCK_TYPES[type_name], len(raw), balance.shape[1]
     if (n, kind.weights(raw.shape[1])) != (len(codes.values), k):
         raise ValueError(f"a layer of {len(codes.values)}x{k} has a weight of {n}x{kind.weights(raw.shape[1])}")

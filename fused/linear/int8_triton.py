@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..runtime import launcher
 from ..runtime.card import multiprocessors
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
 from .int8_balance import neutral
@@ -15,6 +16,7 @@ from .int8_quantize_triton import quantize_input, quantize_weight
 from .reference import Codes, Int8Linear, Int8Plan, Linear
 
 BAND = tl.constexpr(16)  # tiles go down each column of this many, so that both operands stay in L2
+_by_cuda = launcher("linear.gemm_cuda", "int8")
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -28,6 +30,8 @@ def int8_gemm_kernel(
     N: tl.tensor,
     width: tl.tensor,
     stride_out: tl.tensor,
+    residual: tl.tensor,
+    gate: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -60,6 +64,10 @@ def int8_gemm_kernel(
         y = total.to(tl.float32) * tl.load(x_terms + x_row)[:, None] * tl.load(w_terms + w_row)[None, :]
         y += tl.load(x_terms + M + x_row)[:, None] * tl.load(w_terms + N + w_row)[None, :]
         y += tl.load(w_terms + 2 * N + w_row)[None, :]
+        if residual is not None:
+            tl.store(x_terms + 2 * M + m, tl.sqrt(tl.sum(y * y, 1)), mask=(m < M) & (first_n == 0))
+            before = tl.load(residual + x_row[:, None] * stride_out + n[None, :], mask=(n < N)[None, :])
+            y = y * tl.load(gate + w_row).to(tl.float32)[None, :] + before.to(tl.float32)
         if TMA_STORE:  # in halves, which leaves room for a fourth stage
             left, right = tl.split(tl.permute(tl.reshape(y.to(out.dtype), (BLOCK_M, 2, BLOCK_N // 2)), (0, 2, 1)))
             out.store([first_m, first_n], left)
@@ -102,18 +110,27 @@ def _gemm(plan: Int8Plan, tma_store: bool) -> Launch:
 _reading = Launch(int8_reading_kernel, num_warps=8)
 
 
-def multiply(plan: Int8Plan, out: Tensor, x: Codes, weight: Codes) -> None:
-    """`out` is [M, N], with any row stride."""
+def multiply(
+    plan: Int8Plan, out: Tensor, x: Codes, weight: Codes, residual: Tensor | None = None, gate: Tensor | None = None
+) -> None:
+    """`out` is [M, N], with any row stride. It gets residual + y * gate if those are given, and may be that residual.
+
+    y is then never stored, so the last of x's terms gets the norm of each row of its first tile, for `read_noise`.
+    """
     (m, n), stride, width = out.shape, out.stride(0), x.values.shape[1]
     programs = -(-m // plan.block_m) * -(-n // plan.block_n)
     tma_store = plan.tma and out.element_size() == 2 and n % 8 == stride % 8 == out.data_ptr() % 16 == 0
+    if plan.cuda and tma_store and (residual is None or residual.data_ptr() % 16 == 0):
+        _by_cuda(out, x, weight, residual, gate)
+        return
+    tma_store &= residual is None
     target: Any = Tiles(out, [m, n], [stride, 1], [plan.block_m, plan.block_n // 2]) if tma_store else out
     operands: list[Any] = [x.values, weight.values]
     if plan.tma:
         sizes = (x.values, m, plan.block_m), (weight.values, n, plan.block_n)
         operands = [Tiles(values, [rows, width], [width, 1], [tile, plan.block_k]) for values, rows, tile in sizes]
         programs = min(programs, multiprocessors(out.device))
-    _gemm(plan, tma_store)((programs, 1), target, *operands, x.terms, weight.terms, m, n, width, stride)
+    _gemm(plan, tma_store)((programs, 1), target, *operands, x.terms, weight.terms, m, n, width, stride, residual, gate)
 
 
 def read_noise(readings: Tensor, y: Tensor, x: Codes) -> None:

@@ -32,6 +32,7 @@ class Linear(NamedTuple):
     bias: Tensor | None = None  # [N]
     down: Tensor | None = None  # [R, K]
     up: Tensor | None = None  # [N, R]
+    sparse: bool = False  # whether W is known to be 2:4 sparse
 
     def empty_output(self) -> Tensor:
         return self.x.new_empty((*self.x.shape[:-1], self.raw.shape[0]))
@@ -104,6 +105,12 @@ class Int8Plan(NamedTuple):
     warps: int
     stages: int
     tma: bool = False
+    cuda: bool = False  # gemm.cu takes its place wherever the copy engine can store the result
+
+    @property
+    def adds(self) -> bool:
+        """Whether a gate and a residual are cheap in its epilogue."""
+        return self.cuda or not self.tma
 
 
 class Codes(NamedTuple):
@@ -131,7 +138,7 @@ def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Ten
     return y
 
 
-def _in_one_call(x: Tensor, raw: Tensor) -> bool:
+def in_one_call(x: Tensor, raw: Tensor) -> bool:
     """Whether torch can take x as it is and W whole. Each view that this saves costs a few microseconds."""
     return x.is_contiguous() and raw.shape[0] * x.shape[-1] * x.element_size() <= SCRATCH_BYTES
 
@@ -151,9 +158,9 @@ def _as_rows(x: Tensor) -> Tensor:
 
 def linear(decode: Decoder, call: Linear) -> Tensor:
     """Decode into scratch, then torch's GEMM."""
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     dense = BLOCK_TYPES[type_name].plain_dtype is x.dtype
-    if down is None and not dense and _in_one_call(x, raw):
+    if down is None and not dense and in_one_call(x, raw):
         return F.linear(x, decode(raw, type_name, x.dtype), bias)
     rows = x.reshape(-1, x.shape[-1])
     if dense:
@@ -165,7 +172,7 @@ def linear(decode: Decoder, call: Linear) -> Tensor:
 
 def linear_in_bf16(decode: Decoder, call: Linear) -> Tensor:
     """Lossy: float32 activations, and the product, are rounded to bf16."""
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     rows = x.reshape(-1, x.shape[-1])
     y = linear(decode, Linear(rows.bfloat16(), raw, type_name))
     return _with_side_branch(y.float() if bias is None else y + bias, x, rows, down, up)
@@ -173,9 +180,9 @@ def linear_in_bf16(decode: Decoder, call: Linear) -> Tensor:
 
 def linear_merged(decode_merged: Callable[..., Tensor], call: Linear) -> Tensor:
     """Add the LoRAs inside the decode pass: with many tokens, cheaper than a side branch's extra pass over y."""
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     assert up is not None
-    if _in_one_call(x, raw):
+    if in_one_call(x, raw):
         return F.linear(x, decode_merged(raw, type_name, down, up), bias)
     rows = _as_rows(x)  # or torch adds the bias apart, with a rounding of its own
     y = _in_chunks(lambda part: decode_merged(raw[part], type_name, down, up[part]), len(raw), rows, bias)
@@ -184,7 +191,7 @@ def linear_merged(decode_merged: Callable[..., Tensor], call: Linear) -> Tensor:
 
 def linear_direct(kernel: Kernel, call: Linear) -> Tensor:
     """One of our own matrix kernels, with no dense copy of W."""
-    x, raw, type_name, bias, down, up = call
+    x, raw, type_name, bias, down, up = call[:6]
     rows = _as_rows(x)
     y = torch.empty(rows.shape[0], raw.shape[0], dtype=rows.dtype, device=rows.device)
     kernel(y, rows, raw, type_name, bias)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def triton_launcher(module: str, function: str) -> Callable[..., Any]:
-    """A function of a module below fused/, which is imported on the first call because that imports Triton."""
+def launcher(module: str, function: str) -> Callable[..., Any]:
+    """A function of a module below fused/, which is imported on the first call because that imports its compiler."""
     load = functools.cache(lambda: getattr(importlib.import_module(f"..{module}", __name__), function))
     return lambda *args: load()(*args)

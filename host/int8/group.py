@@ -10,23 +10,25 @@ from torch import Tensor
 
 from ...dispatch import Settings
 from ...fused.linear import int8_inputs
-from ...fused.linear.int8_inputs import Input
+from ...fused.linear.int8_inputs import Input, Onto
 from ...fused.linear.reference import Codes, Int8Plan
-from ...fused.runtime import triton_launcher
+from ...fused.runtime import launcher
+from .. import spare
 from . import layers
 
 SAMPLED_TOKENS = 256  # half of them give the balance, and the others check it
 SLACK = 1.25  # times the bound, which a layer must seem to have reached before it is checked again
-_balance = triton_launcher("linear.int8_balance_triton", "balance_")
-_quantize_weight = triton_launcher("linear.int8_quantize_triton", "quantize_weight")
-_quantize_input = triton_launcher("linear.int8_quantize_triton", "quantize_input")
-_multiply = triton_launcher("linear.int8_triton", "multiply")
-_read_noise = triton_launcher("linear.int8_triton", "read_noise")
+_balance = launcher("linear.int8_balance_triton", "balance_")
+_quantize_weight = launcher("linear.int8_quantize_triton", "quantize_weight")
+_quantize_input = launcher("linear.int8_quantize_triton", "quantize_input")
+_multiply = launcher("linear.int8_triton", "multiply")
+_read_noise = launcher("linear.int8_triton", "read_noise")
 
 
 class Products(NamedTuple):
     results: list[Tensor]  # [B, S, N] for each layer
     total: Tensor | None  # the stream, where the input is a norm with a branch
+    added: bool = False  # whether the result is the new stream
 
 
 class Group:
@@ -46,10 +48,10 @@ class Group:
         return 0 if kept is None else self.nbytes
 
     def has_other_weights(self) -> bool:
-        return self._kept is not None and self._kept[1] != list(map(layers.version, self.members))
+        return self._kept is not None and self._kept[1] != list(map(spare.version, self.members))
 
-    def is_due(self, prompts: Hashable, given: Input) -> bool:
-        return (prompts, _kind(given)) not in self._checked
+    def is_due(self, prompts: Hashable, given: Input, onto: Onto | None) -> bool:
+        return (prompts, _kind(given), onto is None) not in self._checked
 
     def has_drifted(self, prompts: Hashable, reading: float) -> bool:
         """If so, its next call is balanced and checked anew."""
@@ -63,7 +65,9 @@ class Group:
             self._seen.clear()
         return not self._seen
 
-    def check(self, plan: Int8Plan, given: Input, prompts: Hashable, keep: Callable[[], bool]) -> list[Codes]:
+    def check(
+        self, plan: Int8Plan, given: Input, prompts: Hashable, keep: Callable[[], bool], onto: Onto | None
+    ) -> list[Codes]:
         """On a sample of the tokens. Gives the weights for this call. `keep` is asked whether they may outlast it."""
         batch, length = given.x.shape[:2]
         every, self._turn = (
@@ -79,24 +83,30 @@ class Group:
         if not self._checked:  # a later balance takes the first one's place, which a CUDA graph may read
             _balance(self._balance, rows[1::2], sum(squares[1:], squares[0]))
         weights = self._quantized(rows, again=not self._checked)
-        got = self._products(plan, sample, weights, ())[0]
+        got, codes = self._products(plan, sample, weights, ())
         pairs = [*zip(got.results, expected, strict=True), *((got.total, total[::2]) for total in totals)]
-        shares = _shares_of_bounds(pairs, [*self.members, self.members[0]])
+        if onto is not None:  # added to the layer's own result, since the stream's size would hide a fault
+            y, gate = got.results[0], onto.in_rows()[1]
+            _multiply(plan, (gated := torch.empty_like(y)).flatten(0, 1), codes, weights[0], y.flatten(0, 1), gate)
+            pairs.append((gated, torch.addcmul(y, y, gate).flatten(0, 1)[::2]))
+        shares = _shares_of_bounds(pairs, [*self.members, *[self.members[0]] * 2])
         self.missed = [each for each, share in zip(self.members, shares, strict=False) if not share <= 1]
         self.missed = self.missed if all(share <= 1 for share in shares[len(self.members) :]) else list(self.members)
-        self._checked.add((prompts, _kind(given)))
+        self._checked.add((prompts, _kind(given), onto is None))
         self._seen[prompts] = max(shares), None
         return weights
 
-    def products(self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor]) -> Products:
+    def products(
+        self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor], onto: Onto | None
+    ) -> Products:
         """`weights` are those that a check has just made, if any. `outs` are contiguous places for the results."""
-        products, codes = self._products(plan, given, weights or (self._kept[0] if self._kept else ()), outs)
-        _read_noise(self._readings, products.results[0].flatten(0, 1), codes)
+        products, codes = self._products(plan, given, weights or (self._kept[0] if self._kept else ()), outs, onto)
+        _read_noise(self._readings, codes.terms[2, :, None] if onto else products.results[0].flatten(0, 1), codes)
         return products
 
     def _make_room(self, rows: Tensor, keep: Callable[[], bool]) -> None:
         self._balance = rows.new_empty((3, rows.shape[1]), dtype=torch.float16)
-        if None not in (versions := list(map(layers.version, self.members))) and keep():
+        if None not in (versions := list(map(spare.version, self.members))) and keep():
             self._kept = [_room_for(layer, rows.device) for layer in self.members], versions
 
     def _weight(self, layer: Any, like: Tensor, codes: Codes | None = None) -> Codes:
@@ -111,13 +121,15 @@ class Group:
         return [self._weight(layer, like, codes) if again else codes for layer, codes in pairs]
 
     def _products(
-        self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor]
+        self, plan: Int8Plan, given: Input, weights: Sequence[Codes], outs: Sequence[Tensor], onto: Onto | None = None
     ) -> tuple[Products, Codes]:
         (codes, total), x, results = _quantize_input(given, self._balance), given.x, []
         for at, layer in enumerate(self.members):
             results.append(outs[at] if outs else x.new_empty((*x.shape[:2], layer.out_features)))
-            _multiply(plan, results[-1].flatten(0, 1), codes, weights[at] if weights else self._weight(layer, x))
-        return Products(results, total), codes
+            weight = weights[at] if weights else self._weight(layer, x)
+            _multiply(plan, results[-1].flatten(0, 1), codes, weight, *(onto.in_rows() if onto else ()))
+            del weight
+        return Products(results, total, onto is not None), codes
 
 
 def _room_for(layer: Any, device: torch.device) -> Codes:

@@ -15,15 +15,17 @@ from ...fused.linear.reference import Linear
 from ...gguf import BLOCK_TYPES
 from ...ops import decode, int8_linear
 from ..fusion import source
+from ..fusion.weights import parameters
 from ..packed.tensor import is_packed
 
 T = TypeVar("T")
 _STOCK = (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear)
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain(layer: Any) -> bool:
     """Whether it computes x W^T + bias in its input's dtype. ComfyUI's 8-bit layers, and other packs', may not."""
-    if getattr(layer.weight, "shape", None) != (layer.out_features, layer.in_features):  # a patch has resized it
+    shape = getattr(layer.weight, "shape", None) if isinstance(layer, _STOCK) else None
+    if shape is None or shape != (layer.out_features, layer.in_features):  # a patch may have resized it
         return False
     if is_packed(layer.weight):
         return hasattr(layer, "operands")
@@ -37,7 +39,7 @@ def in_blocks(network: Module) -> list[Any]:
     """Embedders and the last layer stay exact: they take little time, and nothing after them averages their error."""
     lists = (module for module in network.modules() if isinstance(module, torch.nn.ModuleList))
     inside = dict.fromkeys(layer for each in lists for layer in each.modules() if isinstance(layer, _STOCK))
-    return [each for each in inside if int8_linear.takes(each.out_features, each.in_features) and _is_plain(each)]
+    return [each for each in inside if int8_linear.takes(each.out_features, each.in_features) and is_plain(each)]
 
 
 def _type_name(layer: Any) -> str:
@@ -54,24 +56,13 @@ def kind(layer: Any) -> Hashable:
     return layer.out_features, layer.in_features, _type_name(layer), patches and patches.low_rank
 
 
-def version(layer: Any) -> Hashable | None:
-    """Changes when its weights are replaced or patched. None if another pack's function may change them at any time."""
-    patches, own = getattr(layer, "sear_patches", None), layer._parameters
-    if layer.bias_function or any(function is not patches for function in layer.weight_function):
-        return None
-    return patches, id(own["weight"]), id(own["bias"])
-
-
 def with_operands(layer: Any, x: Tensor, use: Callable[[Linear], T]) -> T:
     """With all its patches. They may lie in a buffer that the host reuses once `use` returns."""
     if is_packed(layer.weight):
         result: T = layer.with_weight(x, lambda *fetched: use(layer.operands(*fetched)))
         return result
-    weight, bias, lease = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
-    try:
+    with parameters(layer, x) as (weight, bias):
         return use(reference.with_dense(x, weight, bias))
-    finally:
-        comfy.ops.uncast_bias_weight(layer, weight, bias, lease)
 
 
 def exactly(layer: Any, rows: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:

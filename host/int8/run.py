@@ -4,9 +4,8 @@ Each is checked on its first call, and again whenever its noise seems to have gr
 the rest of the run. Nothing is kept from one run to the next, so a seed gives the same bytes.
 """
 
-import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -19,17 +18,16 @@ from ...dispatch.each_layer import left_out
 from ...dispatch.op import FLOATS
 from ...dispatch.records import Choice
 from ...fused.linear import int8_inputs
-from ...fused.linear.int8_inputs import Activated, Input
+from ...fused.linear.int8_inputs import Activated, Input, Onto
 from ...fused.linear.reference import Codes, Int8Linear, Int8Plan
 from ...ops import int8_linear
+from .. import spare
 from . import layers
 from .group import Group, Products
-from .spare import Spare
 
 # A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
 CHECK_US, CHECK_TOKENS = 700, 400
 READ_ROWS = 32
-MOST_TOKENS_TO_KEEP = 16384  # beside a product on more, quantising the weight again takes next to no time
 
 
 class _Route(NamedTuple):
@@ -47,12 +45,10 @@ class Run:
         self._routes: dict[Hashable, _Route | None] = {}
         with torch.inference_mode(False):  # which the thread for a second GPU may be outside of
             self._readings = torch.zeros((2 * len(eligible), READ_ROWS), device=self._device)  # a row for each group
-        self._spare = Spare(patcher, self._give_back)
+        self._spare = spare.join(patcher, self._give_back)
         self._prompts: Hashable = None
         self._settled: set[Hashable] = set()
         self._steps = 1
-        self._stream: Any = None
-        self._recorded = False
         self.outcome: dict[Any, bool] = {}  # for each layer that would gain, whether it runs in int8
         self.is_due = True  # whether this call of the model checks layers
         self.changes = 0  # to what a CUDA graph of it would hold
@@ -67,19 +63,9 @@ class Run:
         self._spare.review(latent)
         self._prompts, self._steps, self.is_due = prompts, steps, prompts not in self._settled
         self._settled.add(prompts)
-        self._stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-
-    @contextlib.contextmanager
-    def recorded(self) -> Iterator[None]:
-        """While Sear makes a CUDA graph, which ends with the run."""
-        self._recorded = True
-        try:
-            yield
-        finally:
-            self._recorded = False
 
     def end(self) -> None:
-        self._spare.end()
+        self._spare.leave(self._give_back)
 
     def takes(self, layer: Any) -> bool:
         return layer in self._eligible
@@ -91,39 +77,44 @@ class Run:
         done = self.products((layer,), Activated(x if x.dim() == 3 else x.reshape(1, -1, x.shape[-1])))
         return None if done is None else done.results[0].view(*x.shape[:-1], -1)
 
-    def products(self, members: tuple[Any, ...], given: Input, outs: Sequence[Tensor] = ()) -> Products | None:
-        """Of layers that it takes, on one input. None if they are to be called one by one."""
+    def products(
+        self, members: tuple[Any, ...], given: Input, outs: Sequence[Tensor] = (), onto: Onto | None = None
+    ) -> Products | None:
+        """Of layers that it takes, on one input. None if they are to be called one by one.
+
+        `onto` is for one layer, and the result says whether it was heeded.
+        """
         x, group = given.x, self._groups.get(members)
         plain = type(x) is Tensor and x.dtype in FLOATS and not (torch.is_grad_enabled() or torch.is_autocast_enabled())
         if not (plain and x.device == self._device and int8_inputs.width(given) == members[0].in_features):
             return None
         if (group is not None and group.missed) or (route := self._route(members, given)) is None:
             return None
-        # Another pack's CUDA graph, as torch.compile can make, would outlive the run whose tensors it reads.
-        if x.is_cuda and not self._recorded and torch.cuda.current_stream(x.device) != self._stream:
+        if not self._spare.may_be_read(x):
             return None
         if group is None and (group := self._new_group(members)) is None:
             return None
         comfy.ops.run_every_op()
         if group.has_other_weights():
             self.changes += bool(group.give_back())
-        weights = self._check(group, route, given) if group.is_due(self._prompts, given) else ()
+        fused = onto if onto and route.plan.adds else None
+        weights = self._check(group, route, given, fused) if group.is_due(self._prompts, given, fused) else ()
         if group.missed:
             return None
         route.choice.calls += len(members)
-        return group.products(route.plan, given, weights, outs)
+        return group.products(route.plan, given, weights, [fused.place()] if fused else outs, fused)
 
     def _new_group(self, members: tuple[Any, ...]) -> Group | None:
         if len(self._groups) == len(self._readings) or not all(self.outcome.get(each, True) for each in members):
             return None
         return self._groups.setdefault(members, Group(members, self._settings, self._readings[len(self._groups)]))
 
-    def _check(self, group: Group, route: _Route, given: Input) -> Sequence[Codes]:
-        short, weights = math.prod(given.x.shape[:2]) <= MOST_TOKENS_TO_KEEP, []
+    def _check(self, group: Group, route: _Route, given: Input, onto: Onto | None) -> Sequence[Codes]:
+        short, weights = math.prod(given.x.shape[:2]) <= spare.MOST_TOKENS, []
         try:
             with DISPATCHER.unrecorded(self._device):  # the balance and kept weights outlive the block
                 weights = group.check(
-                    route.plan, given, self._prompts, lambda: short and self._spare.take(group.nbytes)
+                    route.plan, given, self._prompts, lambda: short and self._spare.take(group.nbytes), onto
                 )
         except Exception as error:
             left_out(route.choice.chosen, error)
@@ -158,7 +149,7 @@ class Run:
             return None
         blank = x.new_empty(layer.in_features).expand(tokens, -1)  # it is tuned on noise
         choice = layers.with_operands(
-            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call, function))
+            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call[:6], function))
         )
         choice.calls -= 1  # they are counted as they run
         if choice.chosen not in int8_linear.PLANS:

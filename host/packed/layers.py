@@ -14,16 +14,30 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...fused.linear import ahead
-from ...fused.linear.reference import SCRATCH_BYTES, Linear, with_dense
+from ...fused.linear.reference import Linear, with_dense
 from ...gguf.model_file import ModelFile, computing_from
+from ...ops import linear
 from .. import compat
 from ..int8.run import CURRENT as INT8
-from . import at_hand
+from . import at_hand, decoded
 from .compiled import handle_for, packed_layer
 from .lora import LayerPatches
 from .pages import copy_to_own_pages
 from .state_dict_view import StateDictWeight
-from .tensor import LAYOUT, Override, PackedWeight, as_dense, expand, is_bare, is_packed, multiply, repack
+from .tensor import (
+    LAYOUT,
+    Override,
+    PackedWeight,
+    Sparsity,
+    as_dense,
+    expand,
+    is_bare,
+    is_packed,
+    is_sparse,
+    multiply,
+    repack,
+    settings_of,
+)
 
 T = TypeVar("T")
 # Smaller tables hold positions or types rather than tokens, and host code reads those directly.
@@ -102,7 +116,9 @@ class PackedLayer(torch.nn.Module):
         if not self._stays_packed():
             return expand(value, self.declared_dtype)
         self._mapped = value._qdata
-        self._stored_as = dataclasses.replace(value._params, orig_dtype=self.declared_dtype, layer_id=id(self))
+        self._stored_as = dataclasses.replace(
+            value._params, orig_dtype=self.declared_dtype, layer_id=id(self), sparsity=Sparsity()
+        )
         return self.stored()
 
     def follow(self, override: Override) -> None:
@@ -226,20 +242,55 @@ class PackedLayer(torch.nn.Module):
 
     def project(self, input: Tensor) -> Tensor:
         """The linear layer with this packed weight, wherever that is. For an embedding, the tied head."""
+        if (run := decoded.CURRENT.get()) is not None and (kept := run.find(self, input)) is not None:
+            return F.linear(input, kept.weight, kept.bias)
         return self.with_weight(input, self._product)
+
+    def whole_weight(self, input: Tensor, weight: Any, bias: Tensor | None) -> Callable[[], Tensor] | None:
+        """From what `with_weight` gives, what makes the dense weight that `project` would multiply by, if any."""
+        if type(weight) is Tensor:
+            return lambda: weight
+        if self.needs_whole_weight():
+            return functools.partial(self._dense, weight, input.dtype)
+        if not is_bare(weight):
+            return None
+        call = self.operands(input, weight, bias)._replace(sparse=is_sparse(weight, input))
+        return linear.whole_weight(settings_of(weight), call)
+
+    def with_whole_weight(self, input: Tensor, use: Callable[[Tensor, Tensor | None], T]) -> T | None:
+        """`use` takes that weight and the bias. None if this layer's kernel reads the packed bytes."""
+        if (run := decoded.CURRENT.get()) is not None and (kept := run.find(self, input)) is not None:
+            return use(kept.weight, kept.bias)
+
+        def fetched(input: Tensor, weight: Any, bias: Tensor | None) -> T | None:
+            return None if (make := self.whole_weight(input, weight, bias)) is None else use(make(), bias)
+
+        return self.with_weight(input, fetched)
 
     def project_into(self, out: Tensor, input: Tensor) -> None:
         """Both are contiguous rows."""
-        self.with_weight(input, functools.partial(self._product_into, out))
 
-    def fetched_copy(self, x: Tensor, decoded: bool) -> at_hand.Fetched | None:
+        def write(weight: Tensor, bias: Tensor | None) -> Tensor:
+            return (
+                torch.mm(input, weight.t(), out=out) if bias is None else torch.addmm(bias, input, weight.t(), out=out)
+            )
+
+        # With fewer tokens, the op decodes ahead.
+        if len(input) <= ahead.ROWS[-1] or self.with_whole_weight(input, write) is None:
+            out.copy_(self.project(input))
+
+    def fetched_copy(self, x: Tensor, dense: bool) -> at_hand.Fetched | None:
         """Out of the host's buffers, which its next layer reuses. A weight with plain LoRAs stays packed."""
         if not is_packed(self.weight):
             return None
         weight, bias, lease = self._fetch(x.device, x.dtype)
         try:
             own = None if bias is None else bias.clone()
-            if self.needs_whole_weight() or not is_packed(weight) or (decoded and self.sear_patches is None):
+            if (
+                self.needs_whole_weight()
+                or not is_packed(weight)
+                or (dense and self.sear_patches is None and not is_sparse(weight, x))
+            ):
                 return at_hand.Fetched(x.dtype, self._dense(weight, x.dtype), own)
             resident = self.weight._qdata.device == x.device
             return at_hand.Fetched(x.dtype, weight if resident else repack(weight, weight._qdata.clone()), own)
@@ -268,19 +319,6 @@ class PackedLayer(torch.nn.Module):
             return with_dense(input, self._dense(weight, input.dtype), bias)
         factors = () if self.sear_patches is None else self.sear_patches.factors(input.device, input.dtype)
         return Linear(input, weight._qdata, weight._params.type_name, bias, *factors)
-
-    def _product_into(self, out: Tensor, input: Tensor, weight: Any, bias: Tensor | None) -> None:
-        if type(weight) is not Tensor:
-            # For many tokens, the op would also decode the weight and hand it to torch.
-            plain = self.sear_patches is None and weight.numel() * input.element_size() <= SCRATCH_BYTES
-            if not (self.needs_whole_weight() or (plain and len(input) > ahead.ROWS[-1])):
-                out.copy_(self._product(input, weight, bias))
-                return
-            weight = self._dense(weight, input.dtype)
-        if bias is None:
-            torch.mm(input, weight.t(), out=out)
-        else:
-            torch.addmm(bias, input, weight.t(), out=out)
 
 
 class Operations(comfy.ops.manual_cast):

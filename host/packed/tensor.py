@@ -18,7 +18,9 @@ from comfy_kitchen.tensor.base import BaseLayoutParams
 from torch import Tensor
 
 from ...dispatch import DISPATCHER, Settings
+from ...dispatch.backends import CUDA
 from ...dispatch.entry import NAMESPACE
+from ...fused.linear import sparse
 from ...gguf import BLOCK_TYPES
 from ...gguf.types.blocks import CHUNK_WEIGHTS
 from ...ops import decode, linear
@@ -49,6 +51,13 @@ class Override:
     settings: Settings | None = None
 
 
+@dataclasses.dataclass
+class Sparsity:
+    """Whether one layer's weight is 2:4 sparse, once that has been asked. All copies of the weight share it."""
+
+    found: bool | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class PackedParams(BaseLayoutParams):
     scale: Scale | None
@@ -60,6 +69,7 @@ class PackedParams(BaseLayoutParams):
     basis: Basis | None = None
     # The host joins neighbouring weights whose other fields are equal, and would then skip their layers and LoRAs.
     layer_id: int = 0
+    sparsity: Sparsity | None = dataclasses.field(default=None, compare=False)
 
     def _tensor_fields(self) -> list[str]:
         return []
@@ -152,6 +162,24 @@ def is_bare(weight: Any) -> bool:
     return params.scale is None and params.basis is None and len(weight._qdata) == params.orig_shape[0]
 
 
+def settings_of(weight: Any) -> Settings:
+    params: PackedParams = weight._params
+    return params.override.settings or params.settings
+
+
+def is_sparse(weight: Any, x: Tensor) -> bool:
+    """Only looked into where a kernel could gain from it, since that waits for the GPU."""
+    sparsity = weight._params.sparsity
+    if sparsity is None or torch.compiler.is_compiling() or sparsity.found is False:
+        return False
+    if x.numel() < linear.LEAST_SPARSE_TOKENS * x.shape[-1]:
+        return False
+    if sparsity.found is None and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        served = CUDA.state(x.device.type)[0] and is_bare(weight)
+        sparsity.found = served and sparse.is_sparse(weight._qdata, weight._params.type_name)
+    return bool(sparsity.found)
+
+
 def expand(weight: Any, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
     """A new dense tensor: the whole weight, or the rows at these indices."""
     params, raw = weight._params, weight._qdata if rows is None else weight._qdata.index_select(0, rows)
@@ -203,7 +231,7 @@ def multiply(
         x = basis.enter(settings, x)
         down = None if down is None else basis.enter(settings, down)
         bias, up = basis.stored_rows(bias), basis.stored_rows(up)
-    y: Tensor = linear.run(settings, x, weight._qdata, params.type_name, bias, down, up)
+    y: Tensor = linear.run(settings, x, weight._qdata, params.type_name, bias, down, up, is_sparse(weight, x))
     return y if basis is None else basis.plain_rows(y, -1)
 
 

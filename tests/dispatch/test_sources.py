@@ -90,7 +90,7 @@ ROUTING = {
 
 
 def imported_by(name):
-    """The pack's files that this one imports from, and those that it names to `triton_launcher`."""
+    """The pack's files that this one imports from, and those that it names to `launcher`."""
 
     def module(path):
         return next((each for each in (path.with_suffix(".py"), path / "__init__.py") if each.is_file()), None)
@@ -99,7 +99,7 @@ def imported_by(name):
         if isinstance(node, ast.ImportFrom) and node.level:
             source = (ROOT / name).parents[node.level - 1].joinpath(*(node.module or "").split("."))
             yield from (module(source / alias.name) or module(source) for alias in node.names)
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "triton_launcher":
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "launcher":
             yield module(ROOT.joinpath("fused", *node.args[0].value.split(".")))
 
 

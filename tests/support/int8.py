@@ -53,6 +53,13 @@ def product(x, weight):
     return x.values.double() @ weight.values.double().T * x_step[:, None] * step + x_along[:, None] * along + bias
 
 
+def multiply(plan, out, x, weight, residual=None, gate=None):
+    y = product(x, weight)
+    if residual is not None:
+        x.terms[2] = y[:, :128].norm(dim=1)
+    out.copy_(y if residual is None else residual + y * gate)
+
+
 def read_noise(readings, y, x):
     every = (len(y) // len(readings) - 1) | 1 if len(y) >= len(readings) else 1
     at = torch.arange(len(readings), device=y.device) * every % len(y)
@@ -78,4 +85,4 @@ def everywhere(monkeypatch, emulate=not GPU):
         monkeypatch.setitem(vars(int8_linear.OP), "candidates", (stand_in,))
         for stage in (balance, quantize_weight, quantize_input, read_noise):
             monkeypatch.setattr(f"{GROUP}._{stage.__name__}", stage)
-        monkeypatch.setattr(f"{GROUP}._multiply", lambda plan, out, *operands: out.copy_(product(*operands)))
+        monkeypatch.setattr(f"{GROUP}._multiply", multiply)

@@ -39,7 +39,7 @@ def run(name, args):
 
 
 def expected(args):
-    x, raw, type_name, bias, down, up = args
+    x, raw, type_name, bias, down, up = args[:6]
     return x[0].double() @ (decode(raw, type_name, torch.float64) + up.double() @ down.double()).T + bias.double()
 
 

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ....fused.linear.int8_inputs import Activated, Input
+from ....fused.linear.int8_inputs import Activated, Input, Onto
 from ...int8.group import Products
 from ...int8.run import CURRENT
 from ...packed.layers import PackedLayer
 from ...packed.tensor import is_packed
 from ..refusals import is_untouched
 from ..replacement import is_linear
+from . import epilogues
 from .steps import Normed, Steps, copy_
 
 Stream = tuple[Sequence[Any], Tensor | Normed]  # layers, and their input of [B, S, K]
@@ -30,11 +31,13 @@ def _may_be_int8(layers: Sequence[Any]) -> bool:
     return run is not None and all(map(run.takes, layers))
 
 
-def _in_int8(layers: Sequence[Any], given: Input, outs: Sequence[Tensor] = ()) -> Products | None:
+def _in_int8(
+    layers: Sequence[Any], given: Input, outs: Sequence[Tensor] = (), onto: Onto | None = None
+) -> Products | None:
     if not (_may_be_int8(layers) and all(map(is_untouched, layers)) and (run := CURRENT.get())):
         return None
     direct = all(out.is_contiguous() and out.dtype == given.x.dtype for out in outs)
-    done = run.products(tuple(layers), given, outs if direct else ())
+    done = run.products(tuple(layers), given, outs if direct else (), onto)
     for out, result in zip(outs, done.results, strict=True) if done and not direct else ():
         out.copy_(result)
     return done
@@ -88,13 +91,37 @@ def joined(first: Stream, second: Stream) -> list[Tensor]:
     return results
 
 
-def after_activation(steps: Steps, layer: Any, given: Activated) -> Any:
-    """It may overwrite `given.x`."""
-    if _is_one_row(given) and (done := _in_int8([layer], given)):
-        return done.results[0]
-    out = _activated(steps, *given)
+def _ended(steps: Steps, y: Any, onto: Onto | None) -> Any:
+    return y if onto is None else steps.gated(onto.stream, y, onto.gate, onto.out)
+
+
+def after_activation(steps: Steps, layer: Any, given: Activated, onto: Onto | None = None) -> Any:
+    """The layer's result or, with `onto`, the new stream. It may overwrite `given.x`."""
+    fused = onto if onto and steps.elementwise and onto.suits_a_gemm(given.x, layer.out_features) else None
+    if _is_one_row(given) and (done := _in_int8([layer], given, onto=fused)):
+        return done.results[0] if done.added else _ended(steps, done.results[0], onto)
+    x = _activated(steps, *given) if given.function else given.x
     del given
-    return layer(out)
+    if fused and epilogues.serves(steps, layer, x) and (out := epilogues.added(steps, layer, x, fused)) is not None:
+        return out
+    x = layer(x)
+    return _ended(steps, x, onto)
+
+
+def before_gelu(
+    steps: Steps, layer: Any, x: Tensor | Normed, plain: int = 0, room: int = 0
+) -> tuple[Tensor, Activated]:
+    """The layer's first `plain` columns, and the GELU of the others. If that is made already, `room` precedes it."""
+    got = _of([layer], x)
+    del x
+    if (
+        isinstance(got, Tensor)
+        and epilogues.serves(steps, layer, got)
+        and (made := epilogues.with_gelu(steps, layer, got, plain, room))
+    ):
+        return made[0], Activated(made[1])
+    y = layer(got) if isinstance(got, Tensor) else got.pop()
+    return y[..., :plain] if plain else y.new_empty(0), Activated(y[..., plain:], None, "gelu_tanh")
 
 
 def _is_one_row(given: Activated) -> bool:
@@ -113,22 +140,41 @@ def _activated(steps: Steps, x: Tensor, factor: Tensor | None, function: str, be
     return out
 
 
-def swiglu(steps: Steps, gate: Any, value: Any, last: Any, x: Tensor | Normed) -> Any:
-    """An MLP of three layers."""
-    held = project((value, gate), x)
-    return after_activation(steps, last, Activated(held.pop(), held.pop(), "silu"))
+def _onto(x: Tensor | Normed, gate: Tensor | None, out: Tensor | None = None) -> Onto | None:
+    """Once `x` has been used."""
+    return Onto(x.stream, gate, out) if isinstance(x, Normed) and gate is not None else None
 
 
-def mlp(steps: Steps, module: Module, known: Mlps, x: Tensor | Normed) -> Any:
-    """Where its two layers may run in int8, does its work for it. The block's trial holds that to its own."""
-    if steps.settings.precision == "fast" and not torch.compiler.is_compiling():
-        parts = list(module.modules())[1:]
-        layers, others = [each for each in parts if is_linear(each)], [each for each in parts if not is_linear(each)]
-        function = known.get(tuple(map(type, others))) if len(layers) == 2 else None
-        usual = all(getattr(each, "approximate", "tanh") == "tanh" and not getattr(each, "p", 0) for each in others)
-        if function and usual and (steps.trial or _may_be_int8(layers)) and is_untouched(module):
-            return after_activation(steps, layers[1], activated(project(layers[:1], x).pop(), function))
-    return module(x.take() if isinstance(x, Normed) else x)
+def swiglu(steps: Steps, first: Any, value: Any, last: Any, x: Tensor | Normed, gate: Tensor | None = None) -> Any:
+    """An MLP of three layers. With a `gate`, gives the norm's stream with that much of the result added."""
+    held = project((value, first), x)
+    return after_activation(steps, last, Activated(held.pop(), held.pop(), "silu"), _onto(x, gate))
+
+
+def _layers_of(steps: Steps, module: Module, known: Mlps, x: Tensor) -> tuple[Any, Any, str] | None:
+    """An MLP's two layers and its activation, if that is all that it does, and those could be fused."""
+    if torch.compiler.is_compiling():
+        return None
+    parts = list(module.modules())[1:]
+    layers, others = [each for each in parts if is_linear(each)], [each for each in parts if not is_linear(each)]
+    function = known.get(tuple(map(type, others))) if len(layers) == 2 else None
+    usual = all(getattr(each, "approximate", "tanh") == "tanh" and not getattr(each, "p", 0) for each in others)
+    if not (function and usual and (steps.trial or _may_be_int8(layers) or epilogues.serves(steps, layers[0], x))):
+        return None
+    return (layers[0], layers[1], function) if is_untouched(module) else None
+
+
+def mlp(
+    steps: Steps, module: Module, known: Mlps, x: Tensor | Normed, gate: Tensor | None = None, out: Tensor | None = None
+) -> Any:
+    """As `swiglu`. Where it can fuse, it does the module's work for it. The block's trial holds that to its own."""
+    if (found := _layers_of(steps, module, known, x.stream if isinstance(x, Normed) else x)) is None:
+        return _ended(steps, module(x.take() if isinstance(x, Normed) else x), _onto(x, gate, out))
+    first, last, function = found
+    held = [
+        before_gelu(steps, first, x)[1] if function == "gelu_tanh" else activated(project([first], x).pop(), function)
+    ]
+    return after_activation(steps, last, held.pop(), _onto(x, gate, out))
 
 
 def activated(hidden: Tensor, function: str) -> Activated:

@@ -70,6 +70,14 @@ def normed_in_parts(
     return Normed(steps, *in_parts(modulated, x, parts, branch))
 
 
+def with_mlp(steps: Steps, mlp: Callable[..., Tensor], x: Normed, parts: Sequence[Part]) -> Tensor:
+    """The stream with its MLP's result added. `mlp` takes `x`, and a gate if it is to add that itself."""
+    if len(parts) == 1:
+        return mlp(x, parts[0].gate)
+    branch = mlp(x)
+    return gated(steps, x.stream, branch, parts)
+
+
 def gated(steps: Steps, x: Tensor, branch: Tensor, parts: Sequence[Part]) -> Tensor:
     out = x.new_empty(x.shape)
     for part in parts:

@@ -3,6 +3,7 @@
 `run.py` replays short calls as CUDA graphs, where `rehearsal.py` allows it and `verdict.py` says that it pays.
 """
 
+import contextlib
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
 from ....dispatch import DISPATCHER
 from ... import callbacks, compat
 from ...int8.run import CURRENT as INT8
+from ...packed.decoded import Decoded
 from ..attention import override_in
 from ..dit.schedule import Modulations, Schedule
 from ..notes import Notes
@@ -25,9 +28,8 @@ from .verdict import Verdict
 KEY, PART = "sear_forward", "step graph"
 
 
-def _may_replay(patcher: Any) -> bool:
-    compiled = any("_orig_mod" in m._modules or m._compiled_call_impl for m in patcher.model.modules())
-    return compat.has_cuda_graphs(patcher.load_device) and not compiled
+def _is_compiled(model: Module) -> bool:
+    return any("_orig_mod" in m._modules or m._compiled_call_impl for m in model.modules())
 
 
 class Forwards:
@@ -36,9 +38,9 @@ class Forwards:
     def __init__(self, modulations: Sequence[Modulations], notes: Notes) -> None:
         self._modulations, self._notes = modulations, notes
         self._verdicts: weakref.WeakKeyDictionary[Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
-        self._running: dict[Module, tuple[Run | None, Schedule]] = {}
+        self._running: dict[Module, tuple[Run | None, Schedule, Decoded | None]] = {}
         self._clearings = DISPATCHER.clearings
-        self.replays = 0  # in the last run
+        self.replays = self.kept_bytes = 0  # in the last run
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forwards":
         return self
@@ -51,13 +53,17 @@ class Forwards:
         model, self.replays = patcher.model, 0
         self._notes.drop([PART])
         if not compat.is_training() and hasattr(model, "memory_required"):
-            run = (
-                Run(model, patcher.load_device, self._verdicts.setdefault(model, {})) if _may_replay(patcher) else None
-            )
-            self._running[model.diffusion_model] = run, Schedule(patcher, self._modulations)
+            eager, device = not _is_compiled(model), patcher.load_device
+            decoded = Decoded(patcher) if eager and hasattr(model, "sear_packed") else None
+            replays = eager and compat.has_cuda_graphs(device)
+            run = Run(model, device, self._verdicts.setdefault(model, {}), decoded) if replays else None
+            self._running[model.diffusion_model] = run, Schedule(patcher, self._modulations), decoded
 
     def stop(self, patcher: Any) -> None:
-        run, _ = self._running.pop(getattr(patcher.model, "diffusion_model", patcher.model), (None, None))
+        run, _, decoded = self._running.pop(getattr(patcher.model, "diffusion_model", patcher.model), (None,) * 3)
+        if decoded is not None:
+            decoded.end()
+            self.kept_bytes = decoded.most_bytes
         if run is not None:
             run.close()
             self.replays = run.replays
@@ -76,16 +82,21 @@ class Forwards:
         )
 
     def _call(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
-        run, schedule = self._running[executor.class_obj]
+        run, schedule, decoded = self._running[executor.class_obj]
         options = next((each for each in (*args, *kwargs.values()) if type(each) is dict and "sigmas" in each), None)
         if options is None or "sample_sigmas" not in options:  # not a sampler's call
             return executor(*args, **kwargs)
-        with schedule.following(executor.original, args, kwargs, options) as looks_up:
+        latent, steps = (
+            next((x.shape for x in tree_leaves(args[:1]) if isinstance(x, torch.Tensor)), None),
+            len(options["sample_sigmas"]) - 1,
+        )
+        keeping = decoded.around(latent, steps) if decoded and latent else contextlib.nullcontext()
+        with keeping, schedule.following(executor.original, args, kwargs, options) as looks_up:
             if run is None or looks_up or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
                 return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
-            attention, steps = override.run if override else None, len(options["sample_sigmas"]) - 1
+            attention = override.run if override else None
             return run.result_of(Call(executor, inputs, attention, INT8.get(), options["sigmas"], steps))
 
 
@@ -103,3 +114,9 @@ def replays(patcher: Any) -> int:
     """How many calls of the last run were replayed."""
     forwards = patcher.get_attachment(KEY)
     return int(forwards.replays) if forwards else 0
+
+
+def kept_bytes(patcher: Any) -> int:
+    """Of the weights that the last run kept decoded."""
+    forwards = patcher.get_attachment(KEY)
+    return int(forwards.kept_bytes) if forwards else 0

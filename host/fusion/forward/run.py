@@ -15,8 +15,9 @@ from ....dispatch import DISPATCHER, environment, graphs
 from ....dispatch.each_layer import Layer
 from ....dispatch.tuning.selection import summary
 from ....fused.linear import ahead
-from ... import compat
+from ... import compat, spare
 from ...int8.run import Run as Int8Run
+from ...packed.decoded import Decoded
 from ..attention.run import Run as AttentionRun
 from .inputs import Inputs
 from .recording import Recording
@@ -58,8 +59,10 @@ class Call:
 
 
 class Run:
-    def __init__(self, model: Any, device: torch.device, verdicts: dict[Hashable, Verdict]) -> None:
-        self._model, self._device, self._verdicts = model, device, verdicts
+    def __init__(
+        self, model: Any, device: torch.device, verdicts: dict[Hashable, Verdict], decoded: Decoded | None
+    ) -> None:
+        self._model, self._device, self._verdicts, self._decoded = model, device, verdicts, decoded
         self._kinds: dict[Hashable, _Kind] = {}
         self._recorded: list[tuple[_Kind, Verdict]] = []
         self._step, self._sigmas = 0, object()
@@ -160,18 +163,19 @@ class Run:
     def _record(
         self, kind: _Kind, verdict: Verdict, call: Call, recording: Recording, rehearsal: Rehearsal, like: Any
     ) -> None:
-        residence, network, lossy, int8 = self._residence, call.network, kind.lossy, call.int8
+        residence, network, lossy, keepers = self._residence, call.network, kind.lossy, (call.int8, self._decoded)
         start = time.perf_counter()
 
         def decoding_ahead(*args: Any, **kwargs: Any) -> Any:
             with (
                 ahead.decoding(residence.device, residence.settled()),
-                int8.recorded() if int8 else contextlib.nullcontext(),
+                spare.recording(),
             ):
                 return network(*args, **kwargs)
 
         def addresses() -> Any:
-            return residence.addresses(), [len(layer.kernels) for layer in lossy], int8 and int8.changes
+            changes = [keeper.changes for keeper in keepers if keeper is not None]
+            return residence.addresses(), [len(layer.kernels) for layer in lossy], changes
 
         self._recorded.append((kind, verdict))
         call.begin()

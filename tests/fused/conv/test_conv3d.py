@@ -15,6 +15,7 @@ from support import DEVICE, GPU, HALVES, error, noise, slow
 CANDIDATES = {candidate.name: candidate for candidate in (OP.baseline, *OP.candidates)}
 EXACT = [name for name, c in CANDIDATES.items() if not c.lossy]
 LOSSY = [name for name, c in CANDIDATES.items() if c.lossy and (GPU or c.backend == "triton")]
+OURS = [*PLANS, "cuda.wgmma"]
 CUBE, UNIT = (3, 3, 3), (1, 1, 1)
 
 # Input, output channels, kernel, stride; then the frames of zeros, the carried ones and the repeats.
@@ -57,7 +58,9 @@ def expected(call):
 
 def serves(name, case):
     """Plans are run on every width that they can compute, also where the gates would not spend time on them."""
-    (_, c, *_), _, _, stride, _ = SHAPES[case]
+    (_, c, *_), n, _, stride, _ = SHAPES[case]
+    if name == "cuda.wgmma":
+        return max(stride[1:]) == 1 and c % 8 == n % 8 == 0
     return name not in PLANS or not PLANS[name].tma or (max(stride[1:]) == 1 and c % 32 == 0)
 
 
@@ -65,10 +68,10 @@ def skip_unless_the_device_fits(name, call):
     candidate = CANDIDATES[name]
     candidate = dataclasses.replace(candidate, needs=dataclasses.replace(candidate.needs, multiples={}, worthwhile={}))
     settings = Settings("fast", "triton" if name in PLANS else "auto")
-    if candidate.backend in ("triton", "kitchen") and (
+    if candidate.backend in ("triton", "kitchen", "cuda") and (
         reason := gates.refusal(candidate, [], OP.describe(call), describe_device(DEVICE), settings)
     ):
-        assert any(word in reason for word in ("sm_", "shared memory", "comfy-kitchen")), reason
+        assert any(word in reason for word in ("sm_", "shared memory", "comfy-kitchen", "CUDA GPU", "NVRTC")), reason
         pytest.skip(reason)
 
 
@@ -89,7 +92,7 @@ def test_matches_float64(name, case):
     before, out = [tensor.clone() for tensor in tensors], CANDIDATES[name].run(*call)
     assert out.stride() == call.empty_output().stride()
     # Ours round once, which costs about a fifth of eps. Torch rounds after the sum, the bias and the residual.
-    assert error(out, expected(call)) < torch.finfo(dtype).eps * (0.25 if name in PLANS else 0.5)
+    assert error(out, expected(call)) < torch.finfo(dtype).eps * (0.25 if name in OURS else 0.5)
     assert all(map(torch.equal, before, tensors))
 
 
@@ -151,7 +154,7 @@ def test_a_lossy_kernel_is_no_worse_than_its_own_rounding(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in EXACT if name in PLANS])
+@pytest.mark.parametrize("name", [name for name in EXACT if name in OURS])
 def test_the_far_end_of_more_than_2_31_elements(name):
     x = torch.randn((1, 11, 1082, 1922, 128), dtype=torch.float16, device=DEVICE).permute(0, 4, 1, 2, 3)
     call = Conv(x, noise(128, 128, 3, 3, 3, dtype=x.dtype) / 60, noise(128, dtype=x.dtype))

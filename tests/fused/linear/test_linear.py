@@ -87,7 +87,7 @@ def test_the_fused_kernels_refuse_a_weight_past_whose_end_they_would_read():
 
 def test_rounding_float32_to_bf16_equals_its_emulation():
     args = arguments("Q4_K", 40, torch.float32)
-    x, raw, type_name, bias, down, up = args
+    x, raw, type_name, bias, down, up = args[:6]
     product = (x[0].bfloat16() @ decode(raw, type_name, torch.bfloat16).T).float()
     y = linear.linear_in_bf16(decode, args)[0] if not GPU else run("bf16+cublas", args)
     assert_within_policy(y, args, lossy=True)

@@ -18,10 +18,10 @@ from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
 from comfy_sear.fused.linear import ahead
 from comfy_sear.headless.scratch_install import WorkflowError
-from comfy_sear.host import int8
+from comfy_sear.host import int8, spare
 from comfy_sear.host.fusion import dit, forward
 from comfy_sear.host.fusion.forward import run, verdict
-from comfy_sear.host.int8 import group, spare
+from comfy_sear.host.int8 import group
 from comfy_sear.host.load import diffusion
 from support import DEVICE, assert_triton_ran, noise, ops
 from support import diffusion as families

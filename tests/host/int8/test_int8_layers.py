@@ -15,9 +15,9 @@ from comfy_sear.dispatch.policy import Bound
 from comfy_sear.dispatch.records import Choice, Verdict
 from comfy_sear.fused.linear.int8_balance import neutral
 from comfy_sear.fused.linear.int8_inputs import Activated
-from comfy_sear.host import compat, int8
+from comfy_sear.host import compat, int8, spare
 from comfy_sear.host.fusion import dit
-from comfy_sear.host.int8 import group, layers, run, spare
+from comfy_sear.host.int8 import group, layers, run
 from comfy_sear.host.load import diffusion
 from comfy_sear.ops import int8_linear
 from support import GPU, assert_triton_ran, error, noise, ops

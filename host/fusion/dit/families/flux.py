@@ -5,27 +5,28 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import comfy.ldm.flux.layers as stock
+import comfy.ldm.flux.math
 import comfy.ldm.flux.model
 import torch
 from torch import Tensor
 
-from .....fused.linear.int8_inputs import Activated
+from .....fused.linear.int8_inputs import Activated, Onto
 from .... import compat
 from ...replacement import Arguments
-from .. import linears
+from .. import heads, linears
 from ..adapter import BlockAdapter
 from ..schedule import Modulations, modulation
-from ..steps import Normed, Steps, finite_, unsupported_norm
+from ..steps import Normed, Steps, copy_, finite_, unsupported_norm
 from ..twin import Noise
 
 MLPS: linears.Mlps = {(torch.nn.GELU,): "gelu_tanh", (stock.SiLUActivation, torch.nn.SiLU): "swiglu"}
 
 
-def _add_(steps: Steps, x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
-    return steps.gated(x, branch, gate, x) if ranges is None else x.add_(stock.apply_mod(branch, gate, None, ranges))
+def _add_in_ranges_(x: Tensor, branch: Tensor, gate: Tensor, ranges: Any) -> Tensor:
+    return x.add_(stock.apply_mod(branch, gate, None, ranges))
 
 
 def _normed(
@@ -38,6 +39,11 @@ def _normed(
     return Normed(steps, stock.apply_mod(normed, 1 + mod.scale, mod.shift, ranges), x)
 
 
+def _by_host(block: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, pe: Any = None, mask: Any = None) -> Any:
+    q, k, v = compat.handed_over(stock, q, k, v)
+    return stock.attention(q, k, v, pe=pe, mask=mask, transformer_options=options, **compat.attention_choice(block))
+
+
 def _attend(
     steps: Steps, block: Any, held: list[Tensor], streams: list[tuple[Any, int]], pe: Any, mask: Any, options: Any
 ) -> Any:
@@ -47,6 +53,13 @@ def _attend(
     # A patch expects q and k before their rotation.
     table = None if pe is None or "attn1_patch" in patches else pe.transpose(1, 2)
     rotate, start = steps.rotates(table, q.shape), 0
+    if rotate and mask is None:
+        norms = partial(
+            heads.of_norms, q, table, *((length, norm.query_norm, norm.key_norm) for norm, length in streams)
+        )
+        functions = stock.attention, comfy.ldm.flux.math.optimized_attention
+        if (out := heads.attended(steps, (q, k, v), norms, options, functions, partial(_by_host, block))) is not None:
+            return out
     for norm, length in streams:
         part, start = slice(start, start + length), start + length
         rows = table[:, part] if rotate and table is not None else None
@@ -89,8 +102,10 @@ def double(
     def finish(x: Tensor, branch: Tensor, norm: Any, mlp: Any, mods: Any, ranges: Any) -> Tensor:
         normed = _normed(steps, norm, x, mods[1], ranges, branch, mods[0].gate)
         del branch
+        if ranges is None:
+            return cast(Tensor, linears.mlp(steps, mlp, MLPS, normed, mods[1].gate))
         added = linears.mlp(steps, mlp, MLPS, normed)
-        return _add_(steps, normed.stream, added, mods[1].gate, ranges)
+        return _add_in_ranges_(normed.stream, added, mods[1].gate, ranges)
 
     of_txt, of_img = attended[:, : txt.shape[1]], attended[:, txt.shape[1] :]
     img = finish(img, block.img_attn.proj(of_img), block.img_norm2, block.img_mlp, img_mods, modulation_dims_img)
@@ -109,16 +124,23 @@ def single(
     transformer_options: Any,
 ) -> Tensor:
     mod, width = modulation(block.modulation, vec)[0] if block.modulation else vec, block.hidden_size
-    (projected,) = linears.project([block.linear1], _normed(steps, block.pre_norm, x, mod, modulation_dims))
-    held, hidden = [projected[..., : 3 * width]], projected[..., 3 * width :]
-    attended = _attend(steps, block, held, [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
-
+    normed = _normed(steps, block.pre_norm, x, mod, modulation_dims)
     if isinstance(block.mlp_act, torch.nn.GELU):
-        given = Activated(hidden, None, "gelu_tanh", attended)
+        qkv, given = linears.before_gelu(steps, block.linear1, normed, 3 * width, width)
     else:
-        gate, value = hidden.chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
-        given = Activated(gate, value, "silu", attended)
-    return finite_(_add_(steps, x, linears.after_activation(steps, block.linear2, given), mod.gate, modulation_dims))
+        (qkv,) = linears.project([block.linear1], normed)
+        gate, value = qkv[..., 3 * width :].chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
+        qkv, given = qkv[..., : 3 * width], Activated(gate, value, "silu")
+    attended = _attend(steps, block, [qkv], [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
+    del qkv
+    if given.function:
+        given = given._replace(before=attended)
+    else:
+        copy_(given.x[..., :width], attended)
+    del attended
+    if modulation_dims is None:
+        return finite_(linears.after_activation(steps, block.linear2, given, Onto(x, mod.gate, x)))
+    return finite_(_add_in_ranges_(x, linears.after_activation(steps, block.linear2, given), mod.gate, modulation_dims))
 
 
 def _unsupported(module: Any) -> str | None:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
-from .. import linears
+from .. import heads, linears
 from ..adapter import BlockAdapter
-from ..parts import block_parts, gated, in_parts, normed_in_parts, spans_of
+from ..parts import block_parts, in_parts, normed_in_parts, spans_of, with_mlp
 from ..schedule import Modulations, modulation
 from ..steps import Steps
 from ..twin import Noise
@@ -39,6 +39,11 @@ def attention(
 
     of_txt, of_img = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), (attn.to_q, attn.to_k, attn.to_v)
     q, k, v = [each.view(shape) for each in linears.joined((of_txt, txt), (of_img, img))]
+    streams = (split, attn.norm_added_q, attn.norm_added_k), (img.shape[1], attn.norm_q, attn.norm_k)
+    norms = partial(heads.of_norms, q, table, *streams)
+    if text_mask is None and (out := heads.by_masked(steps, stock, attn, (q, k, v), norms, options)) is not None:
+        return attn.to_out[1](attn.to_out[0](out[:, split:])), attn.to_add_out(out[:, :split])
+    del norms
     steps.normalise_(q[:, :split], k[:, :split], (attn.norm_added_q, attn.norm_added_k), table[:, :split])
     steps.normalise_(q[:, split:], k[:, split:], (attn.norm_q, attn.norm_k), table[:, split:])
     mask = None
@@ -78,8 +83,8 @@ def block(
     )
     of_img = normed_in_parts(steps, partial(steps.normed, block.img_norm2), img, second, of_img)
     of_txt = steps.normed(block.txt_norm2, txt, txt_mod[4], txt_mod[3], of_txt, txt_mod[2])
-    txt, img = linears.mlp(steps, block.txt_mlp, MLPS, of_txt), linears.mlp(steps, block.img_mlp, MLPS, of_img)
-    return steps.gated(of_txt.stream, txt, txt_mod[5]), gated(steps, of_img.stream, img, last)
+    txt = linears.mlp(steps, block.txt_mlp, MLPS, of_txt, txt_mod[5])
+    return txt, with_mlp(steps, partial(linears.mlp, steps, block.img_mlp, MLPS), of_img, last)
 
 
 def _attention_examples(attn: Any, noise: Noise) -> Iterator[Arguments]:

@@ -58,8 +58,7 @@ def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor
             y, part = modulated(block.norm3, x[:, at], branch=attn.o(out[:, at].contiguous()), gate=row(2, at))
             normed = steps.normed(block.norm2, part, row(4, at), row(3, at), block.cross_attn(y, **across))
             del y, part
-            y = linears.mlp(steps, block.ffn, MLPS, normed)
-            steps.gated(normed.stream, y, row(5, at), out[:, at])
+            linears.mlp(steps, block.ffn, MLPS, normed, row(5, at), out[:, at])
     return out
 
 
@@ -99,8 +98,8 @@ def block(
         x = patch({"x": x, "transformer_options": options})
     normed = steps.normed(block.norm2, x, row(4), row(3), None if patches else y)
     del x, y
-    y = linears.mlp(steps, block.ffn, MLPS, normed)
-    return steps.gated(normed.stream, y, row(5))
+    x = linears.mlp(steps, block.ffn, MLPS, normed, row(5))
+    return x
 
 
 def vace_block(

@@ -1,0 +1,83 @@
+"""Chooses a tile for gemm.cu, and starts it. Every matrix has rows that are aligned to 16 bytes, at any stride."""
+
+import functools
+
+from torch import Tensor
+
+from ..runtime import launcher
+from ..runtime.card import multiprocessors
+from ..runtime.launch_cuda import tensor_map
+from ..wgmma.launch import launch
+from ..wgmma.tiles import CLUSTER, Tile, waves, width_for
+from .dense import Dense
+from .reference import Codes
+
+BAND_ROWS = 2048
+# Beside the rule's own. Each is one more kernel to compile.
+OTHER_WIDTHS = (256, 224, 192)
+SPARSE_TOKENS = 192  # the widest tile that leaves registers for 256 of W's rows, and so reads x half as often
+_compress = launcher("linear.sparse_triton", "compress")
+
+
+@functools.lru_cache(maxsize=1024)
+def width_of(m: int, n: int, processors: int) -> int:
+    """The rule's, unless another leaves fewer multiprocessors idle in the last wave. A tile also costs 32 columns."""
+
+    def time(width: int) -> int:
+        return waves(-(-m // (128 * CLUSTER)) * -(-n // width), processors) * (width + 32)
+
+    return min((width_for(n), *(OTHER_WIDTHS if n > 1024 else ())), key=time)
+
+
+def _multiply(
+    tile: Tile,
+    out: Tensor,
+    rows: Tensor,
+    columns: Tensor,
+    tensors: tuple[Tensor | None, ...],
+    residual: Tensor | None = None,
+    kept: Tensor | None = None,
+    gelu: bool = False,
+) -> None:
+    size, (m, n) = columns.element_size(), out.shape
+    result = tensor_map(out, *((64, tile.panel) if kept is None else (tile.width, 64)))
+    maps = (
+        tensor_map(rows, tile.rows, tile.row_bytes // size),
+        tensor_map(columns, tile.width // CLUSTER, tile.depth // size),
+        result,
+        result if residual is None else tensor_map(residual, 64, tile.panel),
+        result if kept is None else tensor_map(kept, tile.rows // 64, 128),
+    )
+    row_tiles, column_tiles = -(-len(rows) // (tile.rows * CLUSTER)), -(-len(columns) // tile.width)
+    launch(
+        "linear/gemm.cu", "gemm", tile, out.device, maps, tensors, row_tiles * column_tiles, row_tiles, column_tiles,
+        BAND_ROWS // (tile.rows * CLUSTER), -(-columns.shape[1] * size // tile.depth), m, n,
+        residual is not None, gelu,
+    )  # fmt: skip
+
+
+def dense_tile(out: Tensor) -> Tile:
+    return Tile("dense", out.dtype, width_of(*out.shape, multiprocessors(out.device)), 1, 128, terms=2)
+
+
+def dense(call: Dense) -> None:
+    out, x, weight, bias, gelu, gate, _ = call
+    _multiply(dense_tile(out), out, x, weight, (None, None, bias, gate), call.added_to, gelu=gelu)
+
+
+def int8_tile(out: Tensor) -> Tile:
+    return dense_tile(out)._replace(kind="int8", terms=4)
+
+
+def int8(out: Tensor, x: Codes, weight: Codes, residual: Tensor | None = None, gate: Tensor | None = None) -> None:
+    _multiply(int8_tile(out), out, x.values, weight.values, (x.terms, weight.terms, None, gate), residual)
+
+
+def sparse_tile(out: Tensor) -> Tile:
+    width = width_for(len(out)) if len(out) <= 512 else SPARSE_TOKENS
+    return Tile("sparse", out.dtype, width, 2 if width <= SPARSE_TOKENS else 1, 128)
+
+
+def sparse(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
+    (values, kept), x = _compress(raw, type_name, x.dtype), x.clone() if x.data_ptr() % 16 else x
+    _multiply(sparse_tile(out), out, values, x, (None, None, bias, None), kept=kept)

@@ -1,0 +1,78 @@
+"""The CUDA kernels against float64, at every width that is one instruction."""
+
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+
+from comfy_sear.dispatch import graphs
+from comfy_sear.dispatch.backends import CUDA
+from comfy_sear.fused.linear import gemm_cuda
+from comfy_sear.fused.linear.dense import Dense
+from support import DEVICE, GPU, ROOT, copy_pack, error, wgmma
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU and CUDA.problem() is not None, reason="needs Hopper and NVRTC")]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("width", range(16, 257, 16))
+@pytest.mark.parametrize("name", wgmma.KERNELS)
+def test_each_width_on_ragged_sizes_between_guards(name, width):
+    dtype = torch.bfloat16 if width % 48 else torch.float16
+    for columns in (width, width - 8):
+        wgmma.KERNELS[name](columns, dtype)
+
+
+@pytest.mark.parametrize(
+    "name, columns, more",
+    [
+        ("dense", 3080, {"m": 4613, "k": 1096}),
+        ("int8", 3080, {"m": 4613, "k": 1536}),
+        ("sparse", 4613, {"n": 3080, "k": 1088}),
+        ("conv", 96, {"c": 96, "size": (2, 133, 210)}),
+        ("conv", 128, {"c": 128, "size": (2, 130, 258)}),
+        ("conv", 384, {"c": 192, "size": (2, 62, 106)}),
+        ("conv", 512, {"c": 128, "size": (2, 66, 66)}),
+        ("conv", 320, {"c": 160, "size": (2, 10, 1202)}),
+        ("conv", 160, {"c": 32, "size": (2, 1202, 10)}),
+    ],
+)
+def test_each_block_takes_several_tiles(name, columns, more):
+    wgmma.KERNELS[name](columns, torch.bfloat16, **more)
+
+
+def test_a_cuda_graph_replays_it_and_another_thread_can_start_it():
+    x, weight, out = (wgmma.normal(96, 96, dtype=torch.float16) for _ in range(3))
+    graph = graphs.capture(DEVICE, lambda: gemm_cuda.dense(Dense(out, x, weight)))
+    gemm_cuda.dense(Dense(torch.empty_like(out), weight, x))
+    x.neg_()
+    graph.replay()
+    assert error(out, x.double() @ weight.double().T) < 2.5e-4
+    thread = threading.Thread(target=gemm_cuda.dense, args=[Dense(out, weight, weight)])
+    thread.start()
+    thread.join()
+    assert error(out, weight.double() @ weight.double().T) < 2.5e-4
+
+
+def test_the_far_end_of_more_than_2_31_elements():
+    x, weight = wgmma.normal(180_003, 64, dtype=torch.float16), wgmma.normal(12288, 64, dtype=torch.float16)
+    gemm_cuda.dense(Dense(out := x.new_empty((len(x), len(weight))), x, weight))
+    assert out.numel() > 2**31 and error(out[-200:], x[-200:].double() @ weight.double().T) < 2.5e-4
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit's compute-sanitizer")
+def test_compute_sanitizer_finds_nothing(tmp_path, monkeypatch):
+    copy_pack(tmp_path / "comfy_sear")
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    shutil.copy(ROOT / "tests/support/wgmma.py", tmp_path)
+    ours = [f"--kernel-name=regex=^{name}$" for name in ("gemm", "conv", "filters", "compress_kernel")]
+    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", *ours, sys.executable, "wgmma.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0 and "all done" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]

@@ -1,0 +1,129 @@
+"""A block's GELU and its last residual in the GEMMs, and weights that stay decoded for a run."""
+
+import comfy.hooks
+import comfy.model_management
+import pytest
+import torch
+
+from comfy_sear.bench import weights
+from comfy_sear.dispatch import Settings
+from comfy_sear.dispatch.backends import CUDA
+from comfy_sear.fused.linear.dense import Dense
+from comfy_sear.host import spare
+from comfy_sear.host.fusion import dit, forward
+from comfy_sear.host.fusion.dit import epilogues
+from comfy_sear.host.load import diffusion
+from comfy_sear.host.packed import decoded
+from comfy_sear.ops import dense, linear
+from support import GPU, HALVES, error, noise, ops
+from support import diffusion as families
+from support.loaders import load
+from support.patching import DORA, LOKR, LORA, adapt, sample
+from support.vaes import notes
+
+pytestmark = pytest.mark.usefixtures("float32_models", "exact_float32")
+STEPS = decoded.LEAST_STEPS
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    """And with the kernel that a large call takes."""
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
+    monkeypatch.setattr(epilogues, "LEAST_TOKENS", 4)
+    monkeypatch.setattr(epilogues, "HALVES", (torch.float32,))
+    monkeypatch.setattr(decoded, "LEAST_TOKENS", 4)
+    monkeypatch.setattr(spare, "SPARE_BYTES", 0)
+
+
+def endings():
+    return {ending for op in ops("dense") for ending in ("GELU", "gate") if ending in op["key"] and op["calls"]}
+
+
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "dense"])
+@pytest.mark.parametrize(
+    "name, expected",
+    [
+        ("Flux 1", {"GELU", "gate"}),
+        ("Flux 2", {"gate"}),
+        ("Qwen-Image", {"GELU", "gate"}),
+        ("Wan", {"GELU", "gate"}),
+        ("LTX 2", {"GELU"}),
+    ],
+)
+def test_each_family_gives_stocks_result(name, expected, packed, tmp_path, monkeypatch):
+    family = families.FAMILIES[name]
+    family.narrow(monkeypatch)
+    path = weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0", metadata=family.metadata)
+    stock = families.twin(path, family)
+    ours = dit.fuse(diffusion.load(str(path), Settings()) if packed else stock)
+    assert error(families.sample(ours, family), families.sample(stock, family)) < 2e-5
+    assert endings() == expected and not notes("passed through").keys() - {"step graph"}
+
+
+def test_a_hooked_layer_is_called(packed_file):
+    ours, seen = load(packed_file), []
+    block = ours.model.diffusion_model.single_blocks[0]
+    for layer in (block.linear1, block.linear2):
+        layer.register_forward_hook(lambda layer, args, out: seen.append(out.shape[2] == layer.out_features))
+    sample(ours, 1)
+    assert len(seen) >= 2 and all(seen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("name, ending", [("cublas.gelu", "GELU"), ("cuda.wgmma", "GELU"), ("cuda.wgmma", "gate")])
+def test_each_candidate_passes_its_check_and_runs(name, ending, dtype, monkeypatch):
+    if name.startswith("cuda") and CUDA.problem():
+        pytest.skip("needs Hopper and NVRTC")
+    monkeypatch.setitem(vars(dense.OP), "candidates", (dense.OP.named(name),))
+    x, weight, out, (bias, gate) = (
+        noise(*shape, dtype=dtype, seed=shape[0]) for shape in ((2300, 512), (768, 512), (2300, 768), (2, 768))
+    )
+    y = x.double() @ (weight := weight / 16).double().T + bias
+    expected = out + y * gate if ending == "gate" else torch.nn.functional.gelu(y, approximate="tanh")
+    dense.run(Settings(), *Dense(out, x, weight, bias, ending == "GELU", gate if ending == "gate" else None))
+    assert error(out, expected) < 0.25 * torch.finfo(dtype).eps and [op["chosen"] for op in ops("dense")] == [name]
+
+
+@pytest.mark.parametrize("patch", [None, LORA, LOKR, DORA], ids=["plain", "LoRA", "LoKr", "DoRA"])
+def test_the_bytes_do_not_depend_on_whether_weights_stay_decoded(patch, packed_file, monkeypatch):
+    ours = adapt(load(packed_file), *[patch] * bool(patch))
+    sample(ours)  # a process's first attention takes another kernel
+    kept, nbytes = sample(ours, STEPS), forward.kept_bytes(ours)
+    monkeypatch.setattr(spare, "SPARE_BYTES", 1 << 60)
+    assert torch.equal(sample(ours, STEPS), kept) and forward.kept_bytes(ours) == 0 < nbytes
+
+
+def test_a_short_run_keeps_nothing_and_a_longer_one_only_until_it_ends(packed_file):
+    sample(ours := load(packed_file), STEPS - 1)
+    assert forward.kept_bytes(ours) == 0
+    owners = []
+    sample(ours, STEPS, callback=lambda *_: owners.append(ours.partially_unload.__self__.owners[0].__self__))
+    assert forward.kept_bytes(ours) and not owners[0]._kept and "partially_unload" not in vars(ours)
+
+
+@pytest.mark.parametrize("cause", ["another model", "no room"])
+def test_decoded_weights_are_the_first_to_be_given_back(cause, packed_file, monkeypatch):
+    sample(ours := load(packed_file))
+    expected, held = sample(ours, STEPS), []
+
+    def after(step, *_):
+        held.append(bool(ours.partially_unload.__self__.owners[0].__self__._kept))
+        if step == 4 and cause == "another model":
+            (entry,) = [each for each in comfy.model_management.current_loaded_models if each.model is ours]
+            loaded = ours.loaded_size()
+            assert not entry.model_unload(1 << 10) and ours.loaded_size() == loaded
+        elif step == 4:
+            monkeypatch.setattr(spare.compat, "reserved_bytes", lambda: 1 << 60)
+
+    assert torch.equal(sample(ours, STEPS, callback=after), expected) and held == [True] * 5 + [False] * (STEPS - 5)
+
+
+def test_hooks_that_change_the_weights_between_calls_keep_their_effect(packed_file):
+    hooks = {
+        key: comfy.hooks.create_hook_lora(LORA, strength, 0)
+        for key, strength in (("hooks", 0.8), ("negative_hooks", -0.8))
+    }
+    expected = sample(load(packed_file, fuse=False), STEPS, **hooks)
+    assert error(sample(load(packed_file), STEPS, **hooks), expected) < (1e-3 if GPU else 1e-4)

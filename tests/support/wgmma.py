@@ -1,0 +1,98 @@
+"""Each CUDA kernel at one tile width, on ragged sizes and between guard values. As a script, does some of them."""
+
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from comfy_sear.fused.conv import conv3d_cuda
+from comfy_sear.fused.conv.channels_last import channels_last
+from comfy_sear.fused.conv.conv3d import Conv
+from comfy_sear.fused.linear import gemm_cuda
+from comfy_sear.fused.linear.dense import Dense
+from comfy_sear.fused.linear.reference import Codes
+
+GUARD = 1234.0
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def pruned(weight):
+    """Every way to keep at most two of four."""
+    fours = weight.unflatten(1, (-1, 4))
+    kept = (torch.rand(fours.shape, device=weight.device).argsort(2) < 2) & (fours.abs() > 0.2 * weight.std())
+    return (fours * kept).flatten(1)
+
+
+def _guarded(m, n, dtype):
+    whole = torch.full((m + 16, n + 16), GUARD, dtype=dtype, device="cuda")
+    return whole, whole[8:-8, 8:-8]
+
+
+def _check(whole, out, expected):
+    """One rounding, which costs about a fifth of eps."""
+    difference, eps = out.double() - expected, torch.finfo(out.dtype).eps
+    assert difference.norm() < 0.25 * eps * expected.norm(), float(difference.norm() / expected.norm())
+    assert (difference.abs() <= eps * (expected.abs() + expected.std())).all()
+    out.fill_(GUARD)
+    assert (whole == GUARD).all()
+
+
+def dense(n, dtype, m=333, k=200):
+    x, weight, bias, gate, before = (normal(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,), (n,), (m, n)))
+    (whole, out), weight = _guarded(m, n, dtype), weight / k**0.5
+    y = x.double() @ weight.double().T
+    gemm_cuda.dense(Dense(out, x, weight))
+    _check(whole, out, y)
+    gemm_cuda.dense(Dense(out, x, weight, bias, gelu=True))
+    _check(whole, out, F.gelu(y + bias, approximate="tanh"))
+    gemm_cuda.dense(Dense(out, x, weight, bias, False, gate, before))
+    _check(whole, out, before + (y + bias) * gate)
+    gemm_cuda.dense(Dense(out.copy_(before), x, weight, None, False, gate))
+    _check(whole, out, before + y * gate)
+
+
+def int8(n, dtype, m=333, k=512):
+    x, weight = (
+        Codes(torch.randint(-127, 128, (rows, k), dtype=torch.int8, device="cuda"), normal(3, rows)) for rows in (m, n)
+    )
+    x.terms[0] /= 5000 * k**0.5
+    (step, along, _), (w_step, w_along, bias) = x.terms.double(), weight.terms.double()
+    y = x.values.double() @ weight.values.double().T * step[:, None] * w_step + along[:, None] * w_along + bias
+    (whole, out), gate, before = _guarded(m, n, dtype), normal(n, dtype=dtype), normal(m, n, dtype=dtype)
+    gemm_cuda.int8(out, x, weight)
+    _check(whole, out, y)
+    gemm_cuda.int8(out.copy_(before), x, weight, out, gate)
+    _check(whole, out, before + y * gate)
+    if n >= (width := gemm_cuda.int8_tile(out).width):
+        torch.testing.assert_close(x.terms[2].double(), y[:, :width].norm(dim=1), rtol=1e-4, atol=0)
+
+
+def sparse(m, dtype, n=328, k=192):
+    x, weight, bias = normal(m, k, dtype=dtype), pruned(normal(n, k) / k**0.5).to(dtype), normal(n, dtype=dtype)
+    whole, out = _guarded(m, n, dtype)
+    gemm_cuda.sparse(out, x, weight.float().view(torch.uint8), "F32", bias)
+    _check(whole, out, x.double() @ weight.double().T + bias)
+
+
+def conv(n, dtype, c=72, size=(3, 21, 43)):
+    x, older = channels_last(normal(2, c, size[0] + 1, *size[1:], dtype=dtype)).split((size[0], 1), 2)
+    weight, bias = normal(n, c, 3, 3, 3, dtype=dtype) / (27 * c) ** 0.5, normal(n, dtype=dtype)
+    expected = F.conv3d(F.pad(torch.cat([older, x], 2).double(), (0, 0, 0, 0, 1, 0)), weight.double(), bias.double())
+    before = channels_last(normal(*expected.shape, dtype=dtype))
+    whole = torch.full((before.numel() + 2048,), GUARD, dtype=dtype, device="cuda")
+    out = whole.as_strided(before.shape, before.stride(), 1024)
+    with mock.patch.object(Conv, "empty_output", lambda _: out):
+        conv3d_cuda.conv3d(Conv(x, weight, bias, before, newer=older, zeros=1))
+    _check(whole, out, expected + before)
+
+
+KERNELS = {"dense": dense, "int8": int8, "sparse": sparse, "conv": conv}
+
+if __name__ == "__main__":
+    for kernel in KERNELS.values():
+        for width in (96, 112, 160, 176):
+            kernel(width - 8, torch.float16)
+    print("all done")
