@@ -1,5 +1,6 @@
 """Checks and times diffusion models against stock ComfyUI on the same weights, dense."""
 
+import dataclasses
 import functools
 import statistics
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from ..gguf import GGUFFile
 from ..host import int8
 from ..host.fusion import forward
 from ..host.fusion.attention import share_in_8_bits
+from ..host.packed import decoded
 from . import ceiling, measure
 from .sampling import Run, Sampler, dense_twin, exact_twin
 
@@ -31,6 +33,12 @@ class Work(NamedTuple):
     @property
     def checked(self) -> Sampler:
         return self.short or self.sampler
+
+    @property
+    def first(self) -> Sampler:
+        """If later runs give the times, it need only be long enough to keep its weights as they do."""
+        steps = min(self.sampler.timed_steps, decoded.LEAST_STEPS) if self.rounds else self.sampler.timed_steps
+        return dataclasses.replace(self.sampler, timed_steps=steps)
 
 
 class Contender(NamedTuple):
@@ -81,7 +89,7 @@ class Comparison:
     def _baseline(self, work: Work, reference: Tensor) -> Baseline:
         # Counted on stock, since torch does not see the products of Sear's kernels. Counting changes how ops round.
         products = ceiling.counted(lambda: work.sampler.predict(self.stock))[1]
-        run = first_run(work.sampler, self.stock)
+        run = first_run(work.first, self.stock)
         return Baseline(reference, work.short.predict(self.stock) if work.short else run.prediction, run, products)
 
     def row(self, work: Work, contender: Contender, reference: Tensor | None = None) -> measure.Row:
@@ -105,7 +113,7 @@ class Comparison:
             return measure.ops_used(device)
 
         if work.short is None:
-            run = first_run(work.sampler, model)
+            run = first_run(work.first, model)
             errors = checked(run.prediction)
         else:
             errors = checked(work.short.predict(model))

@@ -78,7 +78,10 @@ def _pruned(job: measure.Job) -> Iterator[measure.Row]:
     if (ops := measure.ops_used(device))[0]["chosen"] != "cuda.sparse":
         print("No kernel for 2:4 sparse weights wins here, so their rows are left out.")
         return
-    peers: dict[str, list[Any]] = {"dense": measure.cold_copies(dense), "torch's 2:4": [torch.sparse.to_sparse_semi_structured(dense)]}
+    peers: dict[str, list[Any]] = {
+        "dense": measure.cold_copies(dense),
+        "torch's 2:4": [torch.sparse.to_sparse_semi_structured(dense)],
+    }
     with measure.graph_clock(device) as clock:
         ours = clock(lambda own: linear.run(settings("strict"), *call._replace(raw=own)), measure.cold_copies(raw))
         us = compare(

@@ -17,6 +17,7 @@ from ..host.fusion.vae import Fusion, family_of, fuse
 from ..host.load import vae as vae_loader
 from . import ceiling, measure, vaes, weights
 
+SMALL_SIDE = 256
 ROUNDS, MIN_TIMED_MS = 3, 1500  # a quick VAE gets more rounds
 
 
@@ -29,13 +30,14 @@ def _clip(size: tuple[int, int, int], device: torch.device) -> Tensor:
     return functools.reduce(torch.add, octaves).add(0.5).clamp(0, 1)[0].permute(1, 2, 3, 0).contiguous().cpu()
 
 
-def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor) -> measure.Row:
+def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor, small: bool = False) -> measure.Row:
     DISPATCHER.forget()
     ours = fuse(stock, Fusion(Settings()))
     comfy.model_management.load_models_gpu([stock.patcher])  # peaks are counted above the weights
     expected, stock_peak = measure.with_peak(lambda: node(stock))
     result, first_peak = measure.with_peak(lambda: node(ours))
-    measure.require_fused(work, stock.device)
+    if not (small and any(note.status == "native" for note in DISPATCHER.notes())):
+        measure.require_fused(work, stock.device)
     errors = measure.checked_errors(work, result, expected, reference)
     del result, expected
     once, peak = measure.with_peak(lambda: measure.elapsed(lambda: node(ours)))
@@ -46,6 +48,16 @@ def _row(work: str, node: Callable[[Any], Tensor], stock: Any, reference: Tensor
         work, "stock", times["ours"], times["stock"], *errors, peak, stock_peak, first_peak,
         ops=measure.ops_used(stock.device),
     )  # fmt: skip
+
+
+def _small(exact: Any, latent: Tensor) -> dict[str, Callable[[Any], Tensor]]:
+    """Single frames, on which the GPU waits for the CPU."""
+    side, frame = SMALL_SIDE // exact.spacial_compression_decode(), latent[:, :, :1] if latent.dim() == 5 else latent
+    one, several = ({"samples": frame[..., :cells, :cells].contiguous()} for cells in (side, 7 * side // 4))
+    return {
+        f"1x{SMALL_SIDE}x{SMALL_SIDE}": lambda vae: nodes.VAEDecode().decode(vae, one)[0],
+        f"in tiles of {SMALL_SIDE}": lambda vae: nodes.VAEDecodeTiled().decode(vae, several, SMALL_SIDE, 64)[0],
+    }
 
 
 def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | None], Any]) -> Iterator[measure.Row]:
@@ -68,6 +80,9 @@ def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | 
         exact = build(torch.float32)
         latent, encoding = ceiling.counted(functools.partial(encode, exact))
         images, decoding = ceiling.counted(functools.partial(decode, exact))
+        small = (
+            {name: (node, node(exact)) for name, node in _small(exact, latent).items()} if size == family.size else {}
+        )
     del exact
     measure.release_models()
     stock = build(None)
@@ -79,6 +94,13 @@ def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | 
         if size == family.size:
             row.max_ratio = 1 / speedup
             row.max_peak_gib = None if row.baseline_peak_gib is None else family.peak * row.baseline_peak_gib
+            shape = latent.shape if verb == "decode" else (1, 3, *(size if latent.dim() == 5 else size[1:]))
+            told = getattr(fuse(stock, Fusion(Settings())), f"memory_used_{verb}")(shape, stock.vae_dtype) / measure.GIB
+            row.max_peak_gib = row.max_peak_gib and min(row.max_peak_gib, told)
+        yield row
+    for name, (node, reference) in small.items():
+        row = _row(f"{family.label} decode, {name}", node, stock, reference, small=True)
+        row.max_ratio = 1.0
         yield row
 
 

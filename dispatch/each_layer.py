@@ -21,7 +21,7 @@ from .records import Choice
 from .tuning.selection import MARGIN, summary
 
 # What a lossy kernel must save in a call, since its checks cost about as much.
-LEAST_GAIN_US = 40
+LEAST_GAIN_US = 100
 EXACT = "exact"
 # Takes a call, its result and a count that varies the sample. Gives the relative error, and that of the worst row.
 Errors = Callable[[Call, Any, int], tuple[float, float]]
@@ -29,16 +29,11 @@ Errors = Callable[[Call, Any, int], tuple[float, float]]
 
 class Kernel(NamedTuple):
     name: str
-    run: Callable[..., Any]
+    run: Callable[[Call], Any]
 
 
-def worth_trying(
-    op: Op, choice: Choice, device: torch.device, lossy_baseline: bool, saved_us: float = 0
-) -> list[Kernel]:
-    """The lossy kernels that passed and beat every exact one, fastest first. Of those that round alike, only one.
-
-    `saved_us` is what they save beside that.
-    """
+def worth_trying(op: Op, choice: Choice, device: torch.device, lossy_baseline: bool) -> list[Kernel]:
+    """The lossy kernels that passed and beat every exact one, fastest first. Of those that round alike, only one."""
 
     def lossy(name: str) -> bool:
         return op.named(name).lossy or (lossy_baseline and name == op.baseline.name)
@@ -46,9 +41,7 @@ def worth_trying(
     passed = [verdict for verdict in choice.candidates if verdict.status in ("chosen", "passed")]
     timed = sorted((verdict.us, verdict.name) for verdict in passed if verdict.us is not None)
     exact = min((us for us, name in timed if not lossy(name)), default=float("inf"))
-    faster = [
-        name for us, name in timed if lossy(name) and us < min(exact * (1 - MARGIN), exact + saved_us - LEAST_GAIN_US)
-    ]
+    faster = [name for us, name in timed if lossy(name) and us < min(exact * (1 - MARGIN), exact - LEAST_GAIN_US)]
     imposed = [choice.chosen] * (lossy(choice.chosen) and (not timed or choice.chosen.startswith(choice.backend)))
     kinds: dict[str, str] = {}
     for name in (*imposed, *faster):

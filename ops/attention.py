@@ -17,7 +17,7 @@ from ..dispatch.entry import expose
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
 from ..dispatch.policy import Bound
 from ..fused.attention import libraries
-from ..fused.attention.arguments import Attention, Plan
+from ..fused.attention.arguments import SCORES_SHARE, Attention, Plan
 from ..fused.attention.made_up import trained_like
 from ..fused.runtime import launcher
 from .common import (
@@ -170,7 +170,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Attention]:
         q, k, v = make.noise(1, 2048 + size, 3, heads, d, dtype=torch.bfloat16).unbind(2)
         return Attention(q, k, v, None, d**-0.5)
 
-    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40)}
+    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40), "a VAE": sized(1, 384)}
 
 
 def _empty_result(call: Attention) -> Tensor:
@@ -235,6 +235,12 @@ OP = Op(
             ),
             BOUND,
             workspace=2,
+        ),
+        Candidate(
+            "triton.softmax+cublas",
+            launcher("attention.wide_triton", "attention"),
+            replace(_EXACT, capability=TENSOR_CORES, dtypes=HALVES, at_least={"head size": 320}, layout=(UNIT_STEP,)),
+            workspace=2 + 1.5 * SCORES_SHARE,
         ),
         _by_torch("sdpa.flash", SDPBackend.FLASH_ATTENTION),
         # No mask: a query that has all of its keys masked would be NaN, and a made-up call might not show that.

@@ -53,7 +53,7 @@ def _self_test(device: "torch.device") -> float:
 
     x, weight = torch.randn(2, 96, 128, generator=torch.Generator().manual_seed(0)).half()
     gemm_cuda.dense(Dense(got := x.new_zeros((96, 96), device=device), x.to(device), weight.to(device)))
-    wanted = x.double() @ weight.double().T
+    wanted = torch.nn.functional.gelu(x.double() @ weight.double().T, approximate="tanh")
     return float((got.cpu() - wanted).norm() / wanted.norm())
 
 

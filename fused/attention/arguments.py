@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 AT_ONCE_BYTES = 64 << 20  # of k
+SCORES_SHARE = 6  # scores that wide_triton.py holds at once, for each value of q
 
 
 class Attention(NamedTuple):

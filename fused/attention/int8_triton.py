@@ -14,9 +14,7 @@ from torch import Tensor
 from ..runtime.bytes_triton import PTX
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
 from .arguments import Attention, Plan, in_rounds, padded
-from .norm_rope import NormRope
-from .norm_rope_triton import factors
-from .quantize_triton import Rope, as_operand, head_of, operand_order, quantize, strides
+from .quantize_triton import as_operand, head_of, operand_order, quantize, strides
 
 NEGLIGIBLE = tl.constexpr(40)  # a tile further below the best than this power of two counts as only so far
 
@@ -170,16 +168,14 @@ def _tiles(codes: Tensor, rows: int) -> Tiles:
     return Tiles(codes, list(codes.shape), list(codes.stride()), [rows, codes.shape[1]])
 
 
-def _attend(plan: Plan, rope: Rope | None, out: Tensor, call: Attention) -> None:
+def _attend(plan: Plan, out: Tensor, call: Attention) -> None:
     (batch, queries, heads, d), (_, keys, k_heads, _) = out.shape, call.k.shape
-    operands: list[Any] = list(quantize(plan, out, call, rope))
+    operands: list[Any] = list(quantize(plan, out, call))
     if plan.tma:
         operands[:2] = _tiles(operands[0], plan.keys), _tiles(operands[1], padded(d))
     grid = -(-queries // plan.queries), batch * heads
     _launch(plan, d)(grid, out, *operands, queries, keys, heads, heads // k_heads, *strides(out)[:2])
 
 
-def attention(plan: Plan, call: Attention, pending: NormRope | None = None) -> Tensor:
-    """With `pending`, q and k are normalised and rotated as they are read."""
-    rope = None if pending is None else (factors(pending), float(pending.eps))
-    return in_rounds(functools.partial(_attend, plan, rope), call, 2)
+def attention(plan: Plan, call: Attention) -> Tensor:
+    return in_rounds(functools.partial(_attend, plan), call, 2)

@@ -18,11 +18,9 @@ from ..runtime import card
 from ..runtime.bytes_triton import PTX
 from ..runtime.launch_triton import Launch, await_inputs
 from .arguments import Attention, Plan, padded
-from .norm_rope_triton import normed_and_rotated
 
 MOST_TILES = 16  # for one program
 TINY = tl.constexpr(1e-30)
-Rope = tuple[Tensor, float]  # the factors from norm_rope_triton.py, and the norm's epsilon
 
 
 def strides(x: Tensor) -> tuple[int, int, int]:
@@ -40,20 +38,6 @@ def head_of(x: tl.tensor, pair: tl.tensor, heads: tl.tensor, batch: tl.tensor, h
 def _rows(x: tl.tensor, token: tl.tensor, step: tl.tensor, D: tl.constexpr, WIDE: tl.constexpr) -> tl.tensor:
     d = tl.arange(0, WIDE)[None, :]
     return tl.load(x + token.to(tl.int64)[:, None] * step * 8 + d, mask=d < D, other=0)
-
-
-@triton.jit
-def _finished_rows(
-    x: tl.tensor,
-    token: tl.tensor,
-    step: tl.tensor,
-    rope: tl.tensor,
-    eps: tl.tensor,
-    D: tl.constexpr,
-    WIDE: tl.constexpr,
-) -> tl.tensor:
-    rows = _rows(x, token, step, D, WIDE)
-    return rows if rope is None else normed_and_rotated(rows, rope, token, eps)
 
 
 @triton.jit
@@ -117,8 +101,6 @@ def _queries(
     out_step: tl.tensor,
     q_step: tl.tensor,
     q_head: tl.tensor,
-    rope: tl.tensor,
-    eps: tl.tensor,
     D: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -127,9 +109,7 @@ def _queries(
     matrix = _hadamard(WIDE, q.dtype.element_ty)
     for tile in range(tl.program_id(0) // 3, group * tl.cdiv(queries, ROWS), tl.num_programs(0) // 3):
         head, token = tl.cast(tile % group, tl.int64), tile // group * ROWS + tl.arange(0, ROWS)
-        x = tl.dot(
-            _finished_rows(q + head * q_head * 8, tl.minimum(token, queries - 1), q_step, rope, eps, D, WIDE), matrix
-        )
+        x = tl.dot(_rows(q + head * q_head * 8, tl.minimum(token, queries - 1), q_step, D, WIDE), matrix)
         scale, at = (
             tl.maximum(tl.max(tl.abs(x), 1), TINY) / 127,
             out + (head * (D // 8) + token.to(tl.int64) * out_step) * 8,
@@ -146,20 +126,15 @@ def _keys(
     k: tl.tensor,
     keys: tl.tensor,
     step: tl.tensor,
-    rope: tl.tensor,
-    eps: tl.tensor,
     D: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Past the end, the last key repeats, so that a tile's largest score is a real one."""
     matrix, row, d = _hadamard(WIDE, k.dtype.element_ty), tl.arange(0, ROWS), tl.arange(0, WIDE)
-    centre = tl.sum(tl.dot(_finished_rows(k, _sample(keys, ROWS), step, rope, eps, D, WIDE), matrix), 0) / ROWS
+    centre = tl.sum(tl.dot(_rows(k, _sample(keys, ROWS), step, D, WIDE), matrix), 0) / ROWS
     for tile in range(tl.program_id(0) // 3, tl.cdiv(keys, ROWS), tl.num_programs(0) // 3):
-        x = (
-            tl.dot(_finished_rows(k, tl.minimum(tile * ROWS + row, keys - 1), step, rope, eps, D, WIDE), matrix)
-            - centre[None, :]
-        )
+        x = tl.dot(_rows(k, tl.minimum(tile * ROWS + row, keys - 1), step, D, WIDE), matrix) - centre[None, :]
         scale = tl.maximum(tl.max(tl.max(tl.abs(x), 1)), TINY) / 127
         tl.store(codes + tile * (ROWS * WIDE) + (row[:, None] * WIDE + d[None, :]), _int8(x, 1 / scale))
         tl.store(scales + 2 * tile, scale)
@@ -210,7 +185,7 @@ def _values(
 
 @triton.jit(
     do_not_specialize=[
-        *("queries", "keys", "heads", "group", "out_batch", "out_step", "rope_batch"),
+        *("queries", "keys", "heads", "group", "out_batch", "out_step"),
         *(f"{x}_{stride}" for x in "qkv" for stride in ("batch", "step", "head")),
     ]
 )
@@ -239,10 +214,6 @@ def attention_operands_kernel(
     v_batch: tl.tensor,
     v_step: tl.tensor,
     v_head: tl.tensor,
-    q_rope: tl.tensor,
-    k_rope: tl.tensor,
-    rope_batch: tl.tensor,
-    eps: tl.tensor,
     D: tl.constexpr,
     WIDE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -252,16 +223,14 @@ def attention_operands_kernel(
     """A program takes some tiles of one of the `heads` of k or of v, or of the `group` of q that share that head."""
     pair, part = tl.program_id(1), tl.program_id(0) % 3
     first = pair.to(tl.int64) * tl.cdiv(keys, ROWS)
-    if q_rope is not None:
-        q_rope, k_rope = head_of(q_rope, pair, heads, rope_batch, 0), head_of(k_rope, pair, heads, rope_batch, 0)
     await_inputs(CHAINED, EARLY=False)
     if part == 0:
         out = head_of(out, pair * group, heads * group, out_batch, D // 8)
         q = head_of(q, pair * group, heads * group, q_batch, q_head)
-        _queries(out, q, factor, queries, group, out_step, q_step, q_head, q_rope, eps, D, WIDE, ROWS)
+        _queries(out, q, factor, queries, group, out_step, q_step, q_head, D, WIDE, ROWS)
     elif part == 1:
         k = head_of(k, pair, heads, k_batch, k_head)
-        _keys(k_codes + first * (ROWS * WIDE), scales + 2 * first, k, keys, k_step, k_rope, eps, D, WIDE, ROWS)
+        _keys(k_codes + first * (ROWS * WIDE), scales + 2 * first, k, keys, k_step, D, WIDE, ROWS)
     else:
         v, ranges = head_of(v, pair, heads, v_batch, v_head), v_ranges + pair * 2 * WIDE
         _values(v_codes + first * (ROWS * WIDE), scales + 2 * first, ranges, v, keys, v_step, D, WIDE, ROWS, LARGEST)
@@ -275,14 +244,14 @@ class Operands(NamedTuple):
 
 
 @functools.cache
-def _launch(plan: Plan, d: int, rope: bool) -> Launch:
+def _launch(plan: Plan, d: int) -> Launch:
     return Launch(
         attention_operands_kernel, D=d, WIDE=padded(d), ROWS=plan.keys, LARGEST=plan.largest_value, num_warps=8,
-        num_stages=1, maxnreg=128 if plan.tma and not rope else None,
+        num_stages=1, maxnreg=128 if plan.tma else None,
     )  # fmt: skip
 
 
-def quantize(plan: Plan, out: Tensor, call: Attention, rope: Rope | None = None) -> Operands:
+def quantize(plan: Plan, out: Tensor, call: Attention) -> Operands:
     """The queries go into `out`, with scales such that a score is in units of log 2."""
     (q, k, v), (batch, keys, heads, d) = call[:3], call.k.shape
     queries, group, wide, pairs = q.shape[1], q.shape[2] // heads, padded(d), batch * heads
@@ -298,11 +267,8 @@ def quantize(plan: Plan, out: Tensor, call: Attention, rope: Rope | None = None)
     )
     longest = max(tiles, group * -(-queries // plan.keys))
     programs = min(max(2 * card.multiprocessors(k.device) // (3 * pairs), -(-longest // MOST_TILES)), longest)
-    along = (
-        (None, None, 0, 0.0) if rope is None else (*rope[0], rope[0].stride(1) // 8 * (rope[0].shape[1] > 1), rope[1])
-    )
-    _launch(plan, d, rope is not None)(
+    _launch(plan, d)(
         (3 * programs, pairs), *operands, out, q, k, v, call.scale / math.log(2) / wide, queries, keys, heads, group,
-        *strides(out)[:2], *strides(q), *strides(k), *strides(v), *along,
+        *strides(out)[:2], *strides(q), *strides(k), *strides(v),
     )  # fmt: skip
     return operands

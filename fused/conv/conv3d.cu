@@ -5,7 +5,7 @@
 #include "main_loop.cuh"
 
 struct Conv {
-    TensorMap x, older, newer, columns, out, residual;
+    TensorMap x, older, newer, columns[1], out, residual;
     const u16* bias;
     int tiles, column_tiles, frames, pairs, tiles_across, across_bits;  // a tile is 2 ** across_bits blocks wide
     int C, N, T, KT, step_t, zeros, front, has_residual;  // `front` is the frames before x's first

@@ -1,4 +1,4 @@
-"""A linear layer on a dense weight, together with the pass over its result that would follow it."""
+"""A linear layer on a dense weight, together with the activation that follows it."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,14 @@ from ..runtime.arguments import Written
 
 
 class Dense(NamedTuple):
-    """The op's arguments. With y = x W^T + bias, `out` gets y, or GELU(y), or residual + y * gate."""
+    """The op's arguments. With y = x W^T + bias, `out` gets y's tanh GELU, or SiLU(y) times a second layer."""
 
     out: Written  # [M, N], often some columns of a wider one
     x: Tensor  # [M, K]
     weight: Tensor  # [N, K]
     bias: Tensor | None = None
-    gelu: bool = False  # its tanh form
-    gate: Tensor | None = None  # [N]
-    residual: Tensor | None = None  # like `out`. With a gate, None adds to `out` in place
-
-    @property
-    def added_to(self) -> Tensor | None:
-        return None if self.gate is None else self.out if self.residual is None else self.residual
+    value_weight: Tensor | None = None  # the second layer's, of the same shapes
+    value_bias: Tensor | None = None
 
 
 def gelu_by_cublas(call: Dense) -> None:

@@ -1,23 +1,26 @@
-// x W^T on the main loop, in 16 bits, in int8, or with a W that is 2:4 sparse. gemm_cuda.py has the contracts.
+// x W^T on the main loop: with an activation, in int8, or with a W that is 2:4 sparse. gemm_cuda.py has the contracts.
 #include "main_loop.cuh"
 
-DEVICE float gelu_tanh(float x) {
-    float inner = x * fmaf(x * x, 0.0356774081f, 0.7978845608f), y;
+// x * sigmoid(2 * half).
+DEVICE float gated(float x, float half) {
+    float y;
     if constexpr (HALF[0] == 'b') {  // the fast tanh has 11 bits, which is too few for fp16
-        asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(inner));
+        asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(half));
         return fmaf(y, 0.5f * x, 0.5f * x);
     }
     asm("{ .reg .f32 e; ex2.approx.ftz.f32 e, %1; add.f32 e, e, 0f3F800000; rcp.approx.ftz.f32 %0, e; }"
-        : "=f"(y) : "f"(inner * -2.8853900818f));
+        : "=f"(y) : "f"(half * -2.8853900818f));
     return x * y;
 }
+DEVICE float gelu_tanh(float x) { return gated(x, x * fmaf(x * x, 0.0356774081f, 0.7978845608f)); }
+DEVICE float silu(float x) { return gated(x, 0.5f * x); }
 
 // A sparse W has to be the operand with the rows, and the tokens are then the columns.
 struct Gemm {
-    TensorMap rows, columns, out, residual, kept;
+    TensorMap rows, columns[2], out, residual, kept;
     float *x_terms, *w_terms;  // for int8, as in `Codes`
-    const u16 *bias, *gate;
-    int tiles, row_tiles, column_tiles, band, steps, M, N, has_residual, has_gelu;
+    const u16 *bias, *second;  // the gate for int8, and the value's bias for SwiGLU
+    int tiles, row_tiles, column_tiles, band, steps, M, N, has_residual;
 
     struct Tile {
         int row, column, steps;
@@ -27,13 +30,13 @@ struct Gemm {
         float squares;
         int m;
     };
-    enum { BIAS, GATE, SCALE, ALONG };
+    enum { BIAS, SECOND, SCALE, ALONG };
 
     // Tiles go down each column of a band, so that both operands stay in L2.
     DEVICE Tile tile(int index, int rank) const {
         const int first = index / (band * column_tiles) * band, within = index - first * column_tiles;
         const int height = min(row_tiles - first, band);
-        return {((first + within % height) * CLUSTER + rank) * ROWS, within / height * WIDTH, steps};
+        return {((first + within % height) * CLUSTER + rank) * ROWS, within / height * OUT_WIDTH, steps};
     }
 
     DEVICE u32 load_rows(Tile tile, int step, u32 to, Barrier done) const {
@@ -52,7 +55,7 @@ struct Gemm {
     DEVICE float term(Tile tile, int which, int column) const {
         const int n = min(tile.column + column, N - 1);
         if (SPARSE) return 0;
-        if (which == GATE) return gate ? widened(gate[n]) : 1;
+        if (which == SECOND) return second ? widened(second[n]) : 0;
         if (INT8) return w_terms[(which == BIAS ? 2 : which - SCALE) * N + n];
         return bias ? widened(bias[n]) : 0;
     }
@@ -62,9 +65,8 @@ struct Gemm {
         return INT8 ? Row{x_terms[m], x_terms[M + m], 0, tile.row + row} : Row{};
     }
 
-    DEVICE static float product(Sum sum, Row row, const float* terms) {
-        if constexpr (INT8) return fmaf(float(sum) * row.scale, terms[SCALE], fmaf(row.along, terms[ALONG], terms[BIAS]));
-        return sum + (SPARSE ? row.along : terms[BIAS]);
+    DEVICE static float scaled(Sum sum, Row row, const float* terms) {
+        return fmaf(float(sum) * row.scale, terms[SCALE], fmaf(row.along, terms[ALONG], terms[BIAS]));
     }
     DEVICE void store_norms(const Row (&rows)[2]) const {
         for (Row row : rows) {
@@ -74,19 +76,21 @@ struct Gemm {
         }
     }
     DEVICE void finish(Tile tile, Results<Row>& results) const {
-        if (!SPARSE && has_residual) {
+        if (INT8 && has_residual) {
             results.write<true>([](Sum sum, Row& row, const float* terms, float residual) {
-                const float y = product(sum, row, terms);
+                const float y = scaled(sum, row, terms);
                 row.squares += y * y;
-                return fmaf(y, terms[SPARSE ? 0 : GATE], residual);
+                return fmaf(y, terms[SECOND], residual);
             });
-            if (INT8 && tile.column == 0) store_norms(results.rows[0]);
-        } else if (!SPARSE && !INT8 && has_gelu)
-            results.write<false>([](Sum sum, Row row, const float* terms, float) {
-                return gelu_tanh(product(sum, row, terms));
-            });
-        else
-            results.write<false>([](Sum sum, Row row, const float* terms, float) { return product(sum, row, terms); });
+            if (tile.column == 0) store_norms(results.rows[0]);
+            return;
+        }
+        results.write<false>([](Sum sum, Row row, const float* terms, float partner) {
+            if constexpr (INT8) return scaled(sum, row, terms);
+            else if constexpr (SPARSE) return sum + row.along;
+            else if constexpr (PAIRED) return silu(sum + terms[BIAS]) * (partner + terms[SECOND]);
+            else return gelu_tanh(sum + terms[BIAS]);
+        });
     }
 };
 

@@ -1,6 +1,7 @@
 """Chooses a tile for gemm.cu, and starts it. Every matrix has rows that are aligned to 16 bytes, at any stride."""
 
 import functools
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -33,36 +34,37 @@ def _multiply(
     tile: Tile,
     out: Tensor,
     rows: Tensor,
-    columns: Tensor,
-    tensors: tuple[Tensor | None, ...],
+    columns: Sequence[Tensor],
+    tensors: Sequence[Tensor | None],
     residual: Tensor | None = None,
     kept: Tensor | None = None,
-    gelu: bool = False,
 ) -> None:
-    size, (m, n) = columns.element_size(), out.shape
-    result = tensor_map(out, *((64, tile.panel) if kept is None else (tile.width, 64)))
+    size, result = rows.element_size(), tensor_map(out, *((64, tile.panel) if kept is None else (tile.width, 64)))
     maps = (
         tensor_map(rows, tile.rows, tile.row_bytes // size),
-        tensor_map(columns, tile.width // CLUSTER, tile.depth // size),
+        *(tensor_map(columns[at], tile.width // CLUSTER, tile.depth // size) for at in (0, -1)),
         result,
         result if residual is None else tensor_map(residual, 64, tile.panel),
         result if kept is None else tensor_map(kept, tile.rows // 64, 128),
     )
-    row_tiles, column_tiles = -(-len(rows) // (tile.rows * CLUSTER)), -(-len(columns) // tile.width)
+    (count, k), cluster_rows = columns[0].shape, tile.rows * CLUSTER
+    row_tiles, column_tiles = -(-len(rows) // cluster_rows), -(-count // tile.out_width)
     launch(
         "linear/gemm.cu", "gemm", tile, out.device, maps, tensors, row_tiles * column_tiles, row_tiles, column_tiles,
-        BAND_ROWS // (tile.rows * CLUSTER), -(-columns.shape[1] * size // tile.depth), m, n,
-        residual is not None, gelu,
+        BAND_ROWS // cluster_rows, -(-k * size // tile.depth), *out.shape, residual is not None,
     )  # fmt: skip
 
 
-def dense_tile(out: Tensor) -> Tile:
-    return Tile("dense", out.dtype, width_of(*out.shape, multiprocessors(out.device)), 1, 128, terms=2)
+def dense_tile(out: Tensor, paired: bool = False) -> Tile:
+    width = width_of(len(out), out.shape[1] << paired, multiprocessors(out.device))
+    return Tile("dense", out.dtype, width + width % 32 * paired, 1, 128, terms=1 + paired, paired=paired)
 
 
 def dense(call: Dense) -> None:
-    out, x, weight, bias, gelu, gate, _ = call
-    _multiply(dense_tile(out), out, x, weight, (None, None, bias, gate), call.added_to, gelu=gelu)
+    weights = [call.weight] if call.value_weight is None else [call.weight, call.value_weight]
+    _multiply(
+        dense_tile(call.out, len(weights) > 1), call.out, call.x, weights, (None, None, call.bias, call.value_bias)
+    )
 
 
 def int8_tile(out: Tensor) -> Tile:
@@ -70,7 +72,7 @@ def int8_tile(out: Tensor) -> Tile:
 
 
 def int8(out: Tensor, x: Codes, weight: Codes, residual: Tensor | None = None, gate: Tensor | None = None) -> None:
-    _multiply(int8_tile(out), out, x.values, weight.values, (x.terms, weight.terms, None, gate), residual)
+    _multiply(int8_tile(out), out, x.values, [weight.values], (x.terms, weight.terms, None, gate), residual)
 
 
 def sparse_tile(out: Tensor) -> Tile:
@@ -80,4 +82,4 @@ def sparse_tile(out: Tensor) -> Tile:
 
 def sparse(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
     (values, kept), x = _compress(raw, type_name, x.dtype), x.clone() if x.data_ptr() % 16 else x
-    _multiply(sparse_tile(out), out, values, x, (None, None, bias, None), kept=kept)
+    _multiply(sparse_tile(out), out, values, [x], (None, None, bias, None), kept=kept)

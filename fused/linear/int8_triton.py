@@ -57,7 +57,8 @@ def int8_gemm_kernel(
                 a, b = x_codes.load([first_m, step * BLOCK_K]), w_codes.load([first_n, step * BLOCK_K]).T
             else:
                 a = tl.load(x_codes + x_row[:, None] * width + k[None, :] + step * BLOCK_K)
-                b = tl.load(w_codes + w_row[None, :] * width + k[:, None] + step * BLOCK_K)
+                # Loaded already transposed, Triton 3.8 would spill the sums in every step.
+                b = tl.load(w_codes + w_row[:, None] * width + k[None, :] + step * BLOCK_K).T
             total = tl.dot(a, b, total, out_dtype=tl.int32)
 
         # Whole, each of W's terms is one load a thread. In halves, Triton would have each thread load all that it uses.

@@ -81,9 +81,7 @@ DEVICE u64 operand(u32 at, u32 row_bytes, u32 stride) {
 }
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
-}
+DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 // Keeps the compiler from moving a use of a sum above the wait for it.
 DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 DEVICE void settle(int& sum) { asm volatile("" : "+r"(sum)::"memory"); }

@@ -5,13 +5,14 @@
 //   warps 4-11  are two warpgroups, which each multiply BLOCKS x 64 rows by WIDTH columns, and finish their results
 //
 // The two blocks of a cluster take neighbouring rows, and each fetches half of the columns' operand for both.
+// If PAIRED, those halves are of two matrices, and each result is made from one sum of each.
 // A step's rows serve TAPS stages, each of which may read them from another offset: that is a convolution's halo.
 // The sizes and `multiply` are in "tile.cuh", which tiles.py writes. A `Problem` says where things lie:
 //
 //   int tiles                                 for a cluster
 //   Tile tile(index, rank)                    with its number of `steps`
 //   u32 load_rows(tile, step, to, done)       gives the bytes
-//   At2 columns_at(tile, step, tap)           in the map `columns`
+//   At2 columns_at(tile, step, tap)           in the maps `columns`
 //   u32 block_offset(block), tap_offset(tap), group_stride()     within a step's rows, in bytes
 //   At out_at(tile, block, panel)             in the maps `out` and, if `has_residual`, `residual`
 //   float term(tile, which, column)           TERMS of them for each column
@@ -20,12 +21,12 @@
 #pragma once
 #include "tile.cuh"
 
-constexpr int CLUSTER = 2, PANELS = TRANSPOSED ? 1 : WIDTH / PANEL;
-constexpr u32 COLUMN_BYTES = WIDTH * DEPTH, BLOCK_BYTES = 64 * WIDTH * 2;
+constexpr int CLUSTER = 2, PANELS = TRANSPOSED ? 1 : OUT_WIDTH / PANEL;
+constexpr u32 COLUMN_BYTES = WIDTH * DEPTH, BLOCK_BYTES = 64 * OUT_WIDTH * 2;
 
 struct Shared {
     char results[2 * BLOCKS * BLOCK_BYTES], rows[SLOTS * SLOT_BYTES], columns[STAGES * COLUMN_BYTES];
-    float terms[TERMS][WIDTH];
+    float terms[TERMS][OUT_WIDTH];
     u64 full[STAGES], empty[STAGES], room, finished;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -49,7 +50,7 @@ template <class Problem, class Work> DEVICE void for_each_tile(const Problem& pr
 // A slot of rows needs no barrier of its own: there are enough of them that its last stage has been emptied.
 template <class Problem> DEVICE void fetch_operands(const Problem& problem, Shared& shared) {
     const Barrier full{address(shared.full)}, empty{address(shared.empty)};
-    const int share = blockIdx.x % CLUSTER * (WIDTH / CLUSTER);
+    const int rank = blockIdx.x % CLUSTER, share = rank * (WIDTH / CLUSTER);
     Ring stage, slot;
     for_each_tile(problem, [&](auto tile) {
         for (int step = 0; step < tile.steps; step++, slot.advance(SLOTS)) {
@@ -59,8 +60,9 @@ template <class Problem> DEVICE void fetch_operands(const Problem& problem, Shar
                 u32 rows = address(shared.rows) + slot.at * SLOT_BYTES;
                 u32 bytes = tap ? 0 : problem.load_rows(tile, step, rows, full[stage.at]);
                 At2 at = problem.columns_at(tile, step, tap);
-                multicast(address(shared.columns) + stage.at * COLUMN_BYTES + share * DEPTH, problem.columns,
-                          {at.a, at.b + share}, full[stage.at], (1 << CLUSTER) - 1);
+                multicast(address(shared.columns) + stage.at * COLUMN_BYTES + share * DEPTH,
+                          problem.columns[PAIRED ? rank : 0], {at.a, PAIRED ? at.b : at.b + share}, full[stage.at],
+                          (1 << CLUSTER) - 1);
                 full[stage.at].arrive_expecting(bytes + COLUMN_BYTES);
             }
         }
@@ -79,7 +81,7 @@ template <class Problem> DEVICE void move_results(const Problem& problem, Shared
         };
         if (lane == 0 && problem.has_residual)
             for_each_panel([&](auto at, u32 panel) { load(panel, problem.residual, at, room); });
-        for (int column = lane; column < WIDTH; column += 32)
+        for (int column = lane; column < OUT_WIDTH; column += 32)
             for (int which = 0; which < TERMS; which++) shared.terms[which][column] = problem.term(tile, which, column);
         room.arrive_expecting(lane == 0 && problem.has_residual ? sizeof shared.results : 0);
         finished.await(lap);
@@ -107,10 +109,10 @@ template <class Row> struct Results {
         return address(shared.results) + (first_block + block) * BLOCK_BYTES + (within ^ within >> 3 & (2 * PANEL - 16));
     }
 
-    // `value` takes a sum, its row, its column's terms and the residual.
+    // `value` takes a sum, its row, its column's terms, and the residual or, if PAIRED, the sum's partner.
     template <bool RESIDUAL, class Value> DEVICE void write(Value value) {
 #pragma unroll
-        for (int sixteen = 0; sixteen < WIDTH / 16; sixteen++) {
+        for (int sixteen = 0; sixteen < OUT_WIDTH / 16; sixteen++) {
             float terms[2][2][TERMS];
 #pragma unroll
             for (int i = 0; i < 2 * TERMS; i++) {
@@ -124,8 +126,9 @@ template <class Row> struct Results {
 #pragma unroll
                 for (int quarter = 0; quarter < 4; quarter++) {
                     auto one = [&](int i) {
-                        return value(sums[block][8 * sixteen + 2 * quarter + i], rows[block][quarter % 2],
-                                     terms[quarter / 2][i], widened(u16(pairs[quarter] >> 16 * i)));
+                        const Sum* own = &sums[block][8 * sixteen + 2 * quarter + i];
+                        const float other = PAIRED ? own[PAIRED * WIDTH / 4] : widened(u16(pairs[quarter] >> 16 * i));
+                        return value(*own, rows[block][quarter % 2], terms[quarter / 2][i], other);
                     };
                     pairs[quarter] = rounded(one(0), one(1));
                 }
@@ -147,7 +150,6 @@ template <class Problem> DEVICE void multiply_tiles(const Problem& problem, Shar
 #pragma unroll
         for (int i = 0; i < 2 * BLOCKS; i++)
             results.rows[i / 2][i % 2] = problem.row(tile, 64 * (first_block + i / 2) + 16 * warp + i % 2 * 8 + lane / 4);
-        int previous = 0;
         for (int step = 0; step < tile.steps; step++, slot.advance(SLOTS)) {
 #pragma unroll
             for (int tap = 0; tap < TAPS; tap++, stage.advance(STAGES)) {
@@ -173,13 +175,10 @@ template <class Problem> DEVICE void multiply_tiles(const Problem& problem, Shar
                     }
                 }
                 end_products();
-                await_products<LAG>();
-                if (lane < CLUSTER && (!LAG || step | tap)) empty[LAG ? previous : stage.at].arrive_in_block(lane);
-                previous = stage.at;
+                await_products();  // the other warpgroup keeps the tensor cores busy meanwhile
+                if (lane < CLUSTER) empty[stage.at].arrive_in_block(lane);
             }
         }
-        await_products<0>();
-        if (LAG && lane < CLUSTER) empty[previous].arrive_in_block(lane);
 #pragma unroll
         for (int i = 0; i < BLOCKS * WIDTH / 2; i++) settle(results.sums[i / (WIDTH / 2)][i % (WIDTH / 2)]);
         room.await(lap);

@@ -32,11 +32,15 @@ class Tile(NamedTuple):
     terms: int = 1  # numbers that each column's result needs
     taps: tuple[int, int] = (1, 1)
     halo: int = 0  # rows that a step fetches beside its own
-    lag: int = 0  # stages whose products may still run when the next one's begin
+    paired: bool = False  # whether each result is made from two columns
 
     @property
     def rows(self) -> int:
         return 128 * self.blocks
+
+    @property
+    def out_width(self) -> int:
+        return self.width // 2 if self.paired else self.width
 
     @property
     def row_bytes(self) -> int:
@@ -45,7 +49,7 @@ class Tile(NamedTuple):
     @property
     def panel(self) -> int:
         """Columns of the result that one copy stores. A sparse tile's is transposed, so those are its rows."""
-        return 64 if self.kind == "sparse" else min(self.width & -self.width, 64)
+        return 64 if self.kind == "sparse" else min(self.out_width & -self.out_width, 64)
 
     @property
     def slot_bytes(self) -> int:
@@ -56,7 +60,7 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, stages: int) -> int:
         operands = self.slots(stages) * self.slot_bytes + stages * self.width * self.depth
-        return operands + self.width * (2 * self.rows + 4 * self.terms) + 16 * (stages + 1)
+        return operands + self.out_width * (2 * self.rows + 4 * self.terms) + 16 * (stages + 1)
 
     @property
     def stages(self) -> int:
@@ -69,8 +73,8 @@ class Tile(NamedTuple):
             "WIDTH": self.width, "BLOCKS": self.blocks, "ROWS": self.rows, "DEPTH": self.depth,
             "ROW_BYTES": self.row_bytes, "TERMS": self.terms, "TAPS": self.taps[0] * self.taps[1],
             "TAPS_ACROSS": self.taps[1], "PANEL": self.panel, "SLOT_BYTES": self.slot_bytes, "STAGES": stages,
-            "SLOTS": self.slots(stages), "SHARED_BYTES": self.shared_bytes(stages), "LAG": self.lag,
-            "INT8": int(self.kind == "int8"), "SPARSE": sparse, "TRANSPOSED": sparse,
+            "SLOTS": self.slots(stages), "SHARED_BYTES": self.shared_bytes(stages), "OUT_WIDTH": self.out_width,
+            "INT8": int(self.kind == "int8"), "SPARSE": sparse, "TRANSPOSED": sparse, "PAIRED": int(self.paired),
         }  # fmt: skip
         return f"""
             #define HALF "{HALVES[self.dtype]}"

@@ -49,6 +49,12 @@ class Patch(refusals.Ours):
         self._refusal = outcome if isinstance(outcome, Refusal) else None
         self._note()
 
+    def is_expected_to_run(self) -> bool:
+        """In place of code that Sear knows, going by its last call if there has been one."""
+        if self._ready is None and self._refusal is None:
+            self.review()
+        return self._sure and (self._refusal is None or self._refusal.status == "native")
+
     def retire(self) -> None:
         self._ready = None
         self._note()

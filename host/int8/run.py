@@ -149,7 +149,9 @@ class Run:
             return None
         blank = x.new_empty(layer.in_features).expand(tokens, -1)  # it is tuned on noise
         choice = layers.with_operands(
-            layer, blank, lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call[:6], function))
+            layer,
+            blank,
+            lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call[:6], function)),
         )
         choice.calls -= 1  # they are counted as they run
         if choice.chosen not in int8_linear.PLANS:

@@ -52,6 +52,12 @@ def as_comfyui_runs_nodes():
         yield
 
 
+@pytest.fixture(autouse=True)
+def small_inputs_stay_fused(monkeypatch):
+    """On a GPU, whether a miniature VAE is fused would otherwise depend on a race."""
+    monkeypatch.setattr("comfy_sear.host.fusion.vae.race.SMALL_PIXELS", 0)
+
+
 @pytest.fixture
 def exact_float32():
     with measure.exact_float32():

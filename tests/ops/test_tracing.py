@@ -24,7 +24,7 @@ def test_the_custom_op_passes_opcheck(name, monkeypatch):
     results = torch.library.opcheck(
         op, (*args, *on_triton(name, monkeypatch)), test_utils=("test_schema", "test_faketensor")
     )
-    if kernels:
+    if kernels and name != "dense":  # which has no Triton kernel
         assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
     # The others do not depend on the kernel. Symbolic sizes take ten seconds an op, so CI checks fixed ones.
     others = ("test_autograd_registration", f"test_aot_dispatch_{'dynamic' if GPU else 'static'}")

@@ -40,18 +40,22 @@ def _check(whole, out, expected):
     assert (whole == GUARD).all()
 
 
+def _layers(n, dtype, m, k):
+    x, weights, biases = normal(m, k, dtype=dtype), normal(2, n, k, dtype=dtype) / k**0.5, normal(2, n, dtype=dtype)
+    return x, weights, biases, x.double() @ weights.double().mT, *_guarded(m, n, dtype)
+
+
 def dense(n, dtype, m=333, k=200):
-    x, weight, bias, gate, before = (normal(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,), (n,), (m, n)))
-    (whole, out), weight = _guarded(m, n, dtype), weight / k**0.5
-    y = x.double() @ weight.double().T
-    gemm_cuda.dense(Dense(out, x, weight))
-    _check(whole, out, y)
-    gemm_cuda.dense(Dense(out, x, weight, bias, gelu=True))
-    _check(whole, out, F.gelu(y + bias, approximate="tanh"))
-    gemm_cuda.dense(Dense(out, x, weight, bias, False, gate, before))
-    _check(whole, out, before + (y + bias) * gate)
-    gemm_cuda.dense(Dense(out.copy_(before), x, weight, None, False, gate))
-    _check(whole, out, before + y * gate)
+    x, (weight, _), (bias, _), (y, _), whole, out = _layers(n, dtype, m, k)
+    for own in (bias, None):
+        gemm_cuda.dense(Dense(out, x, weight, own))
+        _check(whole, out, F.gelu(y if own is None else y + own, approximate="tanh"))
+
+
+def swiglu(n, dtype, m=333, k=200):
+    x, weights, biases, (gate, value), whole, out = _layers(n, dtype, m, k)
+    gemm_cuda.dense(Dense(out, x, weights[0], biases[0], weights[1], biases[1]))
+    _check(whole, out, F.silu(gate + biases[0]) * (value + biases[1]))
 
 
 def int8(n, dtype, m=333, k=512):
@@ -89,7 +93,7 @@ def conv(n, dtype, c=72, size=(3, 21, 43)):
     _check(whole, out, expected + before)
 
 
-KERNELS = {"dense": dense, "int8": int8, "sparse": sparse, "conv": conv}
+KERNELS = {"dense": dense, "swiglu": swiglu, "int8": int8, "sparse": sparse, "conv": conv}
 
 if __name__ == "__main__":
     for kernel in KERNELS.values():

@@ -11,22 +11,19 @@ from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
-from torch import Tensor
 from torch.nn import Module
 
 from ....dispatch import Settings
 from ....dispatch.each_layer import EXACT
-from ....fused.attention.arguments import Attention
 from ....ops import attention
 from ... import callbacks, compat
 from ..notes import Notes
 from ..refusals import PATCHED
 from ..replacement import Refusal
-from ..source import is_foreign
 from . import calls
 from .run import Run
 
-KEY, OVERRIDE, PART = "sear_attention", calls.OVERRIDE, "attention"
+KEY, OVERRIDE, PART = "sear_attention", "optimized_attention_override", "attention"
 
 
 class _Override:
@@ -35,7 +32,6 @@ class _Override:
     def __init__(self, settings: Settings) -> None:
         self._strict = Settings("strict", settings.backend)
         self.functions: dict[calls.Function, str] = {}
-        self.ways: dict[tuple[Any, ...], str | None] = {}  # which of those the host's outer functions lead to
         self.run: Run | None = None
         self.refusal: str | None = None
         self.called = self.expected = False  # the second, once the model has run to its end with no other override
@@ -58,21 +54,6 @@ class _Override:
             return function(*args, **kwargs)
         out = self.run.attend(call, given.get("transformer_options") or {}, calls.may_be_lossy(given))
         return function(*args, **kwargs) if out is None else calls.from_op(out, given)
-
-    def as_called(
-        self, functions: tuple[Any, ...], host: calls.Function, q: Tensor, k: Tensor, v: Tensor, options: Any
-    ) -> Attention | None:
-        """The call that would arrive here through `host`, if nothing on the way touches it and 8 bits can serve it."""
-        if self.run is None or torch.is_grad_enabled() or torch.is_autocast_enabled():
-            return None
-        if functions not in self.ways:
-            self.ways[functions] = None if any(map(is_foreign, functions)) else calls.reached(host, self.functions)
-        if (baseline := self.ways[functions]) is None or not (type(q) is Tensor and q.dtype == k.dtype == v.dtype):
-            return None
-        call = Attention(q, k, v, None, q.shape[3] ** -0.5, baseline)
-        served = self.run.takes_pending(call, options)
-        self.called |= served
-        return call if served else None
 
     def beneath(self, theirs: calls.Function) -> calls.Function:
         def both(function: calls.Function, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +104,7 @@ class FusedAttention:
     def start(self, patcher: Any) -> None:
         override = self._overrides.setdefault(patcher.model, _Override(self._settings))
         refusal = _refusal(patcher.model, self._settings)
-        override.functions, override.ways, override.refusal = calls.known_functions(), {}, None
+        override.functions, override.refusal = calls.known_functions(), None
         override.called = override.expected = False
         override.run = None if refusal else Run(self._settings)
         self._notes.add(PART, refusal)

@@ -16,7 +16,7 @@ from ....ops.attention import mask_fits
 from ... import compat
 
 Function = Callable[..., Any]
-EXACT, OVERRIDE = "attention_pytorch", "optimized_attention_override"
+EXACT = "attention_pytorch"
 # The host's functions that are plain attention, and whether each rounds to 8 bits or fewer. Sparse ones are not here.
 LOSSY = {
     **dict.fromkeys((EXACT, "attention_basic", "attention_sub_quad", "attention_split"), False),
@@ -81,23 +81,6 @@ def to_op(baseline: str, given: dict[str, Any]) -> Attention | str:
             return "has a kind of mask that Sear does not take"
     scale = given.get("scale")
     return Attention(q, k, v, mask, q.shape[3] ** -0.5 if scale is None else float(scale), baseline)
-
-
-def reached(outer: Function, known: dict[Function, str]) -> str | None:
-    """The function to which `outer` hands q, k, v and the options as they are, and whose result it gives as it is."""
-    qkv, result = torch.arange(192.0, device="cpu").view(3, 1, 2, 4, 8), torch.arange(64.0, device="cpu").view(1, 4, 16)
-    arrived: list[tuple[Function, dict[str, Any]]] = []
-
-    def override(function: Function, *args: Any, **kwargs: Any) -> Tensor:
-        arrived.append((function, named(args, kwargs)))
-        return result.clone()
-
-    unchanged = torch.equal(outer(*qkv.clone(), {OVERRIDE: override}), result)
-    if not (unchanged and len(arrived) == 1 and (name := known.get(arrived[0][0])) and may_be_lossy(arrived[0][1])):
-        return None
-    call = to_op(name, arrived[0][1])
-    plain = isinstance(call, Attention) and call.mask is None and call.scale == 8**-0.5
-    return name if plain and all(map(torch.equal, call[:3], qkv.transpose(2, 3))) else None  # type: ignore[arg-type]
 
 
 def may_be_lossy(given: dict[str, Any]) -> bool:

@@ -1,15 +1,16 @@
-"""A large layer's GELU, or its gate and residual, in the GEMM that makes its result. int8 layers have their own way."""
+"""A large layer's GELU or SwiGLU, in the GEMM that makes its input. In int8, the next layer's quantiser does those."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ....dispatch.op import HALVES
 from ....fused.linear import ahead
 from ....fused.linear.dense import Dense
-from ....fused.linear.int8_inputs import Onto
 from ....ops import dense
 from ...int8.layers import is_plain
 from ...packed.tensor import is_packed
@@ -17,6 +18,7 @@ from ..refusals import is_untouched
 from ..weights import parameters
 from .steps import Steps
 
+T = TypeVar("T")
 LEAST_TOKENS = ahead.ROWS.stop  # with fewer, a pass over the result stays in L2, and decoding ahead gains more
 
 
@@ -28,36 +30,46 @@ def serves(steps: Steps, layer: Any, x: Tensor) -> bool:
     return large and steps.elementwise and steps.settings.backend != "torch" and is_plain(layer) and is_untouched(layer)
 
 
-def _with_whole_weight(layer: Any, x: Tensor, use: Any) -> Any:
-    """None if the layer's own kernel reads its packed weight."""
-    if not x.is_contiguous():
+def _with_whole_weight(steps: Steps, layer: Any, x: Tensor, use: Callable[[Tensor, Tensor | None], T]) -> T | None:
+    """None if the layer is to be called."""
+    if not (serves(steps, layer, x) and x.is_contiguous()):
         return None
-    if is_packed(layer.weight):
-        comfy.ops.run_every_op()
-        return layer.with_whole_weight(x, use)
-    with parameters(layer, x) as (weight, bias):
-        return use(weight, bias)
+    if not is_packed(layer.weight):
+        with parameters(layer, x) as (weight, bias):
+            return use(weight, bias)
+    comfy.ops.run_every_op()
+    result: T | None = layer.with_whole_weight(x, use)
+    return result
 
 
-def with_gelu(steps: Steps, layer: Any, x: Tensor, plain: int = 0, room: int = 0) -> tuple[Tensor, Tensor] | None:
+def _activated(steps: Steps, x: Tensor, room: int, weight: Tensor, *more: Tensor | None) -> Tensor:
+    out = x.new_empty((*x.shape[:2], room + len(weight)))
+    dense.run(steps.settings, *Dense(out.flatten(0, 1)[:, room:], x.flatten(0, 1), weight, *more))
+    return out
+
+
+def with_gelu(steps: Steps, layer: Any, x: Tensor, plain: int, room: int) -> tuple[Tensor, Tensor] | None:
     """The layer's first `plain` columns, and the GELU of the others after `room` columns that are left unwritten."""
 
     def use(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        biases = (None, None) if bias is None else (bias[:plain], bias[plain:])
-        out = x.new_empty((*x.shape[:2], room + len(weight) - plain))
-        dense.run(steps.settings, *Dense(out.flatten(0, 1)[:, room:], x.flatten(0, 1), weight[plain:], biases[1], True))
-        return torch.nn.functional.linear(x, weight[:plain], biases[0]) if plain else x[..., :0], out
+        first, rest = (None, None) if bias is None else (bias[:plain], bias[plain:])
+        out = _activated(steps, x, room, weight[plain:], rest)
+        return F.linear(x, weight[:plain], first) if plain else x.new_empty(0), out
 
-    result: tuple[Tensor, Tensor] | None = _with_whole_weight(layer, x, use)
-    return result
+    return _with_whole_weight(steps, layer, x, use)
 
 
-def added(steps: Steps, layer: Any, x: Tensor, onto: Onto) -> Tensor | None:
-    def use(weight: Tensor, bias: Tensor | None) -> Tensor:
-        out, (stream, gate) = onto.place(), onto.in_rows()
-        residual = None if out is onto.stream else stream
-        dense.run(steps.settings, *Dense(out.flatten(0, 1), x.flatten(0, 1), weight, bias, False, gate, residual))
-        return out
+def with_swiglu(steps: Steps, layers: Sequence[Any], x: Tensor) -> Tensor | None:
+    """Of the gate's layer and the value's, or of one that is both, in that order."""
 
-    result: Tensor | None = _with_whole_weight(layer, x, use)
-    return result
+    def halves(weight: Tensor, bias: Tensor | None) -> Tensor:
+        (gate, value), biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+        return _activated(steps, x, 0, gate, biases[0], value, biases[1])
+
+    if len(layers) == 1:
+        return _with_whole_weight(steps, layers[0], x, halves)
+    # Only a decoded weight outlasts the fetching of the next: all else may lie in a buffer that the host reuses.
+    if not all(serves(steps, layer, x) and is_packed(layer.weight) and layer.bias is None for layer in layers):
+        return None
+    gate, value = (_with_whole_weight(steps, layer, x, lambda weight, _: weight) for layer in layers)
+    return None if gate is None or value is None else _activated(steps, x, 0, gate, None, value)

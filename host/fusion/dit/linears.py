@@ -102,8 +102,6 @@ def after_activation(steps: Steps, layer: Any, given: Activated, onto: Onto | No
         return done.results[0] if done.added else _ended(steps, done.results[0], onto)
     x = _activated(steps, *given) if given.function else given.x
     del given
-    if fused and epilogues.serves(steps, layer, x) and (out := epilogues.added(steps, layer, x, fused)) is not None:
-        return out
     x = layer(x)
     return _ended(steps, x, onto)
 
@@ -113,15 +111,20 @@ def before_gelu(
 ) -> tuple[Tensor, Activated]:
     """The layer's first `plain` columns, and the GELU of the others. If that is made already, `room` precedes it."""
     got = _of([layer], x)
-    del x
-    if (
-        isinstance(got, Tensor)
-        and epilogues.serves(steps, layer, got)
-        and (made := epilogues.with_gelu(steps, layer, got, plain, room))
-    ):
+    if isinstance(got, Tensor) and (made := epilogues.with_gelu(steps, layer, got, plain, room)):
         return made[0], Activated(made[1])
     y = layer(got) if isinstance(got, Tensor) else got.pop()
-    return y[..., :plain] if plain else y.new_empty(0), Activated(y[..., plain:], None, "gelu_tanh")
+    return y[..., :plain], Activated(y[..., plain:], None, "gelu_tanh")
+
+
+def before_swiglu(steps: Steps, layers: Sequence[Any], x: Tensor | Normed) -> Activated:
+    """Of the gate's layer and the value's, or of one that is both, in that order."""
+    got = _of(layers, x)
+    if isinstance(got, Tensor) and (made := epilogues.with_swiglu(steps, layers, got)) is not None:
+        return Activated(made)
+    results = [layer(got) for layer in layers] if isinstance(got, Tensor) else got
+    gate, value = results if len(results) == 2 else results[0].chunk(2, dim=2)
+    return Activated(gate, value, "silu")
 
 
 def _is_one_row(given: Activated) -> bool:
@@ -147,8 +150,7 @@ def _onto(x: Tensor | Normed, gate: Tensor | None, out: Tensor | None = None) ->
 
 def swiglu(steps: Steps, first: Any, value: Any, last: Any, x: Tensor | Normed, gate: Tensor | None = None) -> Any:
     """An MLP of three layers. With a `gate`, gives the norm's stream with that much of the result added."""
-    held = project((value, first), x)
-    return after_activation(steps, last, Activated(held.pop(), held.pop(), "silu"), _onto(x, gate))
+    return after_activation(steps, last, before_swiglu(steps, (first, value), x), _onto(x, gate))
 
 
 def _layers_of(steps: Steps, module: Module, known: Mlps, x: Tensor) -> tuple[Any, Any, str] | None:
@@ -171,14 +173,5 @@ def mlp(
     if (found := _layers_of(steps, module, known, x.stream if isinstance(x, Normed) else x)) is None:
         return _ended(steps, module(x.take() if isinstance(x, Normed) else x), _onto(x, gate, out))
     first, last, function = found
-    held = [
-        before_gelu(steps, first, x)[1] if function == "gelu_tanh" else activated(project([first], x).pop(), function)
-    ]
+    held = [before_gelu(steps, first, x)[1] if function == "gelu_tanh" else before_swiglu(steps, [first], x)]
     return after_activation(steps, last, held.pop(), _onto(x, gate, out))
-
-
-def activated(hidden: Tensor, function: str) -> Activated:
-    if function == "swiglu":
-        gate, value = hidden.chunk(2, dim=2)
-        return Activated(gate, value, "silu")
-    return Activated(hidden, None, function)

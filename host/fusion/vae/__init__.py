@@ -12,7 +12,7 @@ from .. import adapters, patch
 from ..notes import fresh_notes
 from ..replacement import Refusal, Replacement
 from ..run import fused_run
-from . import families, transfer
+from . import families, memory, transfer
 from .adapter import Fusion
 
 __all__ = ["Fusion", "family_of", "fuse"]
@@ -92,4 +92,5 @@ def fuse(vae: Any, fusion: Fusion) -> Any:
         fused.__class__ = _fused_class(host_class)
     fused.patcher, fused.sear_notes = vae.patcher.clone(), notes
     patch.install(fused.patcher, match[1], notes)
+    memory.install(fused, match[0], fusion)
     return fused

@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import comfy.ldm.modules.diffusionmodules.model as stock
 import comfy.model_management
 import comfy.ops
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor
 from ....fused.conv.channels_last import empty_clip
 from ....fused.conv.conv3d import Conv
 from ....fused.conv.norm_pad import BORDERS
-from ....ops import conv3d, norm_pad
+from ....ops import attention, conv3d, norm_pad
+from ..attention.calls import torch_is_patched
 from ..replacement import Replacement, Trial
 from ..run import current_run
+from ..source import is_foreign
 from ..weights import norm_vectors, parameters
 from .adapter import Fusion
 from .shuffles import join
@@ -92,6 +95,8 @@ class Network:
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
         """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
         self._norm_pad, self._conv3d = runner(norm_pad, fusion, fusion.norm), runner(conv3d, fusion, fusion.conv)
+        self._exact = fusion.settings._replace(precision="strict")
+        self._may_attend = fusion.conv and fusion.settings.backend != "torch" and not current_run().trial
         self._front, self._border, self._causal = front, border, causal
         self._past: dict[Any, tuple[int, list[Tensor]]] = {}
         self._held: dict[Any, Tensor] = {}
@@ -161,6 +166,14 @@ class Network:
         h = self.layer(first[1], x, first[0])
         h = self.prepare(second[1], h, second[0])
         return self.convolve(second[1], h, x if shortcut is None else self.layer(shortcut, x))
+
+    def attend(self, host: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """One head over all but the first two axes, as `host` does it. The op stands in only for torch's own kernel."""
+        if host is not stock.pytorch_attention or not self._may_attend or is_foreign(host) or torch_is_patched():
+            return host(q, k, v)
+        tokens = (each.flatten(2).transpose(1, 2)[:, :, None] for each in (q, k, v))
+        out: Tensor = attention.run(self._exact, *tokens, None, q.shape[1] ** -0.5, "torch")
+        return out[:, :, 0].transpose(1, 2).view(q.shape)
 
     def begins(self, key: Any) -> bool:
         """True the first time that it is asked about `key`."""

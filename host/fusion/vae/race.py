@@ -1,4 +1,4 @@
-"""Times a fused network against the host's, where that may be a newer one with fused kernels of its own."""
+"""Times a fused network against the host's, where that may have fused kernels of its own, or the input is small."""
 
 import math
 import time
@@ -26,6 +26,8 @@ GAIN, ROUNDS = 0.97, 3  # the host keeps a tie
 DEVICES = ("cuda",)  # elsewhere Sear has no kernels, and fuses only to be tested
 # Of the part of the input that is timed, in pixels: enough to keep a GPU busy, and a few seconds on a slow one.
 IMAGE_SIDE, CLIP_SIDE, CLIP_FRAMES = 768, 384, 9
+# In all frames together. The GPU is then done before the CPU has made the next call, and the host's calls are cheaper.
+SMALL_PIXELS = 320 * 320
 Method = Callable[[Tensor], Tensor]
 
 
@@ -40,6 +42,11 @@ def _part(x: Tensor, in_time: int, in_space: int) -> Tensor:
     clip = x.dim() == 5 and x.shape[2] > 1
     side = (CLIP_SIDE if clip else IMAGE_SIDE) // in_space
     return (x[:1, :, : 1 + (CLIP_FRAMES - 1) // in_time] if clip else x[:1])[..., :side, :side]
+
+
+def is_small(entry: Entry, x: Tensor) -> bool:
+    frames = 1 + (x.shape[2] - 1) * entry.ratios[0] if x.dim() == 5 else 1
+    return len(x) * frames * x.shape[-2] * x.shape[-1] * entry.ratios[1] ** 2 <= SMALL_PIXELS
 
 
 def _microseconds(method: Method, x: Tensor, device: torch.device) -> float:

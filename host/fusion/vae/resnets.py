@@ -32,7 +32,9 @@ class Resnets:
 
     def attention(self, block: Any, x: Tensor) -> Tensor:
         h = self.network.prepare(block.q, x, self.norm(block.norm, x, silu=False))
-        h = block.optimized_attention(*(self.network.convolve(conv, h) for conv in (block.q, block.k, block.v)))
+        h = self.network.attend(
+            block.optimized_attention, *(self.network.convolve(conv, h) for conv in (block.q, block.k, block.v))
+        )
         return self.network.convolve(block.proj_out, h, x)
 
     def middle(self, mid: Any, x: Tensor) -> Tensor:

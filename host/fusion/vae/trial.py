@@ -92,7 +92,7 @@ def _fits_in_float32(block: Any, device: torch.device) -> bool:
 
 @dataclass(frozen=True)
 class NetworkTrial:
-    """Runs on the first call of each kind. Where the host's code is new to Sear, the two are then also timed."""
+    """Runs on the first call of each kind. On a small input, or code new to Sear, the two are then also timed."""
 
     size: tuple[int, int, int]  # of the noise, with enough frames for several of the host's chunks
     timed: race.Entry | None = None  # None for what only arranges the work of other parts
@@ -130,7 +130,7 @@ class NetworkTrial:
                 return Refusal(f"could not be tried ({cause})")
         if reason := self._outcomes[key]:
             return Refusal(reason)
-        if self.timed is None or source.known:
+        if self.timed is None or (source.known and not race.is_small(self.timed, x)):
             return None
         return race.refusal(self.timed, source, replacement.key, host, ours, x, device, partial(_bare, block))
 

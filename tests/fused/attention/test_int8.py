@@ -5,8 +5,6 @@ import torch
 
 from comfy_sear.fused.attention import arguments
 from comfy_sear.fused.attention.arguments import Attention
-from comfy_sear.fused.attention.norm_rope import NormRope, Stream
-from comfy_sear.fused.transformer.rms_rope import RmsRope, rms_rope_
 from comfy_sear.ops.attention import BOUND, OP, PLANS, sampled_errors
 from support import DEVICE, GPU, HALVES, error, noise, slow
 from support.attention import HALF, emulated, errors, exact, like_trained, refusal
@@ -169,21 +167,3 @@ def test_at_a_models_size_it_repeats_its_bytes_in_little_memory(name):
     before = torch.cuda.memory_allocated()
     again = OP.named(name).kernel(call)
     assert torch.cuda.max_memory_allocated() - before < 1.8 * out.nbytes and torch.equal(out, again)
-
-
-@pytest.mark.parametrize("d, table_batch, k_heads", [(128, 1, 2), slow(64, 2, 1, when=not GPU)])
-@pytest.mark.parametrize("name", EACH_ROUNDING)
-def test_a_norm_and_rope_are_applied_as_q_and_k_are_quantised(name, d, table_batch, k_heads):
-    call, angles = like_trained(140, 140, d=d, batch=2, k_heads=k_heads), 3 * noise(table_batch, 140, 1, d // 2)
-    table = torch.stack([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2))
-    streams = [Stream(length, *(1 + noise(2, d, seed=length) / 3).to(HALF)) for length in (13, 127)]
-    if reason := refusal(name, call):
-        pytest.skip(reason)
-    q, k = (x.double() for x in call[:2])
-    for at, (_, *scales) in zip((slice(13), slice(13, None)), streams, strict=True):
-        for x, scale in zip((q, k), scales, strict=True):
-            rms_rope_(RmsRope(x[:, at], None, table[:, at].double(), scale.double(), None, 0.5, False, True))
-    before, out = call.q.clone(), OP.named(name).kernel(call, NormRope(table, streams, 0.5))
-    applied = call._replace(q=q.to(HALF), k=k.to(HALF))
-    assert error(out, exact(applied)) < 1.1 * error(OP.named(name).kernel(applied), exact(applied))
-    assert error(exact(call), exact(applied)) > 10 * error(out, exact(applied)) and torch.equal(call.q, before)

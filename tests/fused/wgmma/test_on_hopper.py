@@ -17,6 +17,10 @@ from support import DEVICE, GPU, ROOT, copy_pack, error, wgmma
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU and CUDA.problem() is not None, reason="needs Hopper and NVRTC")]
 
 
+def expected(x, weight):
+    return torch.nn.functional.gelu(x.double() @ weight.double().T, approximate="tanh")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -34,6 +38,7 @@ def test_each_width_on_ragged_sizes_between_guards(name, width):
     "name, columns, more",
     [
         ("dense", 3080, {"m": 4613, "k": 1096}),
+        ("swiglu", 3080, {"m": 4613, "k": 1096}),
         ("int8", 3080, {"m": 4613, "k": 1536}),
         ("sparse", 4613, {"n": 3080, "k": 1088}),
         ("conv", 96, {"c": 96, "size": (2, 133, 210)}),
@@ -54,17 +59,17 @@ def test_a_cuda_graph_replays_it_and_another_thread_can_start_it():
     gemm_cuda.dense(Dense(torch.empty_like(out), weight, x))
     x.neg_()
     graph.replay()
-    assert error(out, x.double() @ weight.double().T) < 2.5e-4
+    assert error(out, expected(x, weight)) < 2.5e-4
     thread = threading.Thread(target=gemm_cuda.dense, args=[Dense(out, weight, weight)])
     thread.start()
     thread.join()
-    assert error(out, weight.double() @ weight.double().T) < 2.5e-4
+    assert error(out, expected(weight, weight)) < 2.5e-4
 
 
 def test_the_far_end_of_more_than_2_31_elements():
     x, weight = wgmma.normal(180_003, 64, dtype=torch.float16), wgmma.normal(12288, 64, dtype=torch.float16)
     gemm_cuda.dense(Dense(out := x.new_empty((len(x), len(weight))), x, weight))
-    assert out.numel() > 2**31 and error(out[-200:], x[-200:].double() @ weight.double().T) < 2.5e-4
+    assert out.numel() > 2**31 and error(out[-200:], expected(x[-200:], weight)) < 2.5e-4
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit's compute-sanitizer")

@@ -1,9 +1,10 @@
-"""A block's GELU and its last residual in the GEMMs, and weights that stay decoded for a run."""
+"""A block's activation in its GEMM, and weights that stay decoded for a run."""
 
 import comfy.hooks
 import comfy.model_management
 import pytest
 import torch
+import torch.nn.functional as F
 
 from comfy_sear.bench import weights
 from comfy_sear.dispatch import Settings
@@ -37,18 +38,15 @@ def at_any_size(monkeypatch):
 
 
 def endings():
-    return {ending for op in ops("dense") for ending in ("GELU", "gate") if ending in op["key"] and op["calls"]}
+    return {ending for op in ops("dense") for ending in ("GELU", "SwiGLU") if ending in op["key"] and op["calls"]}
 
 
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "dense"])
 @pytest.mark.parametrize(
     "name, expected",
     [
-        ("Flux 1", {"GELU", "gate"}),
-        ("Flux 2", {"gate"}),
-        ("Qwen-Image", {"GELU", "gate"}),
-        ("Wan", {"GELU", "gate"}),
-        ("LTX 2", {"GELU"}),
+        *((name, {"GELU"}) for name in ("Flux 1", "Qwen-Image", "Wan", "LTX 2")),
+        *((name, {"SwiGLU"}) for name in ("Flux 2", "Z-Image", "MiniMax H3")),
     ],
 )
 def test_each_family_gives_stocks_result(name, expected, packed, tmp_path, monkeypatch):
@@ -58,7 +56,9 @@ def test_each_family_gives_stocks_result(name, expected, packed, tmp_path, monke
     stock = families.twin(path, family)
     ours = dit.fuse(diffusion.load(str(path), Settings()) if packed else stock)
     assert error(families.sample(ours, family), families.sample(stock, family)) < 2e-5
-    assert endings() == expected and not notes("passed through").keys() - {"step graph"}
+    assert endings() == (expected if packed or name != "Z-Image" else set()) and not notes("passed through").keys() - {
+        "step graph"
+    }
 
 
 def test_a_hooked_layer_is_called(packed_file):
@@ -72,17 +72,19 @@ def test_a_hooked_layer_is_called(packed_file):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name, ending", [("cublas.gelu", "GELU"), ("cuda.wgmma", "GELU"), ("cuda.wgmma", "gate")])
+@pytest.mark.parametrize("name, ending", [("cublas.gelu", "GELU"), ("cuda.wgmma", "GELU"), ("cuda.wgmma", "SwiGLU")])
 def test_each_candidate_passes_its_check_and_runs(name, ending, dtype, monkeypatch):
     if name.startswith("cuda") and CUDA.problem():
         pytest.skip("needs Hopper and NVRTC")
     monkeypatch.setitem(vars(dense.OP), "candidates", (dense.OP.named(name),))
-    x, weight, out, (bias, gate) = (
-        noise(*shape, dtype=dtype, seed=shape[0]) for shape in ((2300, 512), (768, 512), (2300, 768), (2, 768))
+    x, weights, biases = (
+        noise(2300, 512, dtype=dtype),
+        noise(2, 768, 512, dtype=dtype, seed=1) / 16,
+        noise(2, 768, dtype=dtype),
     )
-    y = x.double() @ (weight := weight / 16).double().T + bias
-    expected = out + y * gate if ending == "gate" else torch.nn.functional.gelu(y, approximate="tanh")
-    dense.run(Settings(), *Dense(out, x, weight, bias, ending == "GELU", gate if ending == "gate" else None))
+    (gate, value), out = x.double() @ weights.double().mT + biases[:, None], x.new_zeros((2300, 768))
+    expected = F.gelu(gate, approximate="tanh") if ending == "GELU" else F.silu(gate) * value
+    dense.run(Settings(), *Dense(out, x, weights[0], biases[0], *(weights[1], biases[1]) * (ending == "SwiGLU")))
     assert error(out, expected) < 0.25 * torch.finfo(dtype).eps and [op["chosen"] for op in ops("dense")] == [name]
 
 

@@ -33,8 +33,9 @@ def test_two_streams_are_joined_as_by_cat(kind, batch, in_place, packed_file):
         model = adapt(model, weights.random_lora(SHAPES) if kind == "LoRA" else weights.random_adapter(kind, SHAPES, 4))
     first, second = streams(model, batch)
     with torch.no_grad():
-        (result,) = linears.joined(first, second)
-        assert sum(op["calls"] for op in ops("linear")) == (0 if kind == "LoKr" else 1 if in_place else 2)
+        linears.joined(first, second)  # which finds out how the op would do it
+        before, (result,) = sum(op["calls"] for op in ops("linear")), linears.joined(first, second)
+        assert sum(op["calls"] for op in ops("linear")) - before == (0 if kind == "LoKr" else 1 if in_place else 2)
         expected = torch.cat([layer(x) for (layer,), x in (first, second)], dim=1)
     torch.testing.assert_close(result, expected, rtol=1e-5, atol=1e-5)
 

@@ -213,6 +213,15 @@ class TestAHostThatMayBeFaster:
         fused(case.stock, "torch").decode(case.latent)
         assert not notes("native") and not notes("passed through")
 
+    def test_known_code_is_timed_on_a_small_input_and_runs_only_there(self, case, monkeypatch):
+        monkeypatch.setattr(race, "SMALL_PIXELS", case.before[1][..., 0].numel())
+        run, ours = conv3d.run, fused(case.stock)
+        monkeypatch.setattr(conv3d, "run", lambda *args: time.sleep(0.005) or run(*args))
+        assert torch.equal(ours.decode(case.latent), case.before[1]) and "decoder" in notes("native")
+        if refusals.survey(*case.parts[1]).mirrored.known:
+            ours.decode(torch.cat([case.latent] * 2, 3))
+            assert "decoder" in notes("fused")
+
     def test_it_runs_where_sear_needs_more_memory_than_it_has_reserved(self, case, monkeypatch, caplog):
         def exhausted(*args):
             raise torch.OutOfMemoryError

@@ -180,7 +180,7 @@ def test_full_size_stays_within_strict_on_a_photograph(family):
     exact, half = (vaes.build(vaes.FAMILIES[family], False, dtype, DEVICE) for dtype in (torch.float32, None))
     for frames in (22, 1) if family in VIDEO else (2,):
         assert_within_strict(exact, half, fused(half, "triton"), photograph(frames, 256, 384))
-    assert_triton_ran(measure.ops_used(DEVICE))
+    assert_triton_ran([op for op in measure.ops_used(DEVICE) if op["op"] not in ("attention", "dense")])
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.policy import Bound
 from comfy_sear.dispatch.records import Choice, Verdict
 from comfy_sear.fused.linear.int8_balance import neutral
-from comfy_sear.fused.linear.int8_inputs import Activated
+from comfy_sear.fused.linear.int8_inputs import Activated, Onto
 from comfy_sear.host import compat, int8, spare
 from comfy_sear.host.fusion import dit
 from comfy_sear.host.int8 import group, layers, run
@@ -298,8 +298,27 @@ def test_the_kernels_themselves_pass_a_layers_check(packed_file, monkeypatch):
     monkeypatch.undo()
     model = load(packed_file, precision="fast")
     layer = model.get_model_object("diffusion_model.double_blocks.0.img_attn.proj")
-    own = group.Group([layer], Settings("fast"), torch.zeros(2))
+    own = group.Group([layer], Settings("fast"), readings := torch.zeros(2))
     x, plan = weights.random_dense("x", (1, 6, 256)) + 0.1, int8_linear.PLANS["triton.gather"]
     with torch.no_grad():
-        kept = own.check(plan, Activated(x), (), lambda: True)
-        assert not own.missed and 1e-3 < error(own.products(plan, Activated(x), kept, ()).results[0], layer(x)) < 2e-2
+        kept = own.check(plan, Activated(x), (), lambda: True, onto := Onto(x / 100, x[:, :1]))
+        assert (
+            not own.missed
+            and 1e-3 < error(own.products(plan, Activated(x), kept, (), None).results[0], layer(x)) < 2e-2
+        )
+        plain = readings.clone()
+        readings.zero_()
+        added = own.products(plan, Activated(x), kept, [onto.place()], onto).results[0]
+        assert 1e-3 < error(added, onto.stream + layer(x) * onto.gate) < 2e-2
+    assert (readings / plain).tolist() == pytest.approx([2**0.5] * 2, rel=0.2)  # it is read off half of the columns
+
+
+def test_the_last_layer_of_an_mlp_adds_to_the_stream_itself_unless_its_check_shows_a_fault_there(fast, monkeypatch):
+    expected, calls, multiply = (
+        exactly(lambda: sample(fast)),
+        spy(monkeypatch, group.Group, "products"),
+        group._multiply,
+    )
+    assert error(sample(fast), expected) < 3e-2 and sum(call[-1] is not None for call in calls) == 3
+    monkeypatch.setattr(group, "_multiply", lambda *args: multiply(*args[:5], *(gate * 0 for gate in args[5:])))
+    assert error(sample(fast), expected) < 3e-2 and int8.share_in_8_bits(fast) == (LAYERS - 3) / LAYERS

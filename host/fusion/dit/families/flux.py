@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, cast
 
 import comfy.ldm.flux.layers as stock
-import comfy.ldm.flux.math
 import comfy.ldm.flux.model
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from torch import Tensor
 from .....fused.linear.int8_inputs import Activated, Onto
 from .... import compat
 from ...replacement import Arguments
-from .. import heads, linears
+from .. import linears
 from ..adapter import BlockAdapter
 from ..schedule import Modulations, modulation
 from ..steps import Normed, Steps, copy_, finite_, unsupported_norm
@@ -39,11 +38,6 @@ def _normed(
     return Normed(steps, stock.apply_mod(normed, 1 + mod.scale, mod.shift, ranges), x)
 
 
-def _by_host(block: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, pe: Any = None, mask: Any = None) -> Any:
-    q, k, v = compat.handed_over(stock, q, k, v)
-    return stock.attention(q, k, v, pe=pe, mask=mask, transformer_options=options, **compat.attention_choice(block))
-
-
 def _attend(
     steps: Steps, block: Any, held: list[Tensor], streams: list[tuple[Any, int]], pe: Any, mask: Any, options: Any
 ) -> Any:
@@ -53,13 +47,6 @@ def _attend(
     # A patch expects q and k before their rotation.
     table = None if pe is None or "attn1_patch" in patches else pe.transpose(1, 2)
     rotate, start = steps.rotates(table, q.shape), 0
-    if rotate and mask is None:
-        norms = partial(
-            heads.of_norms, q, table, *((length, norm.query_norm, norm.key_norm) for norm, length in streams)
-        )
-        functions = stock.attention, comfy.ldm.flux.math.optimized_attention
-        if (out := heads.attended(steps, (q, k, v), norms, options, functions, partial(_by_host, block))) is not None:
-            return out
     for norm, length in streams:
         part, start = slice(start, start + length), start + length
         rows = table[:, part] if rotate and table is not None else None

@@ -9,13 +9,12 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from .....fused.attention.norm_rope import NormRope, Stream
 from .....fused.linear.int8_inputs import Activated
 from .....fused.transformer.add_norm import AddNorm
 from .....fused.transformer.rms_rope import RmsRope
 from .... import compat
 from ...replacement import Arguments
-from .. import heads, linears
+from .. import linears
 from ..adapter import BlockAdapter
 from ..parts import block_parts, normed_in_parts, spans_of, with_mlp
 from ..steps import Normed, Steps, repeated
@@ -38,12 +37,6 @@ def _normed(
     return steps.later(AddNorm(x, branch, gate, scale, shift, norm.eps, False, True, _weight(norm, x)))
 
 
-def _norm_rope(norms: Any, x: Tensor, table: Tensor | None) -> NormRope | None:
-    if table is None or norms.qnorm.eps != norms.knorm.eps:
-        return None
-    return NormRope(table, [Stream(x.shape[1], _weight(norms.qnorm, x), _weight(norms.knorm, x))], norms.qnorm.eps)
-
-
 def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: Any, transformer_options: Any) -> Any:
     options, table = transformer_options, None if freqs is None else freqs.transpose(1, 2)
     fits = table is None or steps.rotates(table, (*x.shape[:2], attn.heads, attn.headdim))
@@ -51,11 +44,8 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
         return stock.Attention.forward(attn, x, freqs, mask, transformer_options=options)
     gate, q, k, v = linears.project((attn.gate, attn.wq, attn.wk, attn.wv), x)
     q, k, v = (each.unflatten(2, (-1, attn.headdim)) for each in (q, k, v))
-    norms = partial(_norm_rope, attn.qknorm, x, table)
-    if mask is None and (out := heads.by_masked(steps, stock, attn, (q, k, v), norms, options)) is not None:
-        return linears.after_activation(steps, attn.wo, Activated(gate, out, "sigmoid"))
-    for each, norm in ((q, attn.qknorm.qnorm), (k, attn.qknorm.knorm)):
-        steps.rms_rope_(RmsRope(each, None, table, _weight(norm, x), None, norm.eps, interleaved=True))
+    for heads, norm in ((q, attn.qknorm.qnorm), (k, attn.qknorm.knorm)):
+        steps.rms_rope_(RmsRope(heads, None, table, _weight(norm, x), None, norm.eps, interleaved=True))
     k, v = repeated(k, attn.heads), repeated(v, attn.heads)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attn)}

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
-from .. import heads as per_head
 from .. import linears
 from ..adapter import BlockAdapter
 from ..parts import Part, Span, block_parts, gated, in_parts, normed_in_parts
@@ -23,13 +22,6 @@ def attention(steps: Steps, attn: Any, x: Tensor, x_mask: Any, freqs_cis: Tensor
     if not steps.rotates(freqs_cis, (*x.shape[:2], heads, attn.head_dim)):
         return stock.JointAttention.forward(attn, x, x_mask, freqs_cis, transformer_options=transformer_options)
     q, k, v = attn.qkv(x).unflatten(2, (-1, attn.head_dim)).split([heads, kv_heads, kv_heads], dim=2)
-    norms = partial(per_head.of_norms, q, freqs_cis, (x.shape[1], attn.q_norm, attn.k_norm))
-    if (
-        x_mask is None
-        and (out := per_head.by_masked(steps, stock, attn, (q, k, v), norms, transformer_options)) is not None
-    ):
-        return attn.out(out)
-    del norms
     steps.normalise_(q, k, (attn.q_norm, attn.k_norm), freqs_cis)
     k, v = repeated(k, heads), repeated(v, heads)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))

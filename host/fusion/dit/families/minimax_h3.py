@@ -49,7 +49,7 @@ def _attended_in_chunks(
 def _mlp(steps: Steps, mlp: Any, x: Tensor) -> Any:
     if isinstance(mlp.fc2.weight, QuantizedTensor) and not is_packed(mlp.fc2.weight):
         return comfy.ops.linear_input_act(mlp.fc2, mlp.fc1(x), "swiglu")  # an int8 layer activates as it quantises
-    return linears.after_activation(steps, mlp.fc2, linears.activated(mlp.fc1(x)[None], "swiglu"))[0]
+    return linears.after_activation(steps, mlp.fc2, linears.before_swiglu(steps, [mlp.fc1], x[None]))[0]
 
 
 def block(

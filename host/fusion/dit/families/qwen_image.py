@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .... import compat
 from ...replacement import Arguments
-from .. import heads, linears
+from .. import linears
 from ..adapter import BlockAdapter
 from ..parts import block_parts, in_parts, normed_in_parts, spans_of, with_mlp
 from ..schedule import Modulations, modulation
@@ -39,11 +39,6 @@ def attention(
 
     of_txt, of_img = (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), (attn.to_q, attn.to_k, attn.to_v)
     q, k, v = [each.view(shape) for each in linears.joined((of_txt, txt), (of_img, img))]
-    streams = (split, attn.norm_added_q, attn.norm_added_k), (img.shape[1], attn.norm_q, attn.norm_k)
-    norms = partial(heads.of_norms, q, table, *streams)
-    if text_mask is None and (out := heads.by_masked(steps, stock, attn, (q, k, v), norms, options)) is not None:
-        return attn.to_out[1](attn.to_out[0](out[:, split:])), attn.to_add_out(out[:, :split])
-    del norms
     steps.normalise_(q[:, :split], k[:, :split], (attn.norm_added_q, attn.norm_added_k), table[:, :split])
     steps.normalise_(q[:, split:], k[:, split:], (attn.norm_q, attn.norm_k), table[:, split:])
     mask = None

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import comfy.ldm.minimax.vae as stock
 import comfy.model_management
@@ -17,6 +17,8 @@ from .....fused.transformer.rms_rope import RmsRope
 from .....ops import activate, add_norm, rms_rope
 from .... import compat
 from ...attention import exact_options
+from ...dit import epilogues
+from ...dit.steps import Steps
 from ...replacement import Replacement, StandIn
 from ...run import current_run
 from .. import transfer
@@ -115,6 +117,7 @@ class _Blocks:
     def __init__(self, fusion: Fusion) -> None:
         self._norm, self._activate = runner(add_norm, fusion, fusion.norm), runner(activate, fusion, fusion.norm)
         self._rope = runner(rms_rope, fusion, fusion.rope)
+        self._steps = Steps(fusion.settings, fusion.rope, fusion.norm, current_run().trial)
 
     def run(self, blocks: Any, x: Tensor, table: Tensor) -> Tensor:
         """Each branch is added to the stream by the norm that follows it."""
@@ -124,11 +127,16 @@ class _Blocks:
             x, branch = self._add_norm(block.norm1, x, branch, gate)
             branch = self._attention(block.attn, table, branch)
             x, branch = self._add_norm(block.norm2, x, branch, block.scale1)
-            branch, value = block.ff.w1(branch).flatten(0, 1).chunk(2, dim=1)
-            self._activate(branch, None, value, "silu")
+            branch = self._swiglu(block.ff.w1, branch)
             branch, gate = block.ff.w2(branch).view(x.shape), block.scale2
-            del value
         return x.addcmul_(branch, comfy.model_management.cast_to(gate, x.dtype, x.device))
+
+    def _swiglu(self, layer: Any, x: Tensor) -> Tensor:
+        if (made := epilogues.with_swiglu(self._steps, [layer], x)) is not None:
+            return made
+        gate, value = layer(x).flatten(0, 1).chunk(2, dim=1)
+        self._activate(gate, None, value, "silu")
+        return cast(Tensor, gate)
 
     def _add_norm(self, norm: Any, x: Tensor, branch: Tensor | None, gate: Tensor | None) -> tuple[Tensor, Tensor]:
         """The stream with the branch added, and its norm."""

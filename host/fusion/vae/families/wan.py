@@ -113,7 +113,7 @@ class _Run(Network):
 
     def _attention(self, block: Any, x: Tensor) -> Tensor:
         frames = self.layer(block.to_qkv, x, unit_norm(block.norm, x, silu=False)).transpose(1, 2).flatten(0, 1)
-        frames = block.optimized_attention(*frames.chunk(3, dim=1))
+        frames = self.attend(block.optimized_attention, *frames.chunk(3, dim=1))
         return self.convolve(block.proj, frames.unflatten(0, (len(x), -1)).transpose(1, 2), x)
 
     def _resize(self, before: Any, conv: Any, x: Tensor) -> Tensor:
