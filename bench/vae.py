@@ -98,8 +98,8 @@ def _rows(job: measure.Job, family: vaes.Family, build: Callable[[torch.dtype | 
             told = getattr(fuse(stock, Fusion(Settings())), f"memory_used_{verb}")(shape, stock.vae_dtype) / measure.GIB
             row.max_peak_gib = row.max_peak_gib and min(row.max_peak_gib, told)
         yield row
-    for name, (node, reference) in small.items():
-        row = _row(f"{family.label} decode, {name}", node, stock, reference, small=True)
+    for name, (work, reference) in small.items():
+        row = _row(f"{family.label} decode, {name}", work, stock, reference, small=True)
         row.max_ratio = 1.0
         yield row
 

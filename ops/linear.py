@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..dispatch import DISPATCHER, Settings
+from ..dispatch.dispatcher import DISPATCHER
 from ..dispatch.entry import expose
 from ..dispatch.op import HALVES, Candidate, Needs, Op, Probe, Traits
-from ..dispatch.policy import Bound
+from ..dispatch.policy import Bound, Settings
 from ..fused.linear.ahead import linear_ahead
 from ..fused.linear.reference import (
     SCRATCH_BYTES,

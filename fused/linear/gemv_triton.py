@@ -162,7 +162,7 @@ _quantise = Launch(quantise_kernel, GROUPS=8, num_warps=1)
 
 
 @functools.cache
-def launcher(type_name: str, tokens: int, rows: int, add: bool = False, kernel: Any = gemv_kernel) -> Launch:
+def launch_for(type_name: str, tokens: int, rows: int, add: bool = False, kernel: Any = gemv_kernel) -> Launch:
     # On an H100, 17408x5120 in Q4_K at one token takes 29.4 us with 32 units, and 27.3 with 64.
     units = 64 if tokens == 1 else 32
     block = max(BLOCK_TYPES[type_name].block_size, 16)
@@ -180,7 +180,7 @@ def quantise(digits: Tensor, x: Tensor) -> None:
 def _multiply(out: Tensor, x: Tensor, k: int, raw: Tensor, type_name: str, bias: Tensor | None) -> None:
     m, n = out.shape
     tokens, rows = (m, 2) if m <= 2 else (4, 4)
-    launcher(type_name, tokens, rows)(
+    launch_for(type_name, tokens, rows)(
         (-(-n // rows), -(-m // tokens)), out, x, bias, m, n, k, out.stride(0), raw, table_for(raw, type_name)
     )
 
@@ -190,7 +190,7 @@ def multiply_token(
 ) -> None:
     """x is one row of k values, or what `store_digits` made of them."""
     n = raw.shape[0]
-    launcher(type_name, 1, rows, add)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
+    launch_for(type_name, 1, rows, add)((-(-n // rows), 1), out, x, bias, 1, n, k, n, raw, table_for(raw, type_name))
 
 
 def gemv(out: Tensor, x: Tensor, raw: Tensor, type_name: str, bias: Tensor | None) -> None:

@@ -66,7 +66,8 @@ def int8_gemm_kernel(
         y += tl.load(x_terms + M + x_row)[:, None] * tl.load(w_terms + N + w_row)[None, :]
         y += tl.load(w_terms + 2 * N + w_row)[None, :]
         if residual is not None:
-            tl.store(x_terms + 2 * M + m, tl.sqrt(tl.sum(y * y, 1)), mask=(m < M) & (first_n == 0))
+            norms = tl.sqrt(tl.sum(tl.where((n < N)[None, :], y * y, 0.0), 1))
+            tl.store(x_terms + 2 * M + m, norms, mask=(m < M) & (first_n == 0))
             before = tl.load(residual + x_row[:, None] * stride_out + n[None, :], mask=(n < N)[None, :])
             y = y * tl.load(gate + w_row).to(tl.float32)[None, :] + before.to(tl.float32)
         if TMA_STORE:  # in halves, which leaves room for a fourth stage

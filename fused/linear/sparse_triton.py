@@ -13,7 +13,7 @@ from ..runtime.bytes_triton import one_per_thread, unit_weights
 from ..runtime.launch_triton import Launch, await_inputs
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["N"])
 def compress_kernel(
     values: tl.tensor,
     kept: tl.tensor,

@@ -104,7 +104,7 @@ def mix_(int8: bool, call: Mixture) -> None:
         if int8:
             gemv_triton.quantise(digits, x)
         for out, (raw, type_name) in layers:
-            launch, n = gemv_triton.launcher(type_name, 1, ROWS, kernel=expert_kernel), out.shape[1]
+            launch, n = gemv_triton.launch_for(type_name, 1, ROWS, kernel=expert_kernel), out.shape[1]
             weights = raw, raw.numel() // count, table_for(raw, type_name)
             launch((-(-n // ROWS), chosen), out, digits if int8 else x, experts, chosen, n, x.shape[1], *weights)
 

@@ -28,6 +28,7 @@ from .group import Group, Products
 # A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
 CHECK_US, CHECK_TOKENS = 700, 400
 READ_ROWS = 32
+MOST_MISSES = 24  # with no layer that has passed, after which the others are not worth their checks
 
 
 class _Route(NamedTuple):
@@ -106,6 +107,9 @@ class Run:
 
     def _new_group(self, members: tuple[Any, ...]) -> Group | None:
         if len(self._groups) == len(self._readings) or not all(self.outcome.get(each, True) for each in members):
+            return None
+        if len(self.outcome) >= MOST_MISSES and not any(self.outcome.values()):
+            self.outcome |= dict.fromkeys(members, False)
             return None
         return self._groups.setdefault(members, Group(members, self._settings, self._readings[len(self._groups)]))
 

@@ -42,9 +42,11 @@ class Decoded:
     @contextlib.contextmanager
     def around(self, latent: Sequence[int], steps: int) -> Iterator[None]:
         """One call of the network."""
-        self._spare.review(latent)
+        worthwhile = steps >= LEAST_STEPS and math.prod(latent) <= LARGEST_LATENT
+        if worthwhile and self._spare.owners[0] == self._give_back:  # or the int8 layers have just done it
+            self._spare.review(latent)
         self._flags = environment.host_flags(), DISPATCHER.clearings
-        token = CURRENT.set(self if steps >= LEAST_STEPS and math.prod(latent) <= LARGEST_LATENT else None)
+        token = CURRENT.set(self if worthwhile else None)
         try:
             yield
         finally:

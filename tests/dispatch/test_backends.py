@@ -175,7 +175,7 @@ def test_an_old_kitchen_stays_available_and_names_what_it_lacks(registry):
 
 def test_every_candidate_has_a_back_end_and_every_function_that_one_needs_is_asked_for():
     candidates = [candidate for module in MODULES.values() for candidate in module.OP.candidates]
-    assert {candidate.backend for candidate in candidates} - set(backends.TABLE) == {"cudnn", "sdpa"}
+    assert {candidate.backend for candidate in candidates} - set(backends.TABLE) == {"cublas", "cudnn", "sdpa"}
     for backend in backends.TABLE.values():
         needed = {candidate.needs.function for candidate in candidates if candidate.library is backend}
         assert needed - {None} == set(backend.functions)

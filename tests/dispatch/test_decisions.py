@@ -120,6 +120,6 @@ def test_the_report_has_the_published_fields():
     rig.call()
     report = rig.report
     assert report["schema"] == 1 and report["device"]["name"] == "Test card"
-    assert set(report["backends"]) == {"triton", "kitchen", "torch"}
+    assert set(report["backends"]) == {"triton", "kitchen", "torch", "cuda"}
     assert set(rig.choice) == {"op", "key", "precision", "backend", "chosen", "source", "calls", "candidates"}
     assert set(rig.verdict("a")) == {"name", "status", "reason", "error", "us"}

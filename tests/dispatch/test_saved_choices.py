@@ -60,6 +60,7 @@ def test_the_file_names_what_it_holds_for(saved):
         "device",
         "torch",
         "cuda",
+        "cuda back end",
         "cudnn",
         "triton",
         "kitchen",

@@ -26,12 +26,13 @@ def compiled_for(sm, folder, scope="all"):
 @pytest.mark.parametrize("sm", [slow(sm, when=sm in LIKE_86) for sm in SHARED_KB])
 def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     kernels = compiled_for(sm, tmp_path)
-    assert {kernel["op"] for kernel in kernels} == set(MODULES)
+    assert {kernel["op"] for kernel in kernels} == set(MODULES) - {"dense"}  # test_tiles.py compiles for CUDA
     assert {kernel["case"] for kernel in kernels if kernel["op"] == "decode"} == set(BLOCK_TYPES)
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
-    everything = {candidate.name for candidate in linear.OP.candidates} - {"triton.bf16+cublas"}  # it only decodes
+    everything = {candidate.name for candidate in linear.OP.candidates if candidate.backend == "triton"}
+    everything.remove("triton.bf16+cublas")  # it only decodes
     assert names == everything if sm == 90 else names >= {name for name in everything if "tma" not in name}
     assert_sound(kernels, sm)
 

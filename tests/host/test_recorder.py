@@ -15,8 +15,8 @@ from comfy_sear.host.packed.rotation import Hadamard
 from comfy_sear.host.packed.tensor import Scale
 from comfy_sear.llm.engine import Engine
 from comfy_sear.ops import linear
-from support import DEVICE, GPU, assert_triton_ran, noise, ops
-from support.examples import MAKE, MODULES, example, on_triton
+from support import DEVICE, GPU, noise, ops
+from support.examples import MAKE, MODULES, assert_its_kernels_ran, example, on_triton
 from support.injected import Rig, Toy, X, kernel, raising, triple
 from support.language import miniature
 from support.recorder import Recorder
@@ -102,7 +102,7 @@ def test_no_op_leaves_anything_behind_or_allocates_against_its_word(name, record
         module.run(settings, *call)
         assert not recorder.allocations
         module.run(settings, *call)
-    assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
+    assert_its_kernels_ran(name)
     assert recorder.pauses == 1 and not recorder.survivors()
     assert bool(recorder.allocations) == module.OP.named(ops(name)[0]["chosen"]).allocates, recorder.allocations
 

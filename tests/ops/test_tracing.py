@@ -6,7 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from comfy_sear.dispatch import Settings
 from comfy_sear.dispatch.entry import NAMESPACE
 from support import GPU, assert_triton_ran, ops
-from support.examples import DTYPE_OPS, MODULES, example, on_triton
+from support.examples import DTYPE_OPS, MODULES, assert_its_kernels_ran, example, on_triton
 
 TRITON = Settings(backend="triton")
 
@@ -24,8 +24,8 @@ def test_the_custom_op_passes_opcheck(name, monkeypatch):
     results = torch.library.opcheck(
         op, (*args, *on_triton(name, monkeypatch)), test_utils=("test_schema", "test_faketensor")
     )
-    if kernels and name != "dense":  # which has no Triton kernel
-        assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
+    if kernels:
+        assert_its_kernels_ran(name)
     # The others do not depend on the kernel. Symbolic sizes take ten seconds an op, so CI checks fixed ones.
     others = ("test_autograd_registration", f"test_aot_dispatch_{'dynamic' if GPU else 'static'}")
     results |= torch.library.opcheck(op, (*args, *Settings(backend="torch")), test_utils=others)

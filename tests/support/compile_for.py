@@ -4,7 +4,7 @@ Needs no GPU. The real launchers run on CPU tensors with their launches turned i
 specialised as it would be in use. Prints one JSON record per kernel. SCOPE is `all`; `first`, for one small
 configuration of each kernel; or `recent`, which adds to those every candidate that needs sm_90 or later.
 
-That goes for every back end that compiles at run time. A new one fails here until its launches are caught too.
+The CUDA kernels, which are for one card only, are compiled by test_tiles.py.
 """
 
 import json
@@ -25,9 +25,12 @@ from comfy_sear.dispatch.environment import Device
 from comfy_sear.fused.linear.int8_balance import neutral
 from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import Activated, AddNorm
-from comfy_sear.fused.linear.int8_triton import quantize_input, read_noise
+from comfy_sear.fused.linear.int8_triton import multiply, quantize_input, read_noise
+from comfy_sear.fused.linear.reference import Codes
+from comfy_sear.fused.linear.sparse_triton import compress
 from comfy_sear.fused.runtime import launch_triton
 from comfy_sear.gguf import BLOCK_TYPES
+from comfy_sear.ops.int8_linear import PLANS
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from support.examples import MODULES, Inputs
@@ -91,6 +94,7 @@ def other_int8_stages(x):
     codes, _ = quantize_input(AddNorm(x, x, row, row, row, plus_one=True), balance)
     balance_(balance, torch.ones(2, x.shape[2]), torch.ones(x.shape[2]))
     read_noise(torch.empty(32), x[0], codes)
+    multiply(PLANS["triton.gather"], x[0], codes, Codes.empty(x.shape[2], x.shape[2], x.device), x[0], x[0, 0])
 
 
 def main(sm, shared_memory, scope):
@@ -106,6 +110,8 @@ def main(sm, shared_memory, scope):
                 if refusal or not candidate.library.precompile:
                     continue
                 candidate.kernel(call)
+                if op.name == "decode" and case == "Q4_K":  # the stage of a CUDA kernel
+                    compress(call.raw, "Q4_K", torch.float16)
                 if op.name == "int8_linear":
                     other_int8_stages(call.x[None])
                 assert compiled, f"{op.name}'s {candidate.name} compiled nothing"

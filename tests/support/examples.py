@@ -8,7 +8,8 @@ import torch
 from comfy_sear import ops
 from comfy_sear.bench.weights import random_packed
 from comfy_sear.dispatch import Settings
-from support import DEVICE, noise
+from support import DEVICE, assert_triton_ran, noise
+from support import ops as reported
 from support.attention import offer
 
 _FOUND = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkgutil.iter_modules(ops.__path__)]
@@ -43,6 +44,12 @@ def on_triton(name, monkeypatch):
     if name == "attention":
         offer(monkeypatch, "triton.fp16")
     return Settings("fast" if name in ("attention", "int8_linear") else "strict", "triton")
+
+
+def assert_its_kernels_ran(name):
+    """The baselines of two ops are other ops, and `dense` has no Triton kernel."""
+    if name != "dense":
+        assert_triton_ran(reported(name if name == "int8_linear" else None))
 
 
 def example(name, *options):

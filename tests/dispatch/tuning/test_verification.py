@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.op import Candidate, Needs
-from support import assert_triton_ran, ops, verdicts
-from support.examples import DTYPE_OPS, MODULES, example, on_triton
+from support import ops, verdicts
+from support.examples import DTYPE_OPS, MODULES, assert_its_kernels_ran, example, on_triton
 
 ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
@@ -93,7 +93,7 @@ def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
     monkeypatch.setenv("SEAR_TUNE", "off")
     module, args = example(name)
     module.run(on_triton(name, monkeypatch), *args)
-    assert_triton_ran(ops(name) if name == "int8_linear" else ops())  # whose baseline is another op
+    assert_its_kernels_ran(name)
     watched = [weakref.ref(arg) for arg in args if isinstance(arg, torch.Tensor)]
     del args
     gc.collect()

@@ -1,11 +1,14 @@
 """The int8 kernels, each held to a torch emulation of its own rounding: the 2% bound alone would miss a lot."""
 
+import dataclasses
+
 import pytest
 import torch
 
 from comfy_sear.bench import outliers
 from comfy_sear.dispatch import Settings, gates, policy
 from comfy_sear.dispatch.environment import describe_device
+from comfy_sear.dispatch.op import FLOATS
 from comfy_sear.fused.linear import int8_inputs, int8_quantize_triton, int8_reference, int8_triton
 from comfy_sear.fused.linear.int8_balance import balanced, neutral
 from comfy_sear.fused.linear.int8_balance_triton import balance_
@@ -22,15 +25,21 @@ from support.layers import HALF, QUANTISED, arguments, expected, run
 
 
 def plan_for(name, call):
-    traits, card = int8_linear.OP.describe(Int8Linear(*call)), describe_device(DEVICE)
-    if reason := gates.refusal(int8_linear.OP.named(name), [], traits, card, Settings("fast", "triton")):
-        assert "sm_" in reason or "shared memory" in reason, reason
+    """The CUDA kernel's plan hands other dtypes and widths to Triton."""
+    traits, card, own = (
+        int8_linear.OP.describe(Int8Linear(*call[:6])),
+        describe_device(DEVICE),
+        int8_linear.OP.named(name),
+    )
+    own = dataclasses.replace(own, needs=dataclasses.replace(own.needs, dtypes=FLOATS, multiples={}))
+    if reason := gates.refusal(own, [], traits, card, Settings("fast", "triton")):
+        assert any(word in reason for word in ("sm_", "shared memory", "CUDA GPU", "NVRTC", "Hopper")), reason
         pytest.skip(reason)
     return PLANS[name]
 
 
 def whole(name, call, balance=None):
-    return int8_triton.int8_linear(plan_for(name, call), Int8Linear(*call), balance)[0]
+    return int8_triton.int8_linear(plan_for(name, call), Int8Linear(*call[:6]), balance)[0]
 
 
 def uneven(k):
@@ -175,6 +184,11 @@ def test_the_gemm_is_exact_on_its_operands_and_stays_in_its_place(name, m, n, k,
     int8_triton.multiply(plan_for(name, call), buffer[:m, :n], codes, weight)
     assert buffer[m].isnan().all() and buffer[:, n:].isnan().all()
     assert ((buffer[:m, :n] - exact).abs() <= torch.finfo(dtype).eps / 2 * exact.abs() + 2e-6 * exact.abs().max()).all()
+    out, gate = buffer[:m, :n].copy_(before := noise(m, n, dtype=dtype, seed=3)), noise(n, dtype=dtype, seed=4)
+    int8_triton.multiply(plan_for(name, call), out, codes, weight, out, gate)
+    assert error(out, before + exact * gate) < max(torch.finfo(dtype).eps / 4, 1e-6) and buffer[:, n:].isnan().all()
+    if not PLANS[name].cuda:  # whose tiles have other widths
+        assert error(codes.terms[2], exact[:, : PLANS[name].block_n].norm(dim=1)) < 1e-5
 
 
 @pytest.mark.parametrize("name", PLANS)

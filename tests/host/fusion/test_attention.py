@@ -81,7 +81,7 @@ def kernels(monkeypatch):
 
     def install(*made):
         offer(monkeypatch, *(kernel.candidate for kernel in made))
-        speeds = {kernel.candidate.name: 100.0 * (1 + i) for i, kernel in enumerate(made)}
+        speeds = {kernel.candidate.name: 300.0 * (1 + i) for i, kernel in enumerate(made)}
         timed = lambda timers: {name: speeds.get(name, 1e4) for name in timers}  # noqa: E731
         monkeypatch.setattr("comfy_sear.dispatch.tuning.selection.compare", timed)
         return made

@@ -322,3 +322,10 @@ def test_the_last_layer_of_an_mlp_adds_to_the_stream_itself_unless_its_check_sho
     assert error(sample(fast), expected) < 3e-2 and sum(call[-1] is not None for call in calls) == 3
     monkeypatch.setattr(group, "_multiply", lambda *args: multiply(*args[:5], *(gate * 0 for gate in args[5:])))
     assert error(sample(fast), expected) < 3e-2 and int8.share_in_8_bits(fast) == (LAYERS - 3) / LAYERS
+
+
+def test_a_run_in_which_layer_after_layer_misses_stops_checking(fast, monkeypatch):
+    monkeypatch.setattr(run, "MOST_MISSES", 3)
+    expected, checks = exactly(lambda: sample(fast, 2)), spy(monkeypatch, group.Group, "check")
+    monkeypatch.setattr(int8_linear, "bound_for", lambda _: Bound(1e-9, 1e-9))
+    assert error(sample(fast, 2), expected) < 1e-5 and len(checks) == 3 and int8.share_in_8_bits(fast) == 0
