@@ -76,17 +76,18 @@ class Kernel:
         function = self._functions.get(device.index) or self._load(device.index)
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
         fields = b"".join(maps) + struct.pack(f"{len(tensors)}Q{len(numbers)}i64x", *pointers, *numbers)
-        arguments, config = ctypes.c_char_p(fields), driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, self._threads, self._shared_bytes
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
-        config.attrs, config.numAttrs = _chained(), 1
+        stream, arguments = torch._C._cuda_getCurrentRawStream(device.index), ctypes.c_char_p(fields)
+        config = _config(blocks, self._threads, self._shared_bytes, stream)
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(arguments), 0))
 
 
-@functools.cache
-def _chained() -> list[Any]:
-    attribute = driver.CUlaunchAttribute()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return [attribute]
+@functools.lru_cache(maxsize=1024)
+def _config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    """The kernel may start before the one ahead of it has ended."""
+    chained, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    chained.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    chained.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = blocks, threads, shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream, config.attrs, config.numAttrs = driver.CUstream(stream), [chained], 1
+    return config

@@ -20,7 +20,8 @@ from torch.nn import Module
 from ....dispatch import graphs
 
 _SEAR = __name__.removesuffix("host.fusion.forward.rehearsal")
-_PACKAGES = {"comfy", "comfy_aimdo", "comfy_kitchen", "einops", "numpy", "torch", "triton", *sys.stdlib_module_names}
+_PACKAGES = {"comfy", "comfy_aimdo", "comfy_kitchen", "cuda", "einops", "numpy", "torch", "triton"}
+_PACKAGES |= sys.stdlib_module_names
 # The host's allocation recorder (after 0.33), compiled code, and Sear Calibrate.
 _STATEFUL = ("comfy_aimdo.malloc_graph", "torch._inductor", f"{_SEAR}host.save")
 _WAITING = ("wait_stream", "synchronize")

@@ -314,6 +314,7 @@ def test_the_kernels_themselves_pass_a_layers_check(packed_file, monkeypatch):
 
 
 def test_the_last_layer_of_an_mlp_adds_to_the_stream_itself_unless_its_check_shows_a_fault_there(fast, monkeypatch):
+    monkeypatch.setitem(vars(int8_linear.OP), "candidates", (int8_linear.OP.named("triton.gather"),))
     expected, calls, multiply = (
         exactly(lambda: sample(fast)),
         spy(monkeypatch, group.Group, "products"),
