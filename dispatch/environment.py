@@ -83,6 +83,8 @@ def device_report(device: Device) -> dict[str, Any]:
 def backends_report(device: Device) -> dict[str, Any]:
     report: dict[str, dict[str, Any]] = {}
     for name, backend in backends.shown().items():
+        if backend.capability not in (None, device.capability):
+            continue
         available, problem = backend.state(device.type)
         advice = {"reason": problem and problem.reason, "remedy": problem and problem.remedy}
         report[name] = {"available": available, "version": backend.version(), **advice}

@@ -42,7 +42,7 @@ def kernel_inputs(precision_tooltip: str, inherit: str | None = None, default: s
             options=list(BACKENDS),
             default="auto",
             optional=True,
-            tooltip="auto: the fastest kernel that passes Sear's check. triton, kitchen: prefer that library's. "
+            tooltip="auto: the fastest kernel that passes Sear's check. triton, kitchen, cuda: prefer those. "
             "torch: plain PyTorch, which is slower and rules the kernels out.",
         ),
     ]

@@ -31,10 +31,14 @@ def _from_the_loader(rows: list[Row]) -> list[Row]:
     return _all(rows, "steps", r"(Flux\.1|Wan 14B|MiniMax H3).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
 
 
+def _full_size_vaes(rows: list[Row]) -> list[Row]:
+    return _all(rows, "vae", r".*code, (?!1x256x256)\d+x\d+x\d+")
+
+
 def _headline(rows: list[Row]) -> str:
     flux, steps = _all(rows, "flux", FLUX + "Q4_K, strict")[0], _from_the_loader(rows)
     theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
-    vaes, texts = _all(rows, "vae", ".*"), _all(rows, "language", ".*, decode")
+    vaes, texts = _full_size_vaes(rows), _all(rows, "language", ".*, decode")
     first = _all(rows, "startup", "Flux.*first run")[0]
     speed_ups = [1 / row["ratio"] for row in vaes]
     peak, stock_peak = (number(flux, name, ".1f") for name in ("peak_gib", "baseline_peak_gib"))
@@ -78,7 +82,7 @@ def _vaes(rows: list[Row]) -> str:
             "Stock's, GiB": number(decode, "baseline_peak_gib", ".1f"),
         }
 
-    return captioned(_all(rows, "vae", ".* decode, .*"), cells)
+    return captioned([row for row in _full_size_vaes(rows) if " decode, " in row["work"]], cells)
 
 
 def _texts(rows: list[Row]) -> str:

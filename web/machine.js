@@ -2,7 +2,7 @@
 import { element, muted, notice } from "./dom.js";
 import { sentence } from "./format.js";
 
-const TITLES = { triton: "Triton", kitchen: "comfy-kitchen" };
+const TITLES = { triton: "Triton", kitchen: "comfy-kitchen", cuda: "Kernels for the H100" };
 
 export const deviceName = (device) => (device.type === "cpu" ? "CPU" : device.name);
 

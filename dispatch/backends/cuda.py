@@ -63,4 +63,5 @@ CUDA = Backend(
     _problem,
     lambda: f"Update the GPU's driver, and install the NVRTC that matches torch: {_install()}",
     _self_test,
+    capability=HOPPER,
 )

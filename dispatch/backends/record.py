@@ -40,6 +40,7 @@ class Backend:
     functions: tuple[str, ...] = ()  # all that its candidates name in `Needs.function`
     needs_gpu: bool = True
     optional: bool = False  # a package that few have: it is shown only where it is installed, and cannot be imposed
+    capability: tuple[int, int] | None = None  # of the only cards that it serves. On others, the report leaves it out
     tolerance: float = 2e-3  # of `self_test`. An exact kernel in fp16 is about 4e-4 from the reference
     interpreted: Callable[[], bool] = lambda: False  # whether its kernels run on the CPU in this process, slowly
     # For the doctor: leaves it as ComfyUI would. Takes a function that imports ComfyUI and tells whether there is one.

@@ -12,9 +12,10 @@ import torch
 from packaging.requirements import Requirement
 from triton.runtime import build
 
-from comfy_sear.dispatch import backends
+from comfy_sear.dispatch import Settings, backends, gates
+from comfy_sear.dispatch.backends import cuda
 from comfy_sear.dispatch.environment import Device, backends_report
-from support.examples import MODULES
+from support.examples import MODULES, example
 from support.imports import import_gives
 
 CARD = Device("cuda", "card", (8, 9))
@@ -179,3 +180,28 @@ def test_every_candidate_has_a_back_end_and_every_function_that_one_needs_is_ask
     for backend in backends.TABLE.values():
         needed = {candidate.needs.function for candidate in candidates if candidate.library is backend}
         assert needed - {None} == set(backend.functions)
+
+
+class TestCuda:
+    @pytest.fixture
+    def hopper(self, monkeypatch):
+        monkeypatch.setattr(cuda, "_has_hopper", lambda: True)
+        cuda._lacks_nvrtc.cache_clear()
+        yield Device("cuda", "H100", (9, 0), 227 << 10)
+        cuda._lacks_nvrtc.cache_clear()
+
+    def test_the_report_has_it_only_on_hopper(self, hopper):
+        assert backends_report(hopper)["cuda"]["available"]
+        assert "cuda" not in backends_report(Device("cuda", "RTX 4090", (8, 9), 99 << 10))
+
+    def test_without_nvrtc_its_kernels_are_refused_with_a_remedy_and_tritons_are_not(self, hopper, monkeypatch):
+        def missing():
+            raise RuntimeError("Failed to find libnvrtc\nin these folders")
+
+        monkeypatch.setattr("comfy_sear.fused.runtime.nvrtc.version", missing)
+        module, call = example("conv3d")
+        admission = gates.admit(module.OP, Settings(), call, hopper)
+        (reason,) = (verdict.reason for verdict in admission.refused if verdict.name == "cuda.wgmma")
+        assert reason == "needs NVRTC and its Python bindings (RuntimeError: Failed to find libnvrtc)"
+        assert "triton.tma_256x96" in admission.by_name
+        assert "pip install" in backends_report(hopper)["cuda"]["remedy"]

@@ -7,6 +7,7 @@ import torch
 from comfy.model_management import InterruptProcessingException
 
 from comfy_sear.dispatch.policy import Bound
+from support import GPU
 from support.injected import Rig, X, kernel, raising
 
 OOM = torch.OutOfMemoryError("CUDA out of memory")
@@ -120,6 +121,6 @@ def test_the_report_has_the_published_fields():
     rig.call()
     report = rig.report
     assert report["schema"] == 1 and report["device"]["name"] == "Test card"
-    assert set(report["backends"]) == {"triton", "kitchen", "torch", "cuda"}
+    assert set(report["backends"]) - ({"cuda"} if GPU else set()) == {"triton", "kitchen", "torch"}
     assert set(rig.choice) == {"op", "key", "precision", "backend", "chosen", "source", "calls", "candidates"}
     assert set(rig.verdict("a")) == {"name", "status", "reason", "error", "us"}

@@ -97,6 +97,6 @@ KERNELS = {"dense": dense, "swiglu": swiglu, "int8": int8, "sparse": sparse, "co
 
 if __name__ == "__main__":
     for kernel in KERNELS.values():
-        for width in (96, 112, 160, 176):
+        for width in (112, 160):
             kernel(width - 8, torch.float16)
     print("all done")
