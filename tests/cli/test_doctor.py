@@ -217,7 +217,7 @@ def broken_torch(tmp_path, monkeypatch):
 def test_a_hang_or_a_crash_costs_one_check(base, broken_torch, capsys):
     assert main(["doctor", str(base), "--json", "--timeout", "4"]) == 1
     found = by_name(capsys.readouterr().out)
-    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "nodes", "choices", "names", "fusion"]
+    assert list(found) == ["comfyui", "torch", "triton", "kitchen", "cuda", "nodes", "choices", "names", "fusion"]
     assert [check["status"] for check in found.values()] == ["found", *["fails"] * 7]
     assert "no answer in 4 seconds" in found["torch"]["detail"] and "raise --timeout" in found["torch"]["remedy"]
     assert "crashed" in found["triton"]["detail"] and "last words" in found["triton"]["detail"]

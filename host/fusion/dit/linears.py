@@ -97,7 +97,8 @@ def _ended(steps: Steps, y: Any, onto: Onto | None) -> Any:
 
 def after_activation(steps: Steps, layer: Any, given: Activated, onto: Onto | None = None) -> Any:
     """The layer's result or, with `onto`, the new stream. It may overwrite `given.x`."""
-    fused = onto if onto and steps.elementwise and onto.suits_a_gemm(given.x, layer.out_features) else None
+    may_add = steps.elementwise and _may_be_int8([layer])  # another pack's stand-in for a layer need not know its width
+    fused = onto if onto and may_add and onto.suits_a_gemm(given.x, layer.out_features) else None
     if _is_one_row(given) and (done := _in_int8([layer], given, onto=fused)):
         return done.results[0] if done.added else _ended(steps, done.results[0], onto)
     x = _activated(steps, *given) if given.function else given.x
@@ -143,9 +144,11 @@ def _activated(steps: Steps, x: Tensor, factor: Tensor | None, function: str, be
     return out
 
 
-def _onto(x: Tensor | Normed, gate: Tensor | None, out: Tensor | None = None) -> Onto | None:
-    """Once `x` has been used."""
-    return Onto(x.stream, gate, out) if isinstance(x, Normed) and gate is not None else None
+def _onto(x: Tensor | Normed, gate: Tensor | None, out: Tensor | Normed | None = None) -> Onto | None:
+    """Once `x` has been used. As `out`, it stands for its own stream."""
+    if gate is None or not isinstance(x, Normed):
+        return None
+    return Onto(x.stream, gate, out.stream if isinstance(out, Normed) else out)
 
 
 def swiglu(steps: Steps, first: Any, value: Any, last: Any, x: Tensor | Normed, gate: Tensor | None = None) -> Any:
@@ -167,7 +170,12 @@ def _layers_of(steps: Steps, module: Module, known: Mlps, x: Tensor) -> tuple[An
 
 
 def mlp(
-    steps: Steps, module: Module, known: Mlps, x: Tensor | Normed, gate: Tensor | None = None, out: Tensor | None = None
+    steps: Steps,
+    module: Module,
+    known: Mlps,
+    x: Tensor | Normed,
+    gate: Tensor | None = None,
+    out: Tensor | Normed | None = None,
 ) -> Any:
     """As `swiglu`. Where it can fuse, it does the module's work for it. The block's trial holds that to its own."""
     if (found := _layers_of(steps, module, known, x.stream if isinstance(x, Normed) else x)) is None:

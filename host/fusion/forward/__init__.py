@@ -86,10 +86,8 @@ class Forwards:
         options = next((each for each in (*args, *kwargs.values()) if type(each) is dict and "sigmas" in each), None)
         if options is None or "sample_sigmas" not in options:  # not a sampler's call
             return executor(*args, **kwargs)
-        latent, steps = (
-            next((x.shape for x in tree_leaves(args[:1]) if isinstance(x, torch.Tensor)), None),
-            len(options["sample_sigmas"]) - 1,
-        )
+        steps = len(options["sample_sigmas"]) - 1
+        latent = next((x.shape for x in tree_leaves(args[:1]) if isinstance(x, torch.Tensor)), None)
         keeping = decoded.around(latent, steps) if decoded and latent else contextlib.nullcontext()
         with keeping, schedule.following(executor.original, args, kwargs, options) as looks_up:
             if run is None or looks_up or torch.is_autocast_enabled() or "multigpu_thread_device" in options:

@@ -167,10 +167,7 @@ class Run:
         start = time.perf_counter()
 
         def decoding_ahead(*args: Any, **kwargs: Any) -> Any:
-            with (
-                ahead.decoding(residence.device, residence.settled()),
-                spare.recording(),
-            ):
+            with ahead.decoding(residence.device, residence.settled()), spare.recording():
                 return network(*args, **kwargs)
 
         def addresses() -> Any:

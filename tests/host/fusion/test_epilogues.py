@@ -70,6 +70,15 @@ def test_a_hooked_layer_is_called(packed_file):
     assert len(seen) >= 2 and all(seen)
 
 
+@pytest.mark.parametrize("name", ["linear1", "linear2"])
+def test_a_layer_that_another_pack_has_wrapped_in_a_module_is_called(name, packed_file):
+    expected, ours = sample(load(packed_file, fuse=False)), load(packed_file)
+    block = ours.model.diffusion_model.single_blocks[0]
+    sample(ours)
+    setattr(block, name, torch.nn.Sequential(getattr(block, name)))
+    assert error(sample(ours), expected) < 1e-5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("name, ending", [("cublas.gelu", "GELU"), ("cuda.wgmma", "GELU"), ("cuda.wgmma", "SwiGLU")])

@@ -90,7 +90,7 @@ def double(
         normed = _normed(steps, norm, x, mods[1], ranges, branch, mods[0].gate)
         del branch
         if ranges is None:
-            return cast(Tensor, linears.mlp(steps, mlp, MLPS, normed, mods[1].gate))
+            return cast(Tensor, linears.mlp(steps, mlp, MLPS, normed, mods[1].gate, normed))
         added = linears.mlp(steps, mlp, MLPS, normed)
         return _add_in_ranges_(normed.stream, added, mods[1].gate, ranges)
 
