@@ -18,6 +18,7 @@ from . import layers
 
 SAMPLED_TOKENS = 256  # half of them give the balance, and the others check it
 SLACK = 1.25  # times the bound, which a layer must seem to have reached before it is checked again
+SAMPLED_ROWS = 16  # of a weight, for the typical length of its codes
 _balance = launcher("linear.int8_balance_triton", "balance_")
 _quantize_weight = launcher("linear.int8_quantize_triton", "quantize_weight")
 _quantize_input = launcher("linear.int8_quantize_triton", "quantize_input")
@@ -31,6 +32,14 @@ class Products(NamedTuple):
     added: bool = False  # whether the result is the new stream
 
 
+class _Seen(NamedTuple):
+    """At a check."""
+
+    share: float  # of its bound, that the worst layer used
+    noise: float  # how much of that comes from int8, and so grows with the reading. 16-bit rounding is the rest
+    reading: float | None = None
+
+
 class Group:
     def __init__(self, members: Sequence[Any], settings: Settings, readings: Tensor) -> None:
         self.members, self._settings, self._readings = members, settings, readings
@@ -40,8 +49,7 @@ class Group:
         self._balance: Tensor | None = None
         self._checked: set[Hashable] = set()
         self._turn = 0
-        # By prompts: the share of its bound that the worst layer used when checked, and that call's reading.
-        self._seen: dict[Hashable, tuple[float, float | None]] = {}
+        self._seen: dict[Hashable, _Seen] = {}  # by prompts
 
     def give_back(self) -> int:
         kept, self._kept = self._kept, None
@@ -57,10 +65,10 @@ class Group:
         """If so, its next call is balanced and checked anew."""
         if prompts not in self._seen:
             return False
-        share, first = self._seen[prompts]
+        share, noise, first = self._seen[prompts]
         if first is None:
-            self._seen[prompts] = share, reading
-        elif not share * reading <= SLACK * first:
+            self._seen[prompts] = _Seen(share, noise, reading)
+        elif not share + noise * (reading / first - 1) <= SLACK:
             self._checked.clear()
             self._seen.clear()
         return not self._seen
@@ -89,11 +97,11 @@ class Group:
             y, gate = got.results[0], onto.in_rows()[1]
             _multiply(plan, (gated := torch.empty_like(y)).flatten(0, 1), codes, weights[0], y.flatten(0, 1), gate)
             pairs.append((gated, torch.addcmul(y, y, gate).flatten(0, 1)[::2]))
-        shares = _shares_of_bounds(pairs, [*self.members, *[self.members[0]] * 2])
+        shares, noise = _shares_of_bounds(pairs, [*self.members, *[self.members[0]] * 2], codes, weights)
         self.missed = [each for each, share in zip(self.members, shares, strict=False) if not share <= 1]
         self.missed = self.missed if all(share <= 1 for share in shares[len(self.members) :]) else list(self.members)
         self._checked.add((prompts, _kind(given), onto is None))
-        self._seen[prompts] = max(shares), None
+        self._seen[prompts] = _Seen(max(shares), min(noise, max(shares)))
         return weights
 
     def products(
@@ -141,14 +149,26 @@ def _kind(given: Input) -> Hashable:
     return given.x.dtype, *(type(each) if isinstance(each, Tensor) else each for each in given)
 
 
-def _shares_of_bounds(pairs: Sequence[tuple[Any, Tensor]], members: Sequence[Any]) -> list[float]:
-    """Each pair is a result on the whole sample, and what every other row of it should be. This waits for the GPU."""
+def _shares_of_bounds(
+    pairs: Sequence[tuple[Any, Tensor]], members: Sequence[Any], x: Codes, weights: Sequence[Codes]
+) -> tuple[list[float], float]:
+    """Each pair is a result on the whole sample, and what every other row of it should be. This waits for the GPU.
+
+    Also gives the largest share that the operands' rounding accounts for: a twelfth of a step squared in each value.
+    """
+    norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
     both = (each for got, expected in pairs for each in (got.flatten(0, 1)[::2] - expected, expected))
-    norms = torch.stack([torch.linalg.vector_norm(each, dim=1, dtype=torch.float32) for each in both]).cpu().numpy()
-    shares = []
-    for (errors, sizes), layer in zip(norms.astype(np.float64).reshape(len(pairs), 2, -1), members, strict=False):
-        (row, overall), sizes = layers.bound(layer), sizes + 1e-100  # a row of padding passes if it is exactly zero
-        with np.errstate(all="ignore"):
-            whole = np.linalg.norm(errors) / np.linalg.norm(sizes) / (overall or row)
-            shares.append(float(np.append(errors / sizes / row, whole).max()))
-    return shares
+    rows = [x.terms[0, ::2], *(norm(each, dim=1) for each in (x.values[::2].float(), *both))]
+    sizes = [norm(part) for each in weights for part in (each.terms[0], each.values[:SAMPLED_ROWS].float())]
+    fetched = torch.stack([*rows, *(each.expand_as(rows[0]) for each in sizes)]).cpu().numpy().astype(np.float64)
+    ((step, length),), norms, of_weights = np.split(fetched.reshape(-1, 2, len(rows[0])), [1, 1 + len(pairs)])
+    noises = [step * steps * np.sqrt((length**2 + codes**2 / SAMPLED_ROWS) / 12) for steps, codes in of_weights]
+    errors, results = norms[:, 0], norms[:, 1] + 1e-100  # a row of padding passes if it is exactly zero
+    return list(map(_share, errors, results, members)), max(map(_share, noises, results, members))
+
+
+def _share(errors: Any, sizes: Any, layer: Any) -> float:
+    row, overall = layers.bound(layer)
+    with np.errstate(all="ignore"):
+        whole = np.linalg.norm(errors) / np.linalg.norm(sizes) / (overall or row)
+        return float(np.append(errors / sizes / row, whole).max())

@@ -218,7 +218,7 @@ def test_a_hang_or_a_crash_costs_one_check(base, broken_torch, capsys):
     assert main(["doctor", str(base), "--json", "--timeout", "4"]) == 1
     found = by_name(capsys.readouterr().out)
     assert list(found) == ["comfyui", "torch", "triton", "kitchen", "cuda", "nodes", "choices", "names", "fusion"]
-    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 7]
+    assert [check["status"] for check in found.values()] == ["found", *["fails"] * 8]
     assert "no answer in 4 seconds" in found["torch"]["detail"] and "raise --timeout" in found["torch"]["remedy"]
     assert "crashed" in found["triton"]["detail"] and "last words" in found["triton"]["detail"]
     assert "status 0" in found["kitchen"]["detail"]

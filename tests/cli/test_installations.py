@@ -200,9 +200,10 @@ def test_a_drop_in_with_the_newest_kitchen_and_without_triton(source, base, pict
         "works",
         "not run",
         "not run",
+        "not run",
         "works",
         "found",
         "found",
         "works",
     ]
-    assert checks[0]["detail"] == f"Sear is in {pack}" and str(base / "user") in checks[5]["detail"]
+    assert checks[0]["detail"] == f"Sear is in {pack}" and str(base / "user") in checks[6]["detail"]

@@ -12,7 +12,8 @@ import dataclasses, json, sys
 sys.path.insert(0, sys.argv[1])
 import torch
 from comfy_sear.dispatch import DISPATCHER, Settings, gates
-from comfy_sear.fused.linear import int8_triton
+from comfy_sear.fused.attention import wide_triton
+from comfy_sear.fused.linear import int8_triton, sparse_triton
 from comfy_sear.fused.linear.int8_balance import balanced, neutral
 from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import AddNorm
@@ -38,7 +39,7 @@ def check(op, call, name=None):
     assert not [each for each in choice["candidates"] if each["status"] in ("wrong", "raised")], choice
 
 Launch.__call__ = noting
-for name in MODULES.keys() - {"linear", "conv3d", "prism", "attention"}:
+for name in MODULES.keys() - {"linear", "conv3d", "prism", "attention", "dense"}:
     check(MODULES[name].OP, example(name)[1])
 for name in ("triton.fp8", "triton.fp16"):
     check(attention.OP, attention.example(MAKE).cut(slice(1)), name)
@@ -56,6 +57,12 @@ for own, each in zip(readings, (int8_triton, int8)):
 torch.testing.assert_close(*readings)
 balance_(table := balance.clone(), x[0], squares := row.flatten().square())
 torch.testing.assert_close(table, balanced(x[0], squares))
+q, k, v = MAKE.noise(3, 1, 5, 1, 32, dtype=torch.float16)
+call = attention.Attention(q, k, v, None, 0.2)
+torch.testing.assert_close(wide_triton.attention(call), attention.OP.baseline.kernel(call), atol=3e-3, rtol=0)
+pairs = MAKE.noise(16, 16, 2, dtype=torch.float16)
+pruned = torch.nn.functional.pad(pairs, (1, 1)).flatten(1)
+assert torch.equal(sparse_triton.compress(pruned.view(torch.uint8), "F16", torch.float16)[0], pairs.flatten(1))
 print(json.dumps(list(launched)))
 """
 

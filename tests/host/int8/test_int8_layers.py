@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from comfy_sear.bench import outliers, weights
+from comfy_sear.bench.sampling import Sampler
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.policy import Bound
 from comfy_sear.dispatch.records import Choice, Verdict
@@ -218,6 +219,20 @@ def test_a_layer_whose_input_drifts_is_balanced_and_checked_again(change, dense_
     assert (errors[-1] == 0) == (change == "cancelling")
 
 
+def test_rounding_to_16_bits_is_not_taken_for_drift(bf16_models, tmp_path, monkeypatch):
+    """Deep in this model all tokens leave attention alike, so at first int8 adds far less error than bf16 does."""
+    family = families.FAMILIES["Z-Image"]
+    family = dataclasses.replace(family, sizes=family.sizes | {"n_layers": 12})
+    family.narrow(monkeypatch)
+    monkeypatch.setattr(int8_linear, "LEAST_TOKENS", 200)
+    ours = diffusion.load(str(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0")), Settings("fast"))
+    checks, readings = spy(monkeypatch, group.Group, "check"), spy(monkeypatch, group.Group, "has_drifted")
+    Sampler((1, 16, 32, 32), family.text_width, text_tokens=32).sample(dit.fuse_loaded(ours), 6)
+    seen = [(own._seen[prompts], reading) for own, prompts, reading in readings]
+    assert len(checks) == len({call[0] for call in checks}) > 48
+    assert max(at.share * reading / at.reading for at, reading in seen) > group.SLACK
+
+
 def test_the_balance_and_the_kept_weights_stay_out_of_the_hosts_recorder(packed_file, monkeypatch):
     recorder, model = Recorder(), load(packed_file, precision="fast", fuse=False)
     monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", recorder.pause, raising=False)
@@ -306,6 +321,7 @@ def test_the_kernels_themselves_pass_a_layers_check(packed_file, monkeypatch):
             not own.missed
             and 1e-3 < error(own.products(plan, Activated(x), kept, (), None).results[0], layer(x)) < 2e-2
         )
+        assert 0.7 < own._seen[()].noise / own._seen[()].share <= 1
         plain = readings.clone()
         readings.zero_()
         added = own.products(plan, Activated(x), kept, [onto.place()], onto).results[0]
