@@ -37,7 +37,7 @@ def loads(text: str) -> list[Row]:
 
 
 def machines_of(rows: list[Row]) -> list[dict[str, Any]]:
-    return list({json.dumps(row["machine"]): row["machine"] for row in rows}.values())
+    return list({json.dumps(row["machine"], sort_keys=True): row["machine"] for row in rows}.values())
 
 
 def dumps(rows: list[Row]) -> str:

@@ -27,8 +27,8 @@ def _all(rows: list[Row], suite: str, work: str, kind: str = "default") -> list[
     return found
 
 
-def _from_the_loader(rows: list[Row]) -> list[Row]:
-    return _all(rows, "steps", r"(Flux\.1|Wan 14B|MiniMax H3).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
+def _from_the_loader(rows: list[Row], families: str = "(?!.*outliers).*") -> list[Row]:
+    return _all(rows, "steps", families + r", (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
 
 
 def _full_size_vaes(rows: list[Row]) -> list[Row]:
@@ -36,7 +36,8 @@ def _full_size_vaes(rows: list[Row]) -> list[Row]:
 
 
 def _headline(rows: list[Row]) -> str:
-    flux, steps = _all(rows, "flux", FLUX + "Q4_K, strict")[0], _from_the_loader(rows)
+    flux = _all(rows, "flux", FLUX + "Q4_K, strict")[0]
+    steps = _from_the_loader(rows, r"(Flux\.1|Wan 14B|MiniMax H3.*)")
     theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
     vaes, texts = _full_size_vaes(rows), _all(rows, "language", ".*, decode")
     first = _all(rows, "startup", "Flux.*first run")[0]
@@ -62,6 +63,7 @@ def _steps(rows: list[Row]) -> str:
             "Compared with": row["baseline"],
             "Its time, ms": ms(row, "baseline_ms"),
             "Sear takes": f"{row['ratio']:.2f}x",
+            "Over 20 steps": f"{row['run_ratio']:.2f}x" if row["suite"] == "steps" and "run_ratio" in row else "",
         }
 
     named = [_all(rows, suite, work)[0] | {"work": ours, "baseline": theirs} for ours, theirs, suite, work in STEPS]
