@@ -5,10 +5,12 @@ Decode is set against one read of the weights at the speed of a plain copy, and 
 
 import collections
 import functools
+import importlib.util
+import json
 import os
 import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,11 +22,17 @@ from ..dispatch import DISPATCHER, Settings
 from ..dispatch.policy import PRECISIONS
 from ..fused.token.sample import Sampling
 from ..gguf.models.layers import DeltaNet, Experts
-from ..host.load.language import LanguageClip
-from . import ceiling, language_models, measure
+from ..host.load.language import LanguageClip, Tokens
+from ..llm.images import Image
+from ..llm.text.conversation import Turn
+from ..llm.text.schema import Schemas
+from . import ceiling, language_models, measure, weights
 
 SAMPLING: dict[str, Any] = dict(temperature=0.7, top_k=64, top_p=0.95, min_p=0.05, repetition_penalty=1.05, seed=0)
 ROUNDS = 5
+# So many captions that the text never ends.
+SCHEMA = json.dumps({"type": "array", "items": {"type": "string", "maxLength": 200}, "minItems": 500})
+LEAST_RATE_WITH_SCHEMA = 0.8
 
 
 class Lengths(NamedTuple):
@@ -32,24 +40,28 @@ class Lengths(NamedTuple):
     tokens: int = 128
     cache: int = 4096  # at which the peak is measured
     long: int = 8192
+    image_side: int = 32  # in tokens, of a picture of 1024 x 1024
 
 
 class Case(NamedTuple):
     decode: float  # the least tokens a second wanted
     prefill: float | None = None
     peak_gib: float | None = None
+    schema: bool = False
+    image: bool = False
 
 
 MODELS = {
-    "Bonsai 2 27B": (language_models.bonsai_27b, Case(175, 4000, 7.25)),
-    "Qwen3-8B": (language_models.qwen3_8b, Case(250, 10000)),
+    "Bonsai 2 27B": (language_models.bonsai_27b, Case(280, 4000, 7.25)),
+    "Qwen3-8B": (language_models.qwen3_8b, Case(440, 10000, schema=True)),
+    "Qwen3-VL 8B": (language_models.qwen3_vl_8b, Case(400, image=True)),
     "Gemma 3 12B": (language_models.gemma3_12b, Case(250)),
     "Qwen3-30B-A3B": (language_models.qwen3_30b_a3b, Case(300)),
 }
 
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
-    lengths = Lengths(6, 3, 12, 16) if job.miniature else Lengths()
+    lengths = Lengths(6, 3, 12, 16, 2) if job.miniature else Lengths()
     for name, (make_recipe, case) in MODELS.items():
         recipe = make_recipe(job.miniature)
         path = language_models.write(job.scratch / "language.gguf", recipe, job.device)
@@ -123,22 +135,50 @@ class _Trial:
             nbytes = _step_bytes(clip, context + lengths.tokens // 2)
             return row(phase, "a copy", ms, nbytes / ceiling.copy_rate(device), 1, gb_per_s=nbytes / ms / 1e6, **more)
 
-        first, each = self._times(clip, prompt, ROUNDS)
+        def reply(tokens: Tokens | list[int]) -> Callable[[int], list[int]]:
+            return lambda most: clip.generate(tokens, max_length=most, **SAMPLING)
+
+        if case.image:
+            context, each = len(prompt) + lengths.image_side**2, self._times(reply(self._with_image(clip)))[1]
+            yield decode_row("decode after an image", each, context, min_tokens_per_s=case.decode)
+            return
+        first, each = self._times(reply(prompt))
         memory = {"peak_gib": peak, "first_run_peak_gib": first_peak, "max_peak_gib": case.peak_gib}
         yield decode_row("decode", each, len(prompt), min_tokens_per_s=case.decode, **memory)
-        yield decode_row(f"decode at {lengths.long}", self._times(clip, self._ids, 1)[1], lengths.long)
+        yield decode_row(f"decode at {lengths.long}", self._times(reply(self._ids), 1)[1], lengths.long)
+        if case.schema and importlib.util.find_spec("llguidance"):
+            guided, least = self._times(_guided(clip, prompt))[1], LEAST_RATE_WITH_SCHEMA * 1e3 / each
+            yield decode_row("decode with a JSON schema", guided, len(prompt), min_tokens_per_s=least)
         if case.prefill:
             dense, read = _dense_ms(clip, len(prompt)), clip.engine.model.nbytes / first / 1e6
             yield row("prefill", "dense GEMMs", first, dense, len(prompt), min_tokens_per_s=case.prefill, gb_per_s=read)
 
-    def _times(self, clip: LanguageClip, prompt: list[int], rounds: int) -> tuple[float, float]:
+    def _with_image(self, clip: LanguageClip) -> Tokens:
+        """Random rows stand for a vision tower's, which no later token waits for."""
+        side, prompt = self._lengths.image_side, self._ids[: self._lengths.prompt]
+        rows = weights.random_dense("image", (side * side, clip.engine.model.config.width))
+        return Tokens([0] * len(rows) + prompt, Turn(""), [Image(rows, side)])
+
+    def _times(self, reply: Callable[[int], list[int]], rounds: int = ROUNDS) -> tuple[float, float]:
         """Milliseconds to the first token, and for each of those after it."""
         count = self._lengths.tokens
-        runs = [functools.partial(clip.generate, prompt, max_length=most, **SAMPLING) for most in (count + 1, 1)]
+        runs = [functools.partial(reply, most) for most in (count + 1, 1)]
         if len(runs[0]()) != count + 1:
             raise measure.WrongResult(f"{self._work}: the text ended early")
         whole, first = (statistics.median(measure.elapsed(run) for _ in range(rounds)) for run in runs)
         return first, (whole - first) / count
+
+
+def _guided(clip: LanguageClip, prompt: list[int]) -> Callable[[int], list[int]]:
+    """Straight from the engine, since the node takes a JSON that is cut short for an error."""
+    schemas = Schemas(clip.tokenizer, clip.engine.model.config.vocabulary)
+    sampling = Sampling(**{name: SAMPLING[name] for name in SAMPLING if name != "seed"})
+
+    @torch.inference_mode()
+    def reply(most: int) -> list[int]:
+        return list(clip.engine.generate(prompt, most, sampling, 0, lambda: None, guide=schemas.guide(SCHEMA)))
+
+    return reply
 
 
 def _step_bytes(clip: LanguageClip, context: int) -> int:

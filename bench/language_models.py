@@ -46,6 +46,11 @@ def qwen3_8b(miniature: bool) -> Recipe:
     return Recipe(_config("qwen3", 4096, 151936, [LayerSpec(_attention(32, 8, 128), Gated(12288))] * 36), "Q4_K")
 
 
+def qwen3_vl_8b(miniature: bool) -> Recipe:
+    recipe = qwen3_8b(miniature)
+    return recipe._replace(config=replace(recipe.config, architecture="qwen3vl"))
+
+
 def qwen3_30b_a3b(miniature: bool) -> Recipe:
     if miniature:
         return Recipe(_config("qwen3moe", 256, 320, [LayerSpec(_attention(4, 2, 64), Experts(4, 2, 256))]), "Q4_K")
@@ -59,14 +64,12 @@ def gemma3_12b(miniature: bool) -> Recipe:
         LayerSpec(mixer, mlp, post_norms=True)
         for mixer in [replace(full, window=8 if miniature else 1024)] * 5 + [full]
     ]
-    return Recipe(
-        _config("gemma3", 256, 320, six[:1]) if miniature else _config("gemma3", 3840, 262144, six * 8), "Q4_K"
-    )
+    return Recipe(_config("gemma3", 256, 320, six) if miniature else _config("gemma3", 3840, 262144, six * 8), "Q4_K")
 
 
 def _model_keys(config: DecoderConfig) -> dict[str, Any]:
     attention, mlp = config.attention, config.layers[0].mlp
-    keys = {
+    keys: dict[str, Any] = {
         "block_count": len(config.layers),
         "context_length": config.context,
         "embedding_length": config.width,
@@ -79,6 +82,8 @@ def _model_keys(config: DecoderConfig) -> dict[str, Any]:
         "rope.freq_base": ROPE_BASE,
         "rope.dimension_count": 2 * len(attention.rope.frequencies),
     }
+    if config.architecture == "qwen3vl":
+        keys["rope.dimension_sections"] = [share * attention.head_size // 32 for share in (6, 5, 5, 0)]
     if attention.window:
         keys["attention.sliding_window"] = attention.window
     if isinstance(mlp, Experts):

@@ -184,8 +184,9 @@ def test_the_command_explains_what_it_lacks(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.skipif(not shutil.which("llama-perplexity"), reason="needs llama-perplexity on PATH")
-def test_llama_cpp_runs_the_benchmarks_language_model(tmp_path):
-    path = language_models.write(tmp_path / "qwen3.gguf", language_models.qwen3_8b(True), torch.device("cpu"))
+@pytest.mark.parametrize("name", ["qwen3_8b", "qwen3_vl_8b", "gemma3_12b", "qwen3_30b_a3b"])
+def test_llama_cpp_runs_the_benchmarks_language_model(name, tmp_path):
+    path = language_models.write(tmp_path / "model.gguf", getattr(language_models, name)(True), torch.device("cpu"))
     (tmp_path / "text.txt").write_text("a copper pan " * 20)
     command = ["llama-perplexity", "-m", path, "-f", tmp_path / "text.txt", "-c", "64", "--chunks", "1", "-t", "1"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
