@@ -255,7 +255,7 @@ class PackedLayer(torch.nn.Module):
         if not is_bare(weight):
             return None
         call = self.operands(input, weight, bias)._replace(sparse=is_sparse(weight, input))
-        return linear.whole_weight(settings_of(weight), call)
+        return linear.whole_weight(settings_of(weight._params), call)
 
     def with_whole_weight(self, input: Tensor, use: Callable[[Tensor, Tensor | None], T]) -> T | None:
         """`use` takes that weight and the bias. None if this layer's kernel reads the packed bytes."""

@@ -18,7 +18,7 @@ from ...fused.quant.decode import decode
 from ...fused.quant.patch import Patch
 from ...ops import patch
 from .adapters import Change, Pair
-from .tensor import expand, is_bare
+from .tensor import expand, is_bare, settings_of
 
 
 class Passes:
@@ -63,7 +63,7 @@ class Passes:
         if self._lacks_ratios:
             with DISPATCHER.unrecorded(device):
                 self._find_ratios(raw, type_name)
-        settings, out = params.override.settings or params.settings, raw.new_empty(params.orig_shape, dtype=dtype)
+        settings, out = settings_of(params), raw.new_empty(params.orig_shape, dtype=dtype)
         fetch = functools.partial(self._fetch, device)
         for band, changes in self._bands.items():
             rows = slice(band.start, band.stop)

@@ -162,8 +162,7 @@ def is_bare(weight: Any) -> bool:
     return params.scale is None and params.basis is None and len(weight._qdata) == params.orig_shape[0]
 
 
-def settings_of(weight: Any) -> Settings:
-    params: PackedParams = weight._params
+def settings_of(params: PackedParams) -> Settings:
     return params.override.settings or params.settings
 
 
@@ -199,7 +198,7 @@ def as_dense(weight: Any, **_: Any) -> Tensor:
 
 
 def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
-    settings, width = params.override.settings or params.settings, params.orig_shape[1]
+    settings, width = settings_of(params), params.orig_shape[1]
     if params.basis is None:
         dense: Tensor = decode.run(settings, raw, params.type_name, dtype)
         return dense
@@ -215,7 +214,7 @@ def multiply(
     x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
     params = weight._params
-    settings = params.override.settings or params.settings
+    settings = settings_of(params)
     # No kernel reads blocks that span rows, and the product with bare codes can overflow in float16.
     if weight._qdata.shape[0] != params.orig_shape[0] or (params.scale is not None and x.dtype == torch.float16):
         return _with_lora(F.linear(x, expand(weight, x.dtype), bias), x, down, up)
