@@ -5,8 +5,8 @@ import dataclasses
 import itertools
 import logging
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import comfy.clip_model
 import comfy.text_encoders.llama
@@ -25,6 +25,7 @@ from .part import as_built
 from .sizes import Shapes
 from .tower_builder import TowerBuilder
 
+M = TypeVar("M", bound=Module)
 _PUT_BESIDE = "put the model's mmproj file in the same folder, or choose it in the mmproj input"
 log = logging.getLogger("sear")
 
@@ -116,17 +117,26 @@ def filled(
 ) -> dict[str, Module]:
     """Those of `host`'s parts that `weights` is for, at their sizes."""
     present = {key.partition(".")[0] for key in weights}
-    with ShapeCheck(shapes.path) as check, common.building_from(shapes.path):
+
+    def build() -> torch.nn.ModuleDict:
         builder, parts = _Builder(wrapper, host, shapes, stated), torch.nn.ModuleDict()
         if present & host.keys() & {*IMAGE_PARTS}:
             parts.update(builder.for_images())
         if present & host.keys() & {*SOUND_PARTS}:
             parts.update(builder.for_sound())
-        check.watch(as_built(parts))
-        parts.load_state_dict(weights, strict=False, assign=compat.assigns_weights(wrapper))
+        return parts
+
+    return dict(loaded(build, shapes, weights, compat.assigns_weights(wrapper)).items())
+
+
+def loaded(build: Callable[[], M], shapes: Shapes, weights: dict[str, Any], assign: bool = False) -> M:
+    """What `build` makes, with these weights in it. One that is missing or does not fit is an error."""
+    with ShapeCheck(shapes.path) as check, common.building_from(shapes.path):
+        check.watch(as_built(module := build()))
+        module.load_state_dict(weights, strict=False, assign=assign)
     common.refuse_missing(shapes.path, [shapes.stored_name(key) for key in check.missing])
     check.refuse_unapplied()
-    return dict(parts.items())
+    return module
 
 
 class _Builder(TowerBuilder):

@@ -20,10 +20,8 @@ from ....llm.text.tokenizer import Tokenizer
 from ...packed.layers import Operations
 from .. import common
 from ..encoders import towers
-from ..encoders.part import as_built
 from ..encoders.sizes import Shapes
 from ..encoders.tower_builder import TowerBuilder
-from ..shape_check import ShapeCheck
 from .readers import READERS
 
 # For each architecture that reads images, the family that its sidecars name.
@@ -48,15 +46,13 @@ class Sight:
             raise ModelFileError(self._file.path, cause, _OWN_SIDECAR)
         if kind.COUNTS_ROWS and not config.attention.rope.axes:
             raise ModelFileError(model.path, "does not say how it places an image's rows", "use another conversion")
-        with reading([self._file]), ShapeCheck(self._file.path) as check, common.building_from(self._file.path):
-            weights = towers.sidecar_weights(sidecar, settings)
+        with reading([self._file]):
+            with common.building_from(self._file.path):
+                weights = towers.sidecar_weights(sidecar, settings)
             weights = {key: value for key, value in weights.items() if not key.startswith(SOUND_PARTS)}
             shapes = Shapes(self._file.path, {key: value.shape for key, value in weights.items()}, sidecar.stored_name)
-            self._reader = kind(TowerBuilder(shapes, sidecar, Operations), sidecar)
-            check.watch(as_built(self._reader))
-            self._reader.load_state_dict(weights, strict=False)
-        common.refuse_missing(self._file.path, [sidecar.stored_name(key) for key in check.missing])
-        check.refuse_unapplied()
+            builder = TowerBuilder(shapes, sidecar, Operations)
+            self._reader = towers.loaded(lambda: kind(builder, sidecar), shapes, weights)
         self.marker, device = kind.MARKER, comfy.model_management.get_torch_device()
         self.patcher = comfy.model_patcher.ModelPatcher(self._reader, device, torch.device("cpu"))
         common.settle(self.patcher, [self._file])
