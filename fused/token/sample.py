@@ -35,7 +35,7 @@ class Sample(NamedTuple):
     seen: Written  # uint8 [V]: the tokens that the penalties apply to
     logits: Tensor  # float32 [V]
     settings: Tensor  # a Sampling, as float32
-    uniforms: Tensor  # float32, one for each position
+    uniforms: Tensor  # float32, one for each position. The last also serves those past it, which timing reaches
     scratch: Scratch  # float32 [scratch_size(V)]
 
 
@@ -59,7 +59,7 @@ def drawn(call: Sample, dtype: torch.dtype) -> Tensor:
     beyond = torch.where((mass > top_p * mass[-1]) & (top_p < 1), ranked, -torch.inf).amax()
     kept = (scores >= floor) & ((scores > beyond) | (scores == ranked[0]))
     mass = torch.where(kept, (scores - ranked[0]).exp(), 0).cumsum(0)
-    target = call.uniforms.gather(0, call.position.long()) * mass[-1]
+    target = call.uniforms.gather(0, call.position.long().clamp(max=len(call.uniforms) - 1)) * mass[-1]
     passed = kept & ((mass > target) | (mass == mass[-1]))
     return torch.where(logits.isfinite().all(), passed.int().argmax(0, keepdim=True), NOT_FINITE)
 

@@ -84,7 +84,7 @@ def _crossing(first: tl.tensor, rest: "Several", floor: tl.tensor, top: tl.tenso
     return found
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["last"])
 def draw_kernel(
     token: tl.tensor,
     position: tl.tensor,
@@ -92,13 +92,14 @@ def draw_kernel(
     scores: tl.tensor,
     settings: tl.tensor,
     uniforms: tl.tensor,
+    last: tl.tensor,
     TILES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     tile, listing = tl.arange(0, TILES), (scores + TILES * (TILE + 1)).to(tl.pointer_type(tl.int32))
     await_inputs(CHAINED)
     top_k, top_p, min_p, place = tl.load(settings + 1), tl.load(settings + 2), tl.load(settings + 3), tl.load(position)
-    peaks, uniform = tl.load(scores + TILES * TILE + tile), tl.load(uniforms + place)
+    peaks, uniform = tl.load(scores + TILES * TILE + tile), tl.load(uniforms + tl.minimum(place, last))
     top, ranks = tl.max(peaks), _rank(peaks)
     floor = _rank(tl.where(top_k == 1, top, tl.maximum(top + tl.log(min_p), -LARGEST)))
     if top_k > 1:
@@ -146,4 +147,4 @@ def sample_(call: Sample) -> None:
     tiles = sample.tiles(len(logits))
     score, draw = _sample(tiles)
     score((tiles // SCORED_TILES, 1), scratch, seen, logits, settings, len(logits))
-    draw((1, 1), token, position, seen, scratch, settings, uniforms)
+    draw((1, 1), token, position, seen, scratch, settings, uniforms, len(uniforms) - 1)

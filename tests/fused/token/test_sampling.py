@@ -54,6 +54,16 @@ def test_a_uniform_number_picks_from_the_stock_distribution(name, case, monkeypa
 
 
 @CANDIDATES
+def test_repeated_calls_as_in_timing_read_no_number_past_the_last(name):
+    call = sample.example(MAKE, noise(300), Sampling(1.0, 0), [0.9, 0.1, 0.9, 0.9])
+    call, tokens = call._replace(uniforms=call.uniforms[:2]), []
+    for _ in range(4):
+        sample.OP.named(name).run(*call)
+        tokens.append(int(call.token))
+    assert tokens[0] != tokens[1] == tokens[2] == tokens[3]
+
+
+@CANDIDATES
 @pytest.mark.parametrize("uniform", [0.0, 1.0])
 def test_the_ends_of_the_range_give_kept_tokens(name, uniform):
     logits = noise(300)
