@@ -23,7 +23,7 @@ def _scratch_budget(device: torch.device) -> float:
     """
     models = (model for model in comfy.model_management.loaded_models() if model is not None and model.is_dynamic())
     held = (m.loaded_size() - m.model.model_loaded_weight_memory for m in models if m.load_device == device)
-    return float(comfy.model_management.get_free_memory(device) + sum(held))
+    return float(comfy.model_management.get_free_memory(device) + max(sum(held) - compat.PINNED_BYTES.get(), 0))
 
 
 def device() -> torch.device:

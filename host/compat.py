@@ -5,6 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 _thread = threading.local()
+PINNED_BYTES = ContextVar("sear_pinned", default=0)  # that `pages_pinned` keeps dynamic VRAM from evicting
 _PAGING_GAP = 4096  # more than dynamic VRAM leaves between two layers, and less than a layer
 # Qwen2.5's class generates, but its config has none (0.30 to 0.33 at least).
 _STOP_TOKENS = {"qwen2": [151643, 151645]}
@@ -131,6 +133,11 @@ def paged(modules: Iterable[Any]) -> list[Any]:
     return sorted((module for module in modules if hasattr(module, "_v")), key=lambda module: module._v[1])
 
 
+def paged_within(modules: Sequence[Any], nbytes: float) -> list[Any]:
+    """Of modules in `paged`'s order, those in so many bytes at the start. Dynamic VRAM evicts from the end."""
+    return [module for module in modules if sum(module._v[1:]) - modules[0]._v[1] <= nbytes]
+
+
 def was_paged_in(module: Any) -> bool:
     """On its last call. It may have been evicted since."""
     return getattr(module, "_v_signature", None) is not None
@@ -153,12 +160,13 @@ def pages_pinned(modules: Sequence[Any]) -> Iterator[Any]:
         else:
             ranges.append([space, start, size])
     with contextlib.ExitStack() as stack:
-        pages = []
+        pages: list[tuple[Any, ...]] = []
         for place in ranges:
             if (signature := comfy_aimdo.model_vbar.vbar_fault(place)) is None:
                 break
             stack.callback(comfy_aimdo.model_vbar.vbar_unpin, place)
             pages.append((*place[1:], bytes(signature)))
+        stack.callback(PINNED_BYTES.reset, PINNED_BYTES.set(sum(size for _, size, _ in pages)))
         yield pages if len(pages) == len(ranges) else None
 
 

@@ -52,10 +52,13 @@ class Cache:
         self._places: Tensor | None = None
         self._saved: tuple[int, list[Tensor]] = 0, []
 
-    def place(self, images: Sequence[Image]) -> None:
-        """Fill the tables of cos and sin for a prompt with these images, and for the text after it."""
+    def place(self, images: Sequence[Image], start: Tensor | None = None) -> None:
+        """Fill the tables of cos and sin for a prompt with these images, or these positions, and for the text after."""
         with DISPATCHER.unrecorded(self.position.device):
             places = positions(images, self.capacity)
+            if start is not None:
+                places[len(start) :] += int(start[-1].max()) + 1 - len(start)
+                places[: len(start)] = start
         if self._places is None or not torch.equal(places, self._places):
             self._places = None
             for rope, table in self.angles.items():

@@ -37,8 +37,8 @@ class Decoder(abc.ABC):
         """Its contents are needed only until the role is asked for again."""
 
     @abc.abstractmethod
-    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
-        """The input through each of the group's layers, into the role's buffers. A lone one can add `onto` a tensor."""
+    def multiply(self, group: Group, given: Input, role: str, onto: Tensor | None) -> list[Tensor]:
+        """`project` without the LoRAs."""
 
     @abc.abstractmethod
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, spec: Attention) -> Tensor:
@@ -47,6 +47,15 @@ class Decoder(abc.ABC):
     @abc.abstractmethod
     def add_experts(self, stream: Tensor, x: Tensor, scores: Tensor, chosen: int, *matrices: Matrix) -> None:
         """The matrices are the experts' gate, up and down."""
+
+    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
+        """The input through each of the group's layers, into the role's buffers. A lone one can add `onto` a tensor."""
+        results = self.multiply(group, given, role, onto)
+        for at, matrix in enumerate(group):
+            if matrix.lora_factors is not None:  # in a model that merges none
+                (low,) = self.multiply(matrix.lora_factors[:1], given, "low rank", None)
+                self.multiply(matrix.lora_factors[1:], Input(low), role, results[at])
+        return results
 
     def embed(self, ids: Tensor) -> Tensor:
         stream, rotation = self._rows(self.model.embedding, ids), self.model.rotation

@@ -21,6 +21,15 @@ from .session import Guide, Session
 CAPACITY_STEP = 1024  # so that similar requests share a cache and its graph
 
 
+def finite(tokens: Iterator[int], path: str, check_cancel: Callable[[], None]) -> Iterator[int]:
+    for token in tokens:
+        check_cancel()
+        if token == NOT_FINITE:
+            remedy = "set precision to strict, or use another file of the model"
+            raise ModelFileError(path, "gives logits that are not finite, so its weights may be damaged", remedy)
+        yield token
+
+
 class Engine:
     """Keeps its last session, whose graph is worth keeping, until the host wants the memory."""
 
@@ -90,12 +99,8 @@ class Engine:
             raise ModelFileError(path, cause, "give it some text, or turn use_default_template on")
         session = self.session(len(ids) + count)
         session.start(ids, sampling, seed, check_cancel, images)
-        for token in session.tokens(count) if guide is None else session.guided_tokens(count, guide):
-            check_cancel()
-            if token == NOT_FINITE:
-                remedy = "set precision to strict, or use another file of the model"
-                raise ModelFileError(path, "gives logits that are not finite, so its weights may be damaged", remedy)
-            yield token
+        tokens = session.tokens(count) if guide is None else session.guided_tokens(count, guide)
+        yield from finite(tokens, path, check_cancel)
         if count < most:
             cause = f"filled its context of {len(ids) + count} tokens before the text ended"
             raise ModelFileError(path, cause, f"shorten the prompt, or set max_length to {count} to get the cut text")

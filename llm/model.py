@@ -1,9 +1,9 @@
 """A decoder's weights, grouped as its layers use them, and where each of them is."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -28,6 +28,7 @@ class Matrix:
         self.heights = [len(part) for part in self.parts]
         self.nbytes = sum(part.nbytes for part in self.parts)
         self.resident: Tensor | None = None
+        self.lora_factors: tuple[Matrix, Matrix] | None = None  # down and up
 
     def on(self, device: torch.device) -> Tensor:
         if self.resident is not None:
@@ -44,10 +45,19 @@ class Matrix:
         return (self.parts[0] if self.resident is None else self.resident).unflatten(0, (count, -1))
 
 
+class Factor(Matrix):
+    """Of a LoRA, in float32 on the device."""
+
+    def __init__(self, values: Tensor) -> None:
+        self.names, self.type_name, self.width = ("lora",), "F32", values.shape[1]
+        self.resident = values.contiguous().view(torch.uint8)
+        self.heights, self.lora_factors = [len(values)], None
+
+
 Group = tuple[Matrix, ...]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Layer:
     prefix: str
     spec: LayerSpec
@@ -59,10 +69,10 @@ class Model:
 
     def __init__(self, file: GGUFFile) -> None:
         self.file, self.config, self.rotation = file, read_config(file), read_rotation(file)
-        self.embedding = Matrix(file, [EMBEDDING])
-        self.head = (self.embedding,) if self.config.tied else (Matrix(file, [HEAD]),)
-        self.side_table = Matrix(file, [SIDE_TABLE]) if self.config.side_width else None
-        self.side_projection = (Matrix(file, [SIDE_PROJECTION]),) if self.config.side_width else ()
+        self.embedding = self.matrix(EMBEDDING)
+        self.head = (self.embedding,) if self.config.tied else (self.matrix(HEAD),)
+        self.side_table = self.matrix(SIDE_TABLE) if self.config.side_width else None
+        self.side_projection = (self.matrix(SIDE_PROJECTION),) if self.config.side_width else ()
         self.layers = [self._layer(f"blk.{index}.", spec) for index, spec in enumerate(self.config.layers)]
         inner = [matrix for layer in self.layers for group in layer.groups.values() for matrix in group]
         # In the order of loading: a token reads few of the experts, and just one row of an embedding.
@@ -74,6 +84,8 @@ class Model:
         self.matrices = [*dense, *self.experts, *self.tables]
         self._vectors = dict(self._read_vectors())
         self.vectors: dict[str, Tensor] = {}
+        if "suppress_tokens" in (keys := Keys(file, "tokenizer.ggml.")):
+            self.suppress(keys.array("suppress_tokens", int))
 
     @property
     def nbytes(self) -> int:
@@ -96,11 +108,26 @@ class Model:
         """Bring up to `budget` more bytes to the device."""
         with DISPATCHER.unrecorded(device):
             if not self.vectors:
-                self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
+                self.load_vectors(device)
                 budget -= sum(vector.nbytes for vector in self.vectors.values())
             for matrix in self.matrices:
                 if matrix.resident is None and matrix.nbytes <= budget:
                     matrix.resident, budget = matrix.on(device), budget - matrix.nbytes
+
+    def load_vectors(self, device: torch.device) -> None:
+        self.vectors = {name: vector.to(device) for name, vector in self._vectors.items()}
+
+    def suppress(self, tokens: Sequence[int]) -> None:
+        """These are never chosen, and all others may be."""
+        self._vectors.pop("suppressed", None)
+        if tokens:
+            every = torch.arange(self.config.vocabulary, device="cpu")
+            self._vectors["suppressed"] = torch.isin(every, every.new_tensor(tokens)).float()
+
+    def replace_layers(self, specs: tuple[LayerSpec, ...]) -> None:
+        """By others that take the same tensors."""
+        self.config = dataclasses.replace(self.config, layers=specs)
+        self.layers = [dataclasses.replace(layer, spec=spec) for layer, spec in zip(self.layers, specs, strict=True)]
 
     def unload(self, nbytes: float) -> None:
         for matrix in reversed(self.matrices):
@@ -124,9 +151,12 @@ class Model:
 
     def _layer(self, prefix: str, spec: LayerSpec) -> Layer:
         roles = spec.groups(self.config.width)
-        return Layer(prefix, spec, {role: self._group(prefix, kinds) for role, kinds in roles.items()})
+        return Layer(prefix, spec, {role: self.group(prefix, kinds) for role, kinds in roles.items()})
 
-    def _group(self, prefix: str, kinds: Iterable[str]) -> Group:
+    def matrix(self, *names: str) -> Matrix:
+        return Matrix(self.file, names)
+
+    def group(self, prefix: str, kinds: Iterable[str]) -> Group:
         """Neighbours merge if one kernel can take them together."""
 
         def alike(name: str) -> tuple[str, bool, bool]:
@@ -134,7 +164,7 @@ class Model:
             return self.file.tensors[name].type.name, rotated, _bias_name(name) in self.file.tensors
 
         runs = itertools.groupby([f"{prefix}{kind}.weight" for kind in kinds], alike)
-        return tuple(Matrix(self.file, list(names)) for _, names in runs)
+        return tuple(self.matrix(*names) for _, names in runs)
 
     def _read_vectors(self) -> Iterator[tuple[str, Tensor]]:
         """In float32. A merged matrix's biases go under the name of its first. A later name replaces an earlier."""
@@ -156,9 +186,6 @@ class Model:
                     )
                 if mixer.value_norm:
                     yield f"ones.{mixer.head_size}", torch.ones(mixer.head_size, dtype=torch.float32, device="cpu")
-        if "suppress_tokens" in (keys := Keys(self.file, "tokenizer.ggml.")):
-            tokens = torch.arange(self.config.vocabulary, device="cpu")
-            yield "suppressed", torch.isin(tokens, tokens.new_tensor(keys.array("suppress_tokens", int))).float()
         for matrix in self.matrices:
             if _bias_name(matrix.names[0]) in self.file.tensors:
                 yield _bias_name(matrix.names[0]), torch.cat([read(_bias_name(name)) for name in matrix.names])

@@ -33,6 +33,15 @@ def working_bytes(config: DecoderConfig, tokens: int, dtype: torch.dtype) -> int
     return SCRATCH_BYTES + min(tokens, CHUNK) * activations * dtype.itemsize
 
 
+class Embedded(NamedTuple):
+    """A prompt whose embeddings another has made."""
+
+    rows: Tensor  # [tokens, width]
+    ids: Sequence[int]  # which only a model with an embedding for each layer reads
+    images: Sequence[Image] = ()
+    positions: Tensor | None = None  # [tokens, 3], unless they just count
+
+
 class Chunk(NamedTuple):
     start: int = 0
     ids: Sequence[int] = ()
@@ -81,8 +90,7 @@ class PromptDecoder(Decoder):
 
         Chunks that it holds already are kept. Since they were cut alike, the cache is as if it had read them again.
         """
-        whole = any(isinstance(each.mixer, Attention) and each.mixer.whole_images for each in self.config.layers)
-        chunks, stream = list(_chunks(ids, images, whole)), None
+        chunks, stream = self._chunks(ids, images), None
         kept = self._rewind(chunks)
         self.cache.place(images)
         # Of all that may be shared with the next prompt, a long system prompt before any image is the likeliest.
@@ -100,6 +108,22 @@ class PromptDecoder(Decoder):
             self._chunk, self._masks = Chunk(), {}
         return stream
 
+    def read_embedded(self, prompt: Embedded, check_cancel: Callable[[], None]) -> Tensor:
+        """As `read`, but it keeps nothing, and nothing of it is kept for the next prompt."""
+        self._rewind([])
+        self.cache.place((), prompt.positions)
+        try:
+            with sdpa_kernel(_ATTENTION):
+                for chunk in self._chunks(prompt.ids, prompt.images):
+                    stream = self._read(chunk, check_cancel, prompt.rows[chunk.start : chunk.stop])
+        finally:
+            self._chunk, self._masks = Chunk(), {}
+        return stream
+
+    def _chunks(self, ids: Sequence[int], images: Sequence[Image]) -> list[Chunk]:
+        whole = any(isinstance(each.mixer, Attention) and each.mixer.whole_images for each in self.config.layers)
+        return list(_chunks(ids, images, whole))
+
     def _rewind(self, chunks: list[Chunk]) -> int:
         shared = 0
         for old, new in zip(self._held, chunks, strict=False):
@@ -110,14 +134,14 @@ class PromptDecoder(Decoder):
         self._held = [chunk for chunk in self._held if chunk.stop <= length]
         return len(self._held)
 
-    def _read(self, chunk: Chunk, check_cancel: Callable[[], None]) -> Tensor:
+    def _read(self, chunk: Chunk, check_cancel: Callable[[], None], rows: Tensor | None = None) -> Tensor:
         def after_layer(index: int) -> None:
             check_cancel()
             chunk.put(stream, index)
 
         self._chunk, self._masks = chunk, {}
         ids = torch.tensor(chunk.ids, dtype=torch.int32, device=self.device)
-        stream = self.embed(ids)
+        stream = self.embed(ids) if rows is None else rows.to(self.device, torch.float32, copy=True)
         chunk.put(stream, None)
         self.forward(stream, ids, after_layer)
         self.cache.position += len(ids)
@@ -126,7 +150,7 @@ class PromptDecoder(Decoder):
     def buffer(self, role: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
 
-    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
+    def multiply(self, group: Group, given: Input, role: str, onto: Tensor | None) -> list[Tensor]:
         results: list[Tensor] = []
         x, norm, gate, gelu = given
         fed = {True: x} if norm is gate is None and x.dtype == self.dtype else {}  # by whether it is unrotated

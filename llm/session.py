@@ -4,7 +4,7 @@ import collections
 import enum
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -18,7 +18,7 @@ from ..ops import sample
 from .cache import Cache
 from .images import Image
 from .model import Model
-from .prompt import PromptDecoder
+from .prompt import Embedded, PromptDecoder
 from .step import TokenDecoder
 
 
@@ -58,6 +58,7 @@ class _Step:
     def __init__(self, model: Model, device: torch.device) -> None:
         self._model, self._device = model, device
         self.graph: Replay | None = None
+        self.obstacle: str | None = None
         self._phase, self._allocates = _Phase.SELECTING, True
 
     def check(self) -> None:
@@ -69,7 +70,7 @@ class _Step:
             with DISPATCHER.watching() as used:
                 work()
             self._allocates = any(choice.allocates for choice in used)
-            obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
+            self.obstacle = obstacle = graph_obstacle(self._device, self._model.fully_loaded, used)
             self._phase = _Phase.EAGER if obstacle else _Phase.REPLAYING
             if obstacle:
                 self._note(obstacle)
@@ -100,6 +101,7 @@ class Session:
             torch.empty(0), buffer("settings", len(Sampling())), buffer("uniforms", cache.capacity),
             buffer("scores", scratch_size(size)),
         )  # fmt: skip
+        self._shifts = buffer("shifts", 32, dtype=torch.int32).copy_(torch.arange(32))
         self.clearings = DISPATCHER.clearings
         self._whole, self._up_to_logits = _Step(model, self._device), _Step(model, self._device)
 
@@ -113,6 +115,11 @@ class Session:
         """The last step's."""
         return self._sample.logits
 
+    @property
+    def obstacle(self) -> str | None:
+        """To a CUDA graph, once a step has run."""
+        return self._whole.obstacle or self._up_to_logits.obstacle
+
     def start(
         self,
         ids: Sequence[int],
@@ -122,15 +129,39 @@ class Session:
         images: Sequence[Image] = (),
     ) -> None:
         """Read a prompt, all but its last token, which is the first step's."""
+        self._prepare(len(ids), sampling, seed)
+        self.token.fill_(ids[-1])
+        self.prompt.read(ids[:-1], images, check_cancel)
+
+    def start_embedded(
+        self, prompt: Embedded, sampling: Sampling, seed: int, seen: Collection[int], check_cancel: Callable[[], None]
+    ) -> None:
+        """Read all of it, up to the logits from which `following` chooses the first token."""
+        self._prepare(len(prompt.rows), sampling, seed)
+        self._sample.seen[[token for token in seen if token < len(self._sample.seen)]] = 1
+        last = self.prompt.read_embedded(prompt, check_cancel)[-1:].clone()
+        self._sample = self._sample._replace(logits=self._decoder.logits(last)[0])
+        self.cache.position -= 1  # as after a step on the last token
+
+    def following(self, count: int, guide: Guide | None = None) -> Iterator[int]:
+        if count > 0:
+            yield self._chosen(guide)
+            yield from self.tokens(count - 1) if guide is None else self.guided_tokens(count - 1, guide)
+
+    def close(self) -> None:
+        """Before the weights may move: a step may have been started that nobody has waited for."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+        self._whole.graph = self._up_to_logits.graph = None
+
+    def _prepare(self, length: int, sampling: Sampling, seed: int) -> None:
         own = random.Random(seed)  # takes all 64 bits of a seed, and gives every device the same numbers
-        uniforms = [own.random() for _ in range(self.cache.capacity - len(ids) + 1)]
-        self._sample.uniforms[len(ids) - 1 :] = torch.tensor(uniforms)
+        uniforms = [own.random() for _ in range(self.cache.capacity - length + 1)]
+        self._sample.uniforms[length - 1 :] = torch.tensor(uniforms)
         self._sample.settings.copy_(torch.tensor(sampling, dtype=torch.float32))
         self._sample.seen.zero_()
-        self.token.fill_(ids[-1])
         self._whole.check()
         self._up_to_logits.check()
-        self.prompt.read(ids[:-1], images, check_cancel)
 
     def step(self) -> None:
         self._whole.run(self._run)
@@ -155,16 +186,19 @@ class Session:
 
     def guided_tokens(self, count: int, guide: Guide) -> Iterator[int]:
         """The guide works out which tokens it allows while the GPU works out their logits."""
-        shifts = torch.arange(32, dtype=torch.int32, device=self._device)
         for _ in range(count):
             self._up_to_logits.run(self._forward)
-            bits = guide.allowed().to(self._device)[:, None] >> shifts & 1
+            yield self._chosen(guide)
+
+    def _chosen(self, guide: Guide | None) -> int:
+        if guide is not None:
+            bits = guide.allowed().to(self._device)[:, None] >> self._shifts & 1
             # A logit that is not finite stays so, for the sampler to report.
             self.logits.add_(1 - bits.flatten()[: len(self.logits)], alpha=-LARGEST)
-            sample.run(self._settings, *self._sample)
-            if (token := int(self.token)) != NOT_FINITE:
-                guide.take(token)
-            yield token
+        sample.run(self._settings, *self._sample)
+        if (token := int(self.token)) != NOT_FINITE and guide is not None:
+            guide.take(token)
+        return token
 
     def _forward(self) -> None:
         stream = self._decoder.forward(self._decoder.embed(self.token), self.token)

@@ -29,7 +29,7 @@ class TokenDecoder(Decoder):
                 self._buffers[role, shape] = torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
         return self._buffers[role, shape]
 
-    def project(self, group: Group, given: Input, role: str = "projected", onto: Tensor | None = None) -> list[Tensor]:
+    def multiply(self, group: Group, given: Input, role: str, onto: Tensor | None) -> list[Tensor]:
         x, norm, gate, gelu = given
         results: list[Tensor] = []
         scratch = self.buffer("staged", *x.shape), self.buffer("digits", 4 * x.shape[1], dtype=torch.uint8)

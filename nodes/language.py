@@ -6,6 +6,7 @@ from torch import Tensor
 from ..dispatch import Settings
 from ..fused.token.sample import Sampling
 from ..host import folders, stamps
+from ..host.generation.writer import Writer
 from ..host.load.language import LanguageClip
 from ..ops.prism import DECODES
 from .inputs import CATEGORY, NONE, Files, kernel_inputs
@@ -88,7 +89,7 @@ class SearGenerateText(io.ComfyNode):
             description="Writes text, a caption for each image, or JSON that always fits a schema.",
             search_aliases=["llm", "vlm", "caption", "json", "structured output", "system prompt"],
             inputs=[
-                io.Clip.Input("clip", tooltip="From Sear Load Language Model."),
+                io.Clip.Input("clip", tooltip="From Sear Load Language Model, or a text encoder that can write."),
                 text("prompt", "The question or the task.", optional=False),
                 text("system_prompt", "How the model is to behave."),
                 io.Image.Input("image", optional=True, tooltip="Each image of a batch gets a text of its own."),
@@ -124,10 +125,7 @@ class SearGenerateText(io.ComfyNode):
         cls, clip: Any, prompt: str, system_prompt: str = "", image: Tensor | None = None, json_schema: str = "",
         stop: str = "", max_length: int = 512, temperature: float = 0.7, seed: int = 0,
     ) -> io.NodeOutput:  # fmt: skip
-        if not isinstance(clip, LanguageClip):
-            raise ValueError(
-                "This CLIP is a text encoder: load it with Sear Load Language Model, or use Generate Text."
-            )
+        clip = clip if isinstance(clip, LanguageClip) else Writer(clip)
         stops, schema = [line.replace("\\n", "\n") for line in stop.splitlines() if line], json_schema.strip()
         if stops and schema:
             raise ValueError("A stop string could cut the JSON short: leave stop or json_schema empty.")

@@ -71,6 +71,16 @@ def _attention(note: BlockNote, ops: Sequence[Choice]) -> Iterator[Line]:
         yield Line(f"attention on {_listed(exact)}" if exact else "attention as in ComfyUI")
 
 
+def _decoder(note: BlockNote) -> Line:
+    if note.status != "fused":
+        return Line(f"on ComfyUI's token loop ({note.reason})", "info")
+    return (
+        Line(f"on Sear's decoder with no CUDA graph ({note.reason})", "info")
+        if note.reason
+        else Line("on Sear's decoder")
+    )
+
+
 def _parts(origin: Origin, use: Use | None, record: Record | None) -> Iterator[Line]:
     blocks, ops = (use.blocks, list(use.ops.values())) if use else (origin.blocks, [])
     others = [op for op in ops if op.op != ATTENTION.name]
@@ -87,6 +97,8 @@ def _parts(origin: Origin, use: Use | None, record: Record | None) -> Iterator[L
             yield from _attention(note, [op for op in ops if op.op == ATTENTION.name])
         elif note.block == "int8 layers":
             yield Line(note.reason)
+        elif note.block == "decoder" and record and record.work == "generate":
+            yield _decoder(note)
         elif note.block in ("token graph", "step graph"):
             fused = Line(f"{note.reason} as a CUDA graph" if note.reason else "one CUDA graph a token")
             yield fused if note.status == "fused" else Line(f"no CUDA graph ({note.reason})", "info")

@@ -23,16 +23,20 @@ def is_patch(module: object, name: str, value: Any) -> bool:
     return source.is_foreign(value) if own is None else getattr(value, "__func__", None) is not own
 
 
-def is_untouched(root: Module) -> bool:
-    """Whether calling it runs only ComfyUI's code and Sear's."""
-    return not any(
+def is_touched(module: Module, pre_hooks: bool = True) -> bool:
+    """Whether it runs code that is neither ComfyUI's nor Sear's, leaving its children aside."""
+    return bool(
         module._forward_hooks
-        or module._forward_pre_hooks
+        or (pre_hooks and module._forward_pre_hooks)
         or is_patch(module, "forward", vars(module).get("forward"))
         or is_patch(module, "forward_comfy_cast_weights", vars(module).get("forward_comfy_cast_weights"))
         or source.is_foreign(type(module).forward)
-        for module in root.modules()
     )
+
+
+def is_untouched(root: Module) -> bool:
+    """Whether calling it runs only ComfyUI's code and Sear's."""
+    return not (any(map(is_touched, root.modules())) if root._modules else is_touched(root))
 
 
 def _to_replacing(block: Module, replacement: Replacement, beneath: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.model_management
@@ -19,14 +19,12 @@ from ...llm.engine import Engine
 from ...llm.images import Image
 from ...llm.text.chat import ChatTemplate
 from ...llm.text.conversation import Conversation, Turn
-from ...llm.text.schema import SchemaGuide, Schemas
+from ...llm.text.ending import Ending
+from ...llm.text.schema import Schemas
 from ...llm.text.tokenizer import Tokenizer
 from .. import compat
 from ..api import events
 from . import keywords, model_state, opening, sight
-
-# Padding means nothing to a model that only generates, and speculative decoding only changes its speed.
-_HARMLESS = ("min_length", "mtp")
 
 
 class SearLanguageModel(torch.nn.Module):
@@ -129,7 +127,7 @@ class LanguageClip:
         return Tokens(ids, turn, images)
 
     def _refuse(self, others: dict[str, Any]) -> None:
-        for name in keywords.given(others, _HARMLESS):
+        for name in keywords.given(others, keywords.HARMLESS):
             if keywords.is_medium(name):
                 reads = "reads only text and images" if self._sees else "runs as a text-only model"
                 cause = f"{reads}, and got {name} input"
@@ -190,16 +188,10 @@ class LanguageClip:
         schema: str = "",
     ) -> str:
         """The text up to the first of `stops`, or one that satisfies a JSON schema."""
-        guide, reach = self._schemas().guide(schema) if schema else None, 4 * max(map(len, stops), default=0) + 1
-
-        def ended(reply: list[int]) -> bool:
-            return guide.finished if guide else any(stop in self.decode(reply[-reach:]) for stop in stops)
-
-        text = self.decode(self._generate(self._ids(tokens), max_length, sampling, seed, tokens.images, guide, ended))
-        if guide and not guide.finished:
-            cause = f"reached max_length, {max_length} tokens, before the JSON was complete"
-            raise ModelFileError(self.path, cause, "raise max_length, or limit the schema's strings and lists")
-        return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+        ending = Ending(self.decode, stops, self._schemas().guide(schema) if schema else None)
+        return ending.text(
+            self._generate(self._ids(tokens), max_length, sampling, seed, tokens.images, ending), self.path
+        )
 
     def _ids(self, tokens: dict[str, Any] | Sequence[int]) -> list[int]:
         if not isinstance(tokens, dict):
@@ -212,20 +204,20 @@ class LanguageClip:
 
     def _generate(
         self, tokens: list[int], max_length: int, sampling: Sampling, seed: int, images: Sequence[Image] = (),
-        guide: SchemaGuide | None = None, ended: Callable[[list[int]], bool] = lambda reply: False,
+        ending: Ending | None = None,
     ) -> list[int]:  # fmt: skip
-        host, file = comfy.model_management, self.engine.model.file
+        host, file, ending = comfy.model_management, self.engine.model.file, ending or Ending(self.decode)
         with reading([file]):
             host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
         progress, stream, generated = comfy.utils.ProgressBar(max_length), events.TextStream(self.decode), []
         with reading([file]), torch.inference_mode(), host.cuda_device_context(self.engine.device):
             cancel = host.throw_exception_if_processing_interrupted
-            for token in self.engine.generate(tokens, max_length, sampling, seed, cancel, images, guide):
+            for token in self.engine.generate(tokens, max_length, sampling, seed, cancel, images, ending.guide):
                 file.check_whole()  # before anyone sees the token
                 generated.append(token)
                 progress.update(1)
                 stream.add(token)
-                if token in self.tokenizer.stop_tokens or ended(generated):
+                if token in self.tokenizer.stop_tokens or ending.is_reached(generated):
                     break
         stream.close()
         return generated

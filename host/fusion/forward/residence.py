@@ -1,6 +1,7 @@
 """Where a network's weights are. Under dynamic VRAM, keeps those that are on the card there for one call."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,11 +15,11 @@ from ...packed.tensor import is_packed
 
 
 class Residence:
-    """Of one sampling run."""
+    """Of one sampling run, or one text."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, network: torch.nn.Module, device: torch.device) -> None:
         self._model, self.device = model, device
-        self.modules = list(model.diffusion_model.modules())
+        self.modules: list[Any] = list(network.modules())
         self._tables = [table for m in self.modules for table in (m._parameters, m._buffers) if table]
         self._casting = [module for module in self.modules if compat.casts_weights(module)]
         self.packed = [m for m in self.modules if isinstance(m, PackedLayer) and is_packed(m.weight)]
@@ -27,9 +28,9 @@ class Residence:
         self._at_hand: at_hand.Weights = {}
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[bool]:
+    def held(self, most_bytes: float = math.inf) -> Iterator[bool]:
         """Gives whether it could be done. A layer then asks the host for its weight once, until a page is replaced."""
-        loaded = [module for module in self._paged if compat.was_paged_in(module)]
+        loaded = [module for module in compat.paged_within(self._paged, most_bytes) if compat.was_paged_in(module)]
         with compat.pages_pinned(loaded) as pages:
             if (state := (pages, self._model.current_weight_patches_uuid)) != self._pages:
                 self._pages, self._at_hand = state, dict.fromkeys(loaded if pages is not None else ())

@@ -20,7 +20,7 @@ from ....gguf.models.layers import EMBEDDING
 from ....gguf.models.prism import read_rotation
 from ....gguf.models.text_encoder import Layout
 from ....gguf.models.vision import IMAGE_PARTS, SIDECAR_PREFIXES, Sidecar, read_sidecar
-from ... import compat
+from ... import compat, generation
 from ...packed.rotation import Basis, Hadamard
 from ...packed.tensor import is_packed, repack
 from .. import common
@@ -162,6 +162,7 @@ class LanguagePart(Part):
             remedy = "connect an image for each <image_soft_token> in the prompt, or remove it"
             guard_rows(model.embed_tokens, self.file.path, remedy)
         self._add_towers(wrapper)
+        generation.install(transformer, self.file, self.layout.names, self.settings)
 
     def _scale_rope(self, model: Any) -> None:
         if self.config is None:

@@ -1,7 +1,6 @@
 """Generate Text offers every encoder all its inputs, and the host's tokenizers drop what they cannot place."""
 
 import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +24,7 @@ def refuse_dropped(clip: Any, path: str) -> None:
         tokens = tokenize(**kwargs)
         for name in keywords.given(kwargs, _HARMLESS):
             checked = _GENERATING in kwargs or name in _ALWAYS_CHECKED
-            if checked and (keywords.is_medium(name) or not _is_parameter(tokenizer, name)):
+            if checked and (keywords.is_medium(name) or not keywords.is_parameter(tokenizer, name)):
                 without = tokenize(**{key: value for key, value in kwargs.items() if key != name})
                 _check(path, name, kwargs[name], list(_outline(tokens)), list(_outline(without)))
         return tokens
@@ -36,12 +35,6 @@ def refuse_dropped(clip: Any, path: str) -> None:
 
     guard.extend(path, clip.tokenizer, tokenize_with_weights)
     guard.extend(path, clip.cond_stage_model, set_clip_options)
-
-
-def _is_parameter(tokenizer: type, name: str) -> bool:
-    """Such a one is read, though at its default it changes nothing."""
-    methods = filter(None, (vars(base).get("tokenize_with_weights") for base in tokenizer.__mro__))
-    return any(name in inspect.signature(method).parameters for method in methods)
 
 
 def _check(path: str, name: str, value: Any, held: list[Any], without: list[Any]) -> None:

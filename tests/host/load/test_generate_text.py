@@ -121,11 +121,6 @@ def test_without_llguidance_only_a_schema_is_refused(clip, monkeypatch):
     assert write(clip, json_schema=" \n") == write(clip)
 
 
-def test_a_text_encoder_is_refused():
-    with pytest.raises(ValueError, match="load it with Sear Load Language Model"):
-        write(object())
-
-
 def test_in_a_workflow(server, model):
     shutil.copy(model[0], server.place("LLM", "writer.gguf"))
     clip = node("SearLoadLanguageModel", model_name="writer.gguf")

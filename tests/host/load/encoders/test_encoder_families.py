@@ -131,7 +131,7 @@ def test_qwen3_vl_generates_with_and_without_an_image(made, monkeypatch):
     rows, decode = [], tensor._decode
     monkeypatch.setattr(tensor, "_decode", lambda raw, *rest: rows.append(len(raw)) or decode(raw, *rest))
     monkeypatch.setattr(comfy.model_management, "should_use_bf16", lambda *_, **__: True)
-    clip.generate(tokens_of(clip, IDS), do_sample=False, max_length=2)
+    generated(clip, lambda: clip.generate(tokens_of(clip, IDS), do_sample=False, max_length=2))
     assert rows == [len(IDS), 1, 1]
 
 
