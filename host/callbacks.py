@@ -5,6 +5,8 @@ from typing import Any
 
 from comfy.patcher_extension import CallbacksMP
 
+FORWARD_KEY = "sear_forward"  # of what replays steps, in host/fusion/forward/
+
 
 def around_runs(patcher: Any, key: str, start: Callable[[Any], None], stop: Callable[[Any], None]) -> None:
     """In place of any that a clone has inherited under this key, and after all others."""

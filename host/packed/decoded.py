@@ -37,7 +37,6 @@ class Decoded:
         self._serves: dict[Hashable, bool] = {}  # whether a layer's kept weight is for such an input
         self._flags: Hashable = None
         self.changes = 0  # to what a CUDA graph would hold
-        self.most_bytes = 0
 
     @contextlib.contextmanager
     def around(self, latent: Sequence[int], steps: int) -> Iterator[None]:
@@ -84,5 +83,4 @@ class Decoded:
                 self._kept[layer, x.dtype] = Kept(
                     decode(), None if bias is None else bias.clone(), spare.version(layer)
                 )
-            self.most_bytes += weight.numel() * x.itemsize
         return True

@@ -169,9 +169,9 @@ def settings_of(params: PackedParams) -> Settings:
 def is_sparse(weight: Any, x: Tensor) -> bool:
     """Only looked into where a kernel could gain from it, since that waits for the GPU."""
     sparsity = weight._params.sparsity
-    if sparsity is None or torch.compiler.is_compiling() or sparsity.found is False:
+    if sparsity is None or sparsity.found is False:
         return False
-    if x.numel() < linear.LEAST_SPARSE_TOKENS * x.shape[-1]:
+    if x.numel() < linear.LEAST_SPARSE_TOKENS * x.shape[-1] or torch.compiler.is_compiling():
         return False
     if sparsity.found is None and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
         served = CUDA.state(x.device.type)[0] and is_bare(weight)

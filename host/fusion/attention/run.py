@@ -41,7 +41,7 @@ class Run:
         self._lossy: Signatures[_Lossy] = Signatures()
         self._seen: collections.Counter[Hashable] = collections.Counter()
         self.layers = Layers(attention.BOUND, attention.sampled_errors)
-        self.checks_layers = settings.precision == "fast"
+        self._checks_layers = settings.precision == "fast"
 
     def begin_forward(self) -> None:
         self._seen.clear()
@@ -49,7 +49,7 @@ class Run:
     def attend(self, call: Attention, options: Mapping[str, Any], may_be_lossy: bool) -> Tensor | None:
         """None where the host's own function is the one to run."""
         baseline, exact = call.baseline, None
-        if self.checks_layers and may_be_lossy:
+        if self._checks_layers and may_be_lossy:
             lossy = self._lossy.find((), call) or self._choose_lossy(call, options)
             if lossy.kernels:
                 out: Tensor | None = self.layers.run(self._layer(call, options), lossy.kernels, lossy.interval, call)

@@ -25,7 +25,7 @@ from .inputs import Inputs
 from .run import Call, Run
 from .verdict import Verdict
 
-KEY, PART = "sear_forward", "step graph"
+KEY, PART = callbacks.FORWARD_KEY, "step graph"
 
 
 def _is_compiled(model: Module) -> bool:
@@ -40,7 +40,7 @@ class Forwards:
         self._verdicts: weakref.WeakKeyDictionary[Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
         self._running: dict[Module, tuple[Run | None, Schedule, Decoded | None]] = {}
         self._clearings = DISPATCHER.clearings
-        self.replays = self.kept_bytes = 0  # in the last run
+        self.replays = 0  # in the last run
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Forwards":
         return self
@@ -56,14 +56,11 @@ class Forwards:
             eager, device = not _is_compiled(model), patcher.load_device
             decoded = Decoded(patcher) if eager and hasattr(model, "sear_packed") else None
             replays = eager and compat.has_cuda_graphs(device)
-            run = Run(model, device, self._verdicts.setdefault(model, {}), decoded) if replays else None
+            run = Run(patcher, self._verdicts.setdefault(model, {}), decoded) if replays else None
             self._running[model.diffusion_model] = run, Schedule(patcher, self._modulations), decoded
 
     def stop(self, patcher: Any) -> None:
         run, _, decoded = self._running.pop(getattr(patcher.model, "diffusion_model", patcher.model), (None,) * 3)
-        if decoded is not None:
-            decoded.end()
-            self.kept_bytes = decoded.most_bytes
         if run is not None:
             run.close()
             self.replays = run.replays
@@ -71,6 +68,8 @@ class Forwards:
                 self._notes.add(PART, None, f"{run.replays} of {run.calls} calls replayed")
             elif run.obstacle:
                 self._notes.add(PART, Refusal(run.obstacle), quiet=True)
+        if decoded is not None:  # last, so that freeing the graphs leaves this memory in torch's cache
+            decoded.end()
 
     def last(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         """The loader's wrapper would otherwise come first."""
@@ -90,8 +89,11 @@ class Forwards:
         latent = next((x.shape for x in tree_leaves(args[:1]) if isinstance(x, torch.Tensor)), None)
         keeping = decoded.around(latent, steps) if decoded and latent else contextlib.nullcontext()
         with keeping, schedule.following(executor.original, args, kwargs, options) as looks_up:
-            if run is None or looks_up or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
+            if run is None or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
                 return executor(*args, **kwargs)
+            if looks_up:
+                with run.unreplayed(latent, options["sigmas"]) if latent else contextlib.nullcontext():
+                    return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
             attention = override.run if override else None
@@ -112,9 +114,3 @@ def replays(patcher: Any) -> int:
     """How many calls of the last run were replayed."""
     forwards = patcher.get_attachment(KEY)
     return int(forwards.replays) if forwards else 0
-
-
-def kept_bytes(patcher: Any) -> int:
-    """Of the weights that the last run kept decoded."""
-    forwards = patcher.get_attachment(KEY)
-    return int(forwards.kept_bytes) if forwards else 0

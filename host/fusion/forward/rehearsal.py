@@ -111,11 +111,12 @@ class Rehearsal:
         self._waited = any("synchronizing CUDA operation" in str(each.message) for each in raised)
         self._kept_state = not state.is_unchanged()
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, may_read: bool = False) -> str | None:
+        """A call that checks layers reads from the GPU. If the next one does too, recording it raises an error."""
         for code, scope in self._functions.values():
             if not _is_known(module := str(scope.get("__name__"))):
                 return f"it runs {code.co_name} of {module}, which may change from step to step"
-        if self._waited or any(code.co_name in _WAITING for code, _ in self._functions.values()):
+        if (self._waited and not may_read) or any(code.co_name in _WAITING for code, _ in self._functions.values()):
             return WAITS
         return "it keeps something from one step to the next" if self._kept_state else None
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -40,6 +40,18 @@ class _Kind:
     recording: Recording | None = None
     repeated: bool = False  # whether one came after a recording
 
+    @property
+    def is_due(self) -> bool:
+        return any(layer.is_due for layer in self.lossy)
+
+    def eagerly(self, call: "Call") -> Any:
+        """The first one checks the lossy layers."""
+        layers = call.attention.layers if call.attention is not None and self.calls == 1 else ()
+        before = {id(layer): layer.calls for layer in layers}
+        result = call.eagerly()
+        self.lossy += [layer for layer in layers if layer.calls != before.get(id(layer))]
+        return result
+
 
 @dataclasses.dataclass
 class Call:
@@ -59,10 +71,9 @@ class Call:
 
 
 class Run:
-    def __init__(
-        self, model: Any, device: torch.device, verdicts: dict[Hashable, Verdict], decoded: Decoded | None
-    ) -> None:
-        self._model, self._device, self._verdicts, self._decoded = model, device, verdicts, decoded
+    def __init__(self, patcher: Any, verdicts: dict[Hashable, Verdict], decoded: Decoded | None) -> None:
+        self._model, self._device, self._loaded_bytes = patcher.model, patcher.load_device, patcher.loaded_size
+        self._verdicts, self._decoded = verdicts, decoded
         self._kinds: dict[Hashable, _Kind] = {}
         self._recorded: list[tuple[_Kind, Verdict]] = []
         self._step, self._sigmas = 0, object()
@@ -71,7 +82,7 @@ class Run:
 
     @functools.cached_property
     def _residence(self) -> Residence:
-        return Residence(self._model, self._device)
+        return Residence(self._model, self._model.diffusion_model, self._device)
 
     def close(self) -> None:
         if self._recorded:
@@ -82,9 +93,17 @@ class Run:
             for kind, verdict in self._recorded:
                 verdict.release_s, verdict.may_not_recur = clock.total, verdict.may_not_recur or not kind.repeated
 
+    def _follow(self, sigmas: object) -> None:
+        self._step, self._sigmas = self._step + (sigmas is not self._sigmas), sigmas
+
+    def unreplayed(self, latent: Sequence[int], sigmas: object) -> contextlib.AbstractContextManager[object]:
+        """Around a call that no graph could hold. The first step may choose kernels, which takes more memory."""
+        self._follow(sigmas)
+        return self._mostly_held(latent) if self._step > 1 else contextlib.nullcontext()
+
     def result_of(self, call: Call) -> Any:
         self.calls += 1
-        self._step, self._sigmas = self._step + (call.sigmas is not self._sigmas), call.sigmas
+        self._follow(call.sigmas)
         call.begin()
         key = call.inputs.key, environment.host_flags()
         if key not in self._kinds and len(self._kinds) < MOST_KINDS and call.inputs.tensors:
@@ -93,34 +112,35 @@ class Run:
         if kind is None or (verdict is not None and not verdict.is_short):
             return call.eagerly()
         kind.calls += 1
-        checks = call.int8 is not None or (call.attention is not None and call.attention.checks_layers)
-        if kind.calls == 1 and (verdict is None or verdict.may_not_recur or checks):
-            return self._first(kind, call)
+        if kind.calls == 1 and (verdict is None or verdict.may_not_recur):  # it may choose kernels, too
+            return kind.eagerly(call)
         if kind.recording is None and not self._has_room(call):
-            return call.eagerly()
+            with self._mostly_held(call.inputs.tensors[0].shape):
+                return kind.eagerly(call)
+        return self._repeated(kind, verdict, call)
+
+    def _repeated(self, kind: _Kind, verdict: Verdict | None, call: Call) -> Any:
+        """In this run or an earlier one."""
         with self._residence.held() as held:
-            if not held or (call.int8 and call.int8.is_due) or any(layer.is_due for layer in kind.lossy):
-                return call.eagerly()
+            if not held or (kind.calls > 1 and (kind.is_due or (call.int8 and call.int8.is_due))):
+                return kind.eagerly(call)
             if verdict is not None and (result := self._replayed(kind, verdict, call)) is not None:
                 return result
             next_is_due = any(layer.kernels and (layer.calls + 1) % layer.interval == 0 for layer in kind.lossy)
             if not next_is_due and (verdict is None or self._may_pay(kind, verdict, call)):
                 return self._rehearsed(kind, call)
-            return call.eagerly()
+            return kind.eagerly(call)
+
+    def _mostly_held(self, latent: Sequence[int]) -> contextlib.AbstractContextManager[bool]:
+        """For a call on a full card. Dynamic VRAM can still evict as much as it may need."""
+        needed = self._model.memory_required(latent) + ahead.SCRATCH_BYTES
+        return self._residence.held(self._loaded_bytes() - needed)
 
     def _has_room(self, call: Call) -> bool:
         """A graph's activations are beside those of the other calls, and dynamic VRAM evicts nothing for them."""
         free = torch.cuda.mem_get_info(self._device)[0] - compat.reserved_bytes()
         needed = 2 * self._model.memory_required(call.inputs.tensors[0].shape)
         return bool(free >= needed + ahead.SCRATCH_BYTES + SPARE_BYTES)
-
-    def _first(self, kind: _Kind, call: Call) -> Any:
-        """Which chooses kernels, and checks the lossy ones."""
-        layers = () if call.attention is None else call.attention.layers
-        before = {id(layer): layer.calls for layer in layers}
-        result = call.eagerly()
-        kind.lossy = [layer for layer in layers if layer.calls != before.get(id(layer))]
-        return result
 
     def _may_pay(self, kind: _Kind, verdict: Verdict, call: Call) -> bool:
         if obstacle := call.inputs.obstacle or verdict.obstacle or kind.obstacle:
@@ -138,10 +158,13 @@ class Run:
             timed(self._device) if verdict is None else contextlib.nullcontext() as clock,
             rehearsal.watching(self._device),
         ):
-            result = call.eagerly()
+            result = kind.eagerly(call)
         if len(DISPATCHER.choices()) != choices:  # so this call was like no other
             return result
-        obstacle, kind.rehearsals = rehearsal.obstacle(), kind.rehearsals + 1
+        checked = kind.calls == 1 and bool(kind.lossy or (call.int8 and call.int8.outcome))
+        obstacle, kind.rehearsals = rehearsal.obstacle(may_read=checked), kind.rehearsals + 1
+        if checked and obstacle:  # which may be of the checks alone
+            return result
         if not self._residence.patches_are_on_the_card():
             obstacle = obstacle or "a patch to its weights is copied or merged on each step"
         if obstacle == WAITS and kind.rehearsals < MOST_REHEARSALS and (clock is None or clock.total <= LONGEST_S):
@@ -152,7 +175,7 @@ class Run:
         if obstacle == WAITS and verdict.gain_s is None:  # as it will in the next run
             verdict.obstacle = obstacle
         kind.obstacle = obstacle
-        if recording is not None and verdict.is_short and self._may_pay(kind, verdict, call):
+        if recording is not None and verdict.is_short and not kind.is_due and self._may_pay(kind, verdict, call):
             # Dynamic VRAM waits for the GPU whenever it is short of memory, which no capture survives.
             earlier.synchronize()
             with self._residence.held() as still_held:

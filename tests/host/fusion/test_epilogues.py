@@ -11,7 +11,7 @@ from comfy_sear.dispatch import Settings
 from comfy_sear.dispatch.backends import CUDA
 from comfy_sear.fused.linear.dense import Dense
 from comfy_sear.host import spare
-from comfy_sear.host.fusion import dit, forward
+from comfy_sear.host.fusion import dit
 from comfy_sear.host.fusion.dit import epilogues
 from comfy_sear.host.load import diffusion
 from comfy_sear.host.packed import decoded
@@ -97,21 +97,29 @@ def test_each_candidate_passes_its_check_and_runs(name, ending, dtype, monkeypat
     assert error(out, expected) < 0.25 * torch.finfo(dtype).eps and [op["chosen"] for op in ops("dense")] == [name]
 
 
+@pytest.fixture
+def freed(monkeypatch):
+    """The bytes of decoded weights that were given back, each time."""
+    sizes, give_back = [], decoded.Decoded._give_back
+    monkeypatch.setattr(decoded.Decoded, "_give_back", lambda own: sizes.append(give_back(own)) or sizes[-1])
+    return sizes
+
+
 @pytest.mark.parametrize("patch", [None, LORA, LOKR, DORA], ids=["plain", "LoRA", "LoKr", "DoRA"])
-def test_the_bytes_do_not_depend_on_whether_weights_stay_decoded(patch, packed_file, monkeypatch):
+def test_the_bytes_do_not_depend_on_whether_weights_stay_decoded(patch, packed_file, freed, monkeypatch):
     ours = adapt(load(packed_file), *[patch] * bool(patch))
     sample(ours)  # a process's first attention takes another kernel
-    kept, nbytes = sample(ours, STEPS), forward.kept_bytes(ours)
+    kept, nbytes = sample(ours, STEPS), freed[-1]
     monkeypatch.setattr(spare, "SPARE_BYTES", 1 << 60)
-    assert torch.equal(sample(ours, STEPS), kept) and forward.kept_bytes(ours) == 0 < nbytes
+    assert torch.equal(sample(ours, STEPS), kept) and freed[-1] == 0 < nbytes
 
 
-def test_a_short_run_keeps_nothing_and_a_longer_one_only_until_it_ends(packed_file):
+def test_a_short_run_keeps_nothing_and_a_longer_one_only_until_it_ends(packed_file, freed):
     sample(ours := load(packed_file), STEPS - 1)
-    assert forward.kept_bytes(ours) == 0
+    assert freed == [0]
     owners = []
     sample(ours, STEPS, callback=lambda *_: owners.append(ours.partially_unload.__self__.owners[0].__self__))
-    assert forward.kept_bytes(ours) and not owners[0]._kept and "partially_unload" not in vars(ours)
+    assert freed[-1] and not owners[0]._kept and "partially_unload" not in vars(ours)
 
 
 @pytest.mark.parametrize("cause", ["another model", "no room"])

@@ -271,6 +271,7 @@ def test_weights_that_are_decoded_ahead_give_the_same_bytes(packed_file, monkeyp
     model, products, product = loaded(packed_file), [], ahead._Decoder.product
     monkeypatch.setattr(ahead, "WEIGHT_BYTES", range(1 << 20))
     monkeypatch.setattr(ahead._Decoder, "product", lambda *args: products.append(None) or product(*args))
+    monkeypatch.setattr(spare, "SPARE_BYTES", 1 << 60)  # or they would stay decoded
     assert replays(model, lambda: sample(model, STEPS, side=64)) == STEPS - 1 and len(products) >= 12
 
 
@@ -314,5 +315,16 @@ def test_layers_in_int8(event, packed_file, monkeypatch):
         monkeypatch.setattr(group.Group, "has_drifted", lambda own, at, reading: drifted(own, at, reading * worse))
 
     count = replays(model, lambda: sample(model, 12, callback=after, side=32))
-    assert count == (9 if event in ("given back", "drift") else 10) and int8.share_in_8_bits(model) == 1, reason()
+    assert count == (10 if event in ("given back", "drift") else 11) and int8.share_in_8_bits(model) == 1, reason()
     assert_triton_ran(ops("int8_linear"))
+
+
+def test_a_run_under_fast_is_recorded_after_its_first_call_which_may_check_layers(packed_file, monkeypatch):
+    model = loaded(packed_file, "fast")
+    assert replays(model, lambda: sample(model, STEPS, side=32)) == STEPS - 1 and int8.share_in_8_bits(model) is None
+    everywhere(monkeypatch)
+    with monkeypatch.context() as once:  # so that the run which is compared is the first to meet a check
+        once.setattr(run.Run, "result_of", lambda _, call: call.begin() or call.eagerly())
+        expected = sample(model, STEPS, side=32)
+    assert torch.equal(sample(model, STEPS, side=32), expected) and int8.share_in_8_bits(model) == 1
+    assert forward.replays(model) == STEPS - 1, reason()
