@@ -21,12 +21,13 @@ from ...fused.linear import int8_inputs
 from ...fused.linear.int8_inputs import Activated, Input, Onto
 from ...fused.linear.reference import Codes, Int8Linear, Int8Plan
 from ...ops import int8_linear
-from .. import spare
+from .. import callbacks, spare
 from . import layers
 from .group import Group, Products
 
 # A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
-CHECK_US, CHECK_TOKENS = 700, 400
+CHECK_US, CHECK_TOKENS = 1500, 400
+EAGER_US = 300  # of Python for each layer of a step that is not replayed, below which a quicker kernel gains nothing
 READ_ROWS = 32
 MOST_MISSES = 24  # with no layer that has passed, after which the others are not worth their checks
 
@@ -37,11 +38,13 @@ class _Route(NamedTuple):
 
 
 CURRENT: ContextVar["Run | None"] = ContextVar("sear_int8", default=None)
+CHUNKS = ContextVar("sear_chunks", default=1)  # of tokens, on which a layer is called in turn and checked once
 
 
 class Run:
     def __init__(self, patcher: Any, settings: Settings, eligible: Sequence[Any]) -> None:
         self._settings, self._device, self._eligible = settings, patcher.load_device, set(eligible)
+        self._least_us = 0 if patcher.get_attachment(callbacks.FORWARD_KEY) else EAGER_US
         self._groups: dict[tuple[Any, ...], Group] = {}
         self._routes: dict[Hashable, _Route | None] = {}
         with torch.inference_mode(False):  # which the thread for a second GPU may be outside of
@@ -167,4 +170,7 @@ class Run:
     def _pays(self, choice: Choice, tokens: int) -> bool:
         times = {verdict.name: verdict.us for verdict in choice.candidates}
         exact, ours = times[int8_linear.OP.baseline.name], times[choice.chosen]
-        return exact is None or ours is None or (exact - ours) * self._steps >= CHECK_US + exact * CHECK_TOKENS / tokens
+        if exact is None or ours is None:
+            return True
+        calls = self._steps * CHUNKS.get()
+        return (exact - max(ours, self._least_us)) * calls >= CHECK_US + exact * CHECK_TOKENS / tokens

@@ -6,7 +6,7 @@ patches, and never on free memory, so a seed gives the same bytes.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import compat
+from ...int8.run import CHUNKS
 from ...packed import at_hand
 from ..attention import OVERRIDE, override_in
 from ..patch import Patch
@@ -61,9 +62,15 @@ def spans(steps: Steps, tokens: int) -> list[slice]:
     return [slice(start, min(start + length, tokens)) for start in range(0, tokens, length)]
 
 
-def kept(steps: Steps, x: Tensor, *layers: Module) -> contextlib.AbstractContextManager[None]:
-    """Under `fast` a layer's own kernel may be int8, which reads the packed weight."""
-    return at_hand.kept(list(layers), x, decoded=steps.settings.precision == "strict")
+@contextlib.contextmanager
+def kept(steps: Steps, x: Tensor, *layers: Module) -> Iterator[None]:
+    """For the chunks of `x`. Under `fast` a layer's own kernel may be int8, which reads the packed weight."""
+    token = CHUNKS.set(len(spans(steps, x.shape[-2])))
+    try:
+        with at_hand.kept(list(layers), x, decoded=steps.settings.precision == "strict"):
+            yield
+    finally:
+        CHUNKS.reset(token)
 
 
 def project_into(outs: Sequence[Tensor], layers: Sequence[Module], x: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 
 import comfy.hooks
 import comfy.model_management
@@ -9,7 +10,7 @@ import comfy.model_prefetch
 import pytest
 import torch
 
-from comfy_sear.bench import outliers, weights
+from comfy_sear.bench import models, outliers, weights
 from comfy_sear.bench.sampling import Sampler
 from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.policy import Bound
@@ -18,6 +19,7 @@ from comfy_sear.fused.linear.int8_balance import neutral
 from comfy_sear.fused.linear.int8_inputs import Activated, Onto
 from comfy_sear.host import compat, int8, spare
 from comfy_sear.host.fusion import dit
+from comfy_sear.host.fusion.dit.steps import Steps
 from comfy_sear.host.int8 import group, layers, run
 from comfy_sear.host.load import diffusion
 from comfy_sear.ops import int8_linear
@@ -292,8 +294,32 @@ def test_embedders_resized_layers_and_comfyuis_own_8_bit_ones_are_left_alone(den
     assert not layers.in_blocks(network)
 
 
-@pytest.mark.parametrize("gain_us, steps, taken", [(100, 20, True), (100, 4, False), (20, 20, False)])
-def test_a_layer_is_taken_only_if_the_run_gains_more_than_its_check_costs(gain_us, steps, taken, fast, monkeypatch):
+@pytest.mark.parametrize(
+    "gain_us, steps, fused, taken",
+    [
+        (100, 20, True, True),
+        (100, 4, True, False),
+        (20, 20, True, False),
+        (100, 20, False, False),
+        (500, 20, False, True),
+    ],
+)
+def test_a_layer_is_taken_only_if_it_gains_more_than_it_costs(gain_us, steps, fused, taken, packed_file, monkeypatch):
+    gaining(monkeypatch, gain_us)
+    sample(fast := load(packed_file, precision="fast", fuse=fused), steps)
+    assert int8.share_in_8_bits(fast) == (1 if taken else None)
+
+
+@pytest.mark.parametrize("chunk_tokens, taken", [(4, True), (8192, False)])
+def test_each_chunk_of_a_long_clip_counts_towards_the_gain(chunk_tokens, taken, tmp_path, monkeypatch):
+    gaining(monkeypatch, run.CHECK_US / 4)
+    monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=chunk_tokens))
+    fast = load(weights.write_gguf(tmp_path / "wan.gguf", models.wan(True), "Q8_0"), precision="fast")
+    Sampler((1, 16, 3, 8, 8), 4096, text_tokens=2).sample(fast, 2)
+    assert int8.share_in_8_bits(fast) == (1 if taken else None)
+
+
+def gaining(monkeypatch, gain_us):
     choose = DISPATCHER.choose
 
     def timed(op, settings, call):
@@ -304,8 +330,6 @@ def test_a_layer_is_taken_only_if_the_run_gains_more_than_its_check_costs(gain_u
 
     monkeypatch.setattr(DISPATCHER, "choose", timed)
     monkeypatch.setattr(run, "CHECK_TOKENS", 1)
-    sample(fast, steps)
-    assert int8.share_in_8_bits(fast) == (1 if taken else None)
 
 
 @pytest.mark.skipif(GPU, reason="every test here runs them")
