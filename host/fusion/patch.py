@@ -6,17 +6,18 @@ method unless it has been reviewed for the run that is under way.
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP
 
+from ...dispatch import DISPATCHER
 from . import refusals
 from .notes import Notes
 from .replacement import Arguments, Gate, Refusal, Replacement
-from .run import CURRENT
+from .run import CURRENT, Run
 from .signature import Signature, signature
 
 
@@ -69,6 +70,10 @@ class Patch(refusals.Ours):
                 self._note()
 
     def _admitted(self, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        verdict = self._verdict(block, args, kwargs)
+        return None if isinstance(verdict, Refusal) else verdict
+
+    def _verdict(self, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | Refusal | None:
         if self._ready is None or torch.is_grad_enabled():
             return None
         bound, gate = self._ready
@@ -78,7 +83,7 @@ class Patch(refusals.Ours):
         refusal = Refusal(arguments) if isinstance(arguments, str) else gate(block, arguments)
         if refusal is not None:
             self._refuse(refusal)
-        return None if refusal is not None or isinstance(arguments, str) else arguments
+        return refusal if refusal is not None or isinstance(arguments, str) else arguments
 
     def admits(self, arguments: Arguments) -> bool:
         """For a caller that does this method's work itself."""
@@ -96,12 +101,28 @@ class Patch(refusals.Ours):
 class ScopedPatch(Patch):
     """For a VAE. It acts only inside `fused_run`, and is reviewed on its first call in each."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block, run = self._block(), CURRENT.get()
-        if run is not None and self not in run.reviewed:
+    def __init__(self, block: torch.nn.Module, replacement: Replacement, notes: Notes) -> None:
+        super().__init__(block, replacement, notes)
+        # The inputs on which the host has proved quicker. A review would add a tenth to a small one's time.
+        self._slower: dict[Hashable, Refusal] = {}
+
+    def _in_run(self, run: Run, block: Any, args: tuple[Any, ...], kwargs: Arguments) -> Arguments | None:
+        tensors = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor))
+        key = DISPATCHER.clearings, *((x.shape, x.dtype, x.device) for x in tensors)
+        if key in self._slower:
+            self._refuse(self._slower[key])
+            return None
+        if self not in run.reviewed:
             run.reviewed.add(self)
             self.review()
-        if run is not None and (arguments := self._admitted(block, args, kwargs)) is not None:
+        verdict = self._verdict(block, args, kwargs)
+        if isinstance(verdict, Refusal) and verdict.status == "native":
+            self._slower[key] = verdict
+        return None if isinstance(verdict, Refusal) else verdict
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block, run = self._block(), CURRENT.get()
+        if run is not None and (arguments := self._in_run(run, block, args, kwargs)) is not None:
             try:
                 return self.replacement.function(block, **arguments)
             except Exception as error:

@@ -1,7 +1,7 @@
 """The state of one encode or decode. Other nodes reach a VAE's modules directly, so Sear acts only inside a run."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor
 @dataclass
 class Run:
     trial: bool = False  # which uses the ops' torch paths, and so tunes nothing for its sizes
-    output: Tensor | None = None  # the host's buffer for the pixels, until a decoder takes it
+    output: Callable[[Iterable[Tensor]], Tensor] | None = None  # fills the host's buffer, until a decoder takes it
     reviewed: set[object] = field(default_factory=set)  # patches
     tables: dict[Hashable, Tensor] = field(default_factory=dict)  # rotations, which the tiles of one shape share
     options: dict[str, Any] | None = None  # for ComfyUI's attention function

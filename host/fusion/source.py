@@ -78,6 +78,8 @@ def _layers(function: Any) -> list[Any]:
 
 def is_foreign(function: Any) -> bool:
     """Whether another pack has had a hand in this callable."""
+    if type(function) is FunctionType and not vars(function):  # as most are, and this is asked on every call
+        return not _file(function).startswith(_TRUSTED)
     layers = [layer for layer in _layers(function) if not isinstance(layer, BuiltinFunctionType)]
     if not all(isinstance(layer, FunctionType) and _file(layer).startswith(_TRUSTED) for layer in layers):
         return True

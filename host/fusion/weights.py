@@ -5,14 +5,21 @@ from collections.abc import Iterator
 from typing import Any
 
 import comfy.ops
-import torch
 from torch import Tensor
 
 
+def _are_ready(layer: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> bool:
+    ready = weight.dtype == x.dtype and weight.device == x.device and not (layer.weight_function or layer.bias_function)
+    return ready and (bias is None or (bias.dtype == x.dtype and bias.device == x.device))
+
+
 @contextlib.contextmanager
-def parameters(layer: torch.nn.Module, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
+def parameters(layer: Any, x: Tensor) -> Iterator[tuple[Tensor, Tensor | None]]:
     """A layer's weight and bias, ready for `x`. Under dynamic VRAM, `layer.weight` itself stays on the CPU."""
     comfy.ops.run_every_op()  # Cancel; the host checks for it in the layers that we bypass
+    if not layer.comfy_cast_weights and _are_ready(layer, weight := layer.weight, bias := layer.bias, x):
+        yield weight, bias
+        return
     weight, bias, lease = comfy.ops.cast_bias_weight(layer, x, offloadable=True)
     try:
         yield weight, bias
@@ -25,8 +32,7 @@ def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     weight, bias = norm.weight, getattr(norm, "bias", None)
     if weight is None:
         return None, None
-    ready = weight.dtype == x.dtype and weight.device == x.device and not (norm.weight_function or norm.bias_function)
-    if ready and (bias is None or (bias.dtype == x.dtype and bias.device == x.device)):
+    if _are_ready(norm, weight, bias, x):
         return weight, bias
     with parameters(norm, x) as (scale, shift):
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()

@@ -15,12 +15,14 @@ import torch
 from torch import Tensor
 
 from ... import compat
+from ..refusals import is_patch
 from ..replacement import Refusal, StandIn
 from ..run import current_run
 from ..source import is_foreign
 from .shuffles import join
 
 PIECE, IN_FLIGHT = 1 << 23, 2  # elements, and pieces
+Process = Callable[[Tensor], Tensor]
 
 
 def _pieces(layout: Tensor, other: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -43,7 +45,9 @@ def _staging(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 class _Download:
     """A piece on its way. The CPU's part of the copy comes later, while the GPU works on the next frames."""
 
-    def __init__(self, place: Tensor, piece: Tensor) -> None:
+    def __init__(self, place: Tensor, piece: Tensor, process: Process | None) -> None:
+        if process is not None:  # in place, as the host has it
+            process(piece := piece.to(place.dtype, copy=True, memory_format=torch.contiguous_format))
         piece = piece.contiguous()
         self._place, self._staged = place, _staging(piece, piece.dtype, piece.device)
         self._staged.copy_(piece, non_blocking=piece.is_cuda)
@@ -69,8 +73,10 @@ def _upload(vae: Any, pixels: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=8)
-def _elementwise(process: Callable[[Tensor], Tensor]) -> bool:
+def _elementwise(process: Process) -> bool:
     """Whether pixels can go through it a piece at a time."""
+    if is_foreign(process):
+        return False
     pixels = torch.linspace(0, 1, 72, device="cpu").view(1, 3, 2, 3, 4)
     try:
         apart = torch.cat([process(value.clone().view(1, 1, 1, 1, 1)).flatten() for value in pixels.flatten()])
@@ -82,7 +88,7 @@ def _elementwise(process: Callable[[Tensor], Tensor]) -> bool:
 
 def encode(host_encode: Callable[..., Any], vae: Any, *args: Any, **kwargs: Any) -> Any:
     view = copy.copy(vae)
-    if not is_foreign(vae.process_input) and _elementwise(vae.process_input):
+    if _elementwise(vae.process_input):
         view.process_input = functools.partial(_upload, vae)
     return host_encode(view, *args, **kwargs)
 
@@ -93,7 +99,7 @@ class _Misfit(Exception):
     pixels: Tensor | None = None  # that output, if it was made whole
 
 
-def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
+def fill(destination: Tensor, chunks: Iterable[Tensor], process: Process | None = None) -> Tensor:
     """Downloads consecutive runs of frames."""
     done, pending = 0, deque[_Download]()
     for chunk in chunks:
@@ -106,7 +112,7 @@ def fill(destination: Tensor, chunks: Iterable[Tensor]) -> Tensor:
             continue
         frames.zero_()  # takes the page faults while the GPU is still at work
         for place, piece in _pieces(frames, chunk):
-            pending.append(_Download(place, piece))
+            pending.append(_Download(place, piece, process))
             if len(pending) > IN_FLIGHT:
                 pending.popleft().finish()
         del chunk, piece
@@ -121,7 +127,7 @@ def collect(chunks: Iterable[Tensor]) -> Tensor:
     """What a model's `decode` returns for these frames. They skip VRAM if the host's output is there to take them."""
     run = current_run()
     output, run.output = run.output, None
-    return join(*chunks) if output is None else fill(output, chunks)
+    return join(*chunks) if output is None else output(chunks)
 
 
 def _size_is_known(vae: Any, latent: torch.Size) -> bool:
@@ -137,15 +143,41 @@ def _output_shape(vae: Any, latent: torch.Size) -> tuple[int, ...]:
     return (latent[0], channels, *frames, *(size * vae.spacial_compression_decode() for size in latent[-2:]))
 
 
-def _decode_into(model: Any, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Tensor:
-    current_run().output = output_buffer  # None in the tiled retry
-    pixels: Tensor = model.decode(z, **options)
-    current_run().output = None
-    try:
-        return pixels if output_buffer is None or pixels is output_buffer else fill(output_buffer, [pixels])
-    except _Misfit as misfit:
-        misfit.pixels = pixels
-        raise
+def _start(part: Tensor) -> int:
+    return part.untyped_storage().data_ptr()
+
+
+class _Filler:
+    """Of the host's output buffer. Where it can, pixels get their final range before they leave the GPU."""
+
+    def __init__(self, vae: Any) -> None:
+        self._model, self._process = vae.first_stage_model, vae.process_output
+        self._processed: Tensor | None = None  # a part of the buffer, whose pixels need no more
+
+    def decode(self, z: Tensor, output_buffer: Tensor | None = None, **options: Any) -> Any:
+        if output_buffer is None:  # the tiled retry
+            self._processed = None
+            return self._model.decode(z, **options)
+        watched = is_patch(self._model, "decode", vars(self._model).get("decode"))  # which must see the raw pixels
+        early = output_buffer.device.type == "cpu" and not watched and _elementwise(self._process)
+        run, output = current_run(), functools.partial(fill, output_buffer, process=self._process if early else None)
+        run.output = output
+        try:
+            pixels = self._model.decode(z, **options)
+        finally:
+            run.output = None
+        try:
+            if pixels is not output_buffer:
+                output([pixels])
+        except _Misfit as misfit:
+            misfit.pixels = pixels
+            raise
+        self._processed = output_buffer if early else None
+        return output_buffer
+
+    def process_output(self, pixels: Tensor) -> Any:
+        done = self._processed is not None and _start(self._processed) == _start(pixels)
+        return pixels if done else self._process(pixels)
 
 
 def _decode_after(model: Any, made: list[Tensor], z: Tensor, **options: Any) -> Any:
@@ -181,11 +213,13 @@ def decode(host_decode: Callable[..., Any], vae: Any, samples_in: Tensor, *args:
         return host_decode(view, samples_in, *args, **kwargs)
     if not _size_is_known(vae, samples_in.shape):
         return host_decode(vae, samples_in, *args, **kwargs)
+    filler = _Filler(vae)
+    view.process_output = filler.process_output
     view.first_stage_model = StandIn(
         model,
         comfy_has_chunked_io=True,
         decode_output_shape=functools.partial(_output_shape, vae),
-        decode=functools.partial(_decode_into, model),
+        decode=filler.decode,
     )
     try:
         return host_decode(view, samples_in, *args, **kwargs)

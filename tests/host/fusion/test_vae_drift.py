@@ -221,6 +221,8 @@ class TestAHostThatMayBeFaster:
         if refusals.survey(*case.parts[1]).mirrored.known:
             ours.decode(torch.cat([case.latent] * 2, 3))
             assert "decoder" in notes("fused")
+        monkeypatch.setattr(refusals, "survey", None)  # which would take a tenth of the host's time
+        assert torch.equal(ours.decode(case.latent), case.before[1]) and "decoder" in notes("native")
 
     def test_it_runs_where_sear_needs_more_memory_than_it_has_reserved(self, case, monkeypatch, caplog):
         def exhausted(*args):

@@ -56,6 +56,23 @@ def test_pixels_travel_in_pieces_and_arrive_as_the_host_would_bring_them(family,
     assert torch.equal(image, expected) and image.stride() == expected.stride()
 
 
+@pytest.mark.parametrize("family", ["sd", "wan2.1"])
+@pytest.mark.parametrize("watched", [False, True])
+def test_each_of_several_batches_is_brought_to_its_range_once(family, watched, monkeypatch):
+    stock, early, download = miniature(family), [], transfer._Download
+    latent = torch.cat([stock.encode(photograph(1, 32, 32)) * scale for scale in (1, -1, 2)])
+    ours, model, seen = fused(stock), stock.first_stage_model, []
+    expected, _ = stock.decode(latent), ours.decode(latent)
+    ours.memory_used_decode = lambda *_: 1 << 50
+    monkeypatch.setattr(comfy.model_management, "load_models_gpu", lambda *_, **__: None)
+    monkeypatch.setattr(transfer, "_Download", lambda *args: early.append(args[2] is not None) or download(*args))
+    if watched:  # by another pack, around Sear's own method
+        inner = model.decode
+        monkeypatch.setitem(vars(model), "decode", lambda z: seen.append(inner(z).clone()) or seen[-1])
+    assert error(ours.decode(latent), expected) < 1e-5
+    assert set(early) == {not watched} and len(seen) == 3 * watched and all(raw.min() < 0 for raw in seen)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["ltx", "h3"])
 def test_a_model_that_fills_the_hosts_buffer_itself_also_downloads_in_pieces(family, monkeypatch):
