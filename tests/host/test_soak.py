@@ -40,7 +40,7 @@ def write_models(server):
         recipe = make(not GPU)
         if GPU:
             config = recipe.config
-            fewer = {"layers": 4, "vocabulary": 32768, "recurrent": config.recurrent[:4]}
+            fewer = {"layers": config.layers[:4], "vocabulary": 32768}
             recipe = recipe._replace(config=dataclasses.replace(config, **fewer))
         language_models.write(server.place("LLM", f"{make.__name__}.gguf"), recipe, DEVICE)
     measure.release_models()

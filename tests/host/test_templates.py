@@ -11,7 +11,7 @@ from PIL import Image
 
 from comfy_sear.headless.scratch_install import Server, WorkflowError
 from support import GPU, ROOT, converted, template_models
-from support.workflows import fusion_states, node
+from support.workflows import assert_accepted, fusion_states, node
 
 FOLDER = ROOT / "example_workflows"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
@@ -89,15 +89,7 @@ def test_comfyui_accepts_a_template_once_its_downloads_are_in_place(server, name
         server.run(api)
     paths = list(model_paths(server, ui))
     place_picture(server)
-    try:
-        for path in paths:
-            path.touch(exist_ok=False)
-        # ComfyUI runs a prompt if any one output is valid, and only lists the faults of the others.
-        assert server.request("/prompt", {"prompt": api})["node_errors"] == {}
-        server.run({"last": node("PreviewAny", source="the queue is empty")})
-    finally:
-        for path in paths:
-            path.unlink()
+    assert_accepted(server, api, paths)
 
 
 @each_template

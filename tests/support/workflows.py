@@ -70,3 +70,16 @@ def fusion_states(report, last=None):
     models = sorted({block["instance"] for block in report["blocks"] if block["block"] != "token graph"})
     blocks = (block for block in report["blocks"] if block["block"] != "step graph")
     return {block["status"] for block in blocks if block["instance"] in models[-last if last else 0 :]}
+
+
+def assert_accepted(server, workflow, paths):
+    """With empty files at these paths."""
+    try:
+        for path in paths:
+            path.touch(exist_ok=False)
+        # ComfyUI runs a prompt if any one output is valid, and only lists the faults of the others.
+        assert server.request("/prompt", {"prompt": workflow})["node_errors"] == {}
+        server.run({"last": node("PreviewAny", source="the queue is empty")})
+    finally:
+        for path in paths:
+            path.unlink()

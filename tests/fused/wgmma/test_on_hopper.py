@@ -78,6 +78,7 @@ def test_compute_sanitizer_finds_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     shutil.copy(ROOT / "tests/support/wgmma.py", tmp_path)
     ours = [f"--kernel-name=regex=^{name}$" for name in ("gemm", "conv", "filters", "compress_kernel")]
-    command = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", *ours, sys.executable, "wgmma.py"]
+    options = "--error-exitcode=1", "--report-api-errors=no", "--launch-timeout=0", "--padding=256"
+    command = ["compute-sanitizer", *options, *ours, sys.executable, "wgmma.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0 and "all done" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
