@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import comfy.model_management
+import torch
 from torch import Tensor
 
 from ..dispatch import DISPATCHER
@@ -16,9 +17,8 @@ from ..gguf import GGUFFile
 from ..host import int8
 from ..host.fusion import forward
 from ..host.fusion.attention import share_in_8_bits
-from ..host.packed import decoded
 from . import ceiling, measure
-from .sampling import Run, Sampler, dense_twin, exact_twin
+from .sampling import Run, Sampler, dense_twin, exact_twin, nothing_to_spare
 
 
 class Work(NamedTuple):
@@ -36,9 +36,12 @@ class Work(NamedTuple):
 
     @property
     def first(self) -> Sampler:
-        """If later runs give the times, it need only be long enough to keep its weights as they do."""
-        steps = min(self.sampler.timed_steps, decoded.LEAST_STEPS) if self.rounds else self.sampler.timed_steps
-        return dataclasses.replace(self.sampler, timed_steps=steps)
+        """If later runs give the times, it need only last until a replay has been tried."""
+        steps = self.sampler.timed_steps
+        planned = max(self.sampler.planned_steps, steps + 1)
+        return dataclasses.replace(
+            self.sampler, timed_steps=min(steps, 3 if self.rounds else steps), planned_steps=planned
+        )
 
 
 class Contender(NamedTuple):
@@ -57,8 +60,16 @@ class Baseline(NamedTuple):
 
 
 def first_run(sampler: Sampler, model: Any) -> Run:
+    """With the peaks of a run that has no VRAM to spare. If Sear would use some, the rest is from one that has."""
     comfy.model_management.load_models_gpu([model])  # peaks are counted above the weights
-    return sampler.run(model)
+    with nothing_to_spare():
+        tight = sampler.run(model)
+    if not any(model.get_attachment(key) for key in (forward.KEY, int8.KEY)):
+        return tight
+    roomy = sampler.run(model)
+    if not torch.equal(roomy.prediction, tight.prediction):
+        raise measure.WrongResult("a run with VRAM to spare: its bytes differ from those of one without")
+    return roomy._replace(first_peak_gib=tight.first_peak_gib, peak_gib=tight.peak_gib, spare_gib=roomy.peak_gib)
 
 
 def in_turn(sampler: Sampler, models: Mapping[str, Any], rounds: int) -> dict[str, list[Run]]:
@@ -125,11 +136,12 @@ class Comparison:
         if rounds := min(work.rounds, 1) if self._job.miniature else work.rounds:
             runs = in_turn(work.sampler, {"ours": model, "stock": self.stock}, rounds)
             times = {key: statistics.median(each.step_ms for each in own) for key, own in runs.items()}
-            run_ratio = statistics.median(a.whole_ms / b.whole_ms for a, b in zip(*runs.values(), strict=True))
+            whole = (a.whole_ms / b.whole_ms for a, b in zip(*runs.values(), strict=True))
+            run_ratio = None if work.sampler.planned_steps else statistics.median(whole)
         return measure.Row(
             name, f"dense {dtype_name(self.dtype)}", times["ours"], times["stock"], *errors, run.peak_gib,
             stock.run.peak_gib, run.first_peak_gib, work.max_ratios.get(contender.name), ops=ops,
             ceiling_ms=stock.products.least_ms(device, self.dtype, contender.precision),
             share_in_8_bits=share_in_8_bits(model), share_in_int8=int8.share_in_8_bits(model), run_ratio=run_ratio,
-            replayed=forward.replays(model),
+            replayed=forward.replays(model), spare_peak_gib=run.spare_gib,
         )  # fmt: skip

@@ -8,6 +8,7 @@ from ..host.fusion import dit
 from . import measure, models, weights
 from .comparison import Comparison, Contender, Work
 from .sampling import Sampler, in_float32
+from .workloads import IMAGE_STEPS
 
 NAME = "dense, fused"
 
@@ -23,7 +24,9 @@ def _rows(job: measure.Job, work: Work, shapes: weights.Shapes) -> Iterator[meas
 
 def run(job: measure.Job) -> Iterator[measure.Row]:
     flux, side = models.flux(job.miniature), 8 if job.miniature else 128
-    image = Sampler((1, 16, side, side), flux["txt_in.weight"][1], 1 if job.miniature else 4)
+    image = Sampler(
+        (1, 16, side, side), flux["txt_in.weight"][1], 1 if job.miniature else 4, planned_steps=IMAGE_STEPS + 1
+    )
     frame = (8, 8) if job.miniature else (60, 104)
     short, clip = Sampler((1, 16, 2, *frame), 4096), Sampler((1, 16, 9, *frame), 4096, timed_steps=1)
     for work, shapes in (

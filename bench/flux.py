@@ -12,6 +12,7 @@ from ..host.load import diffusion
 from . import measure, models, weights
 from .comparison import Comparison, Contender, Work, first_run
 from .sampling import Sampler, adapted, exact_twin
+from .workloads import IMAGE_STEPS
 
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.05}
@@ -35,9 +36,8 @@ class _Suite:
 
     def _sampler(self, pixels: int) -> Sampler:
         side = pixels // (128 if self._job.miniature else 8)
-        return Sampler(
-            (1, 16, side, side), self._file.tensors["txt_in.weight"].shape[1], 1 if self._job.miniature else 4
-        )
+        width = self._file.tensors["txt_in.weight"].shape[1]
+        return Sampler((1, 16, side, side), width, 1 if self._job.miniature else 4, planned_steps=IMAGE_STEPS + 1)
 
     def _incumbent_ms(
         self, sampler: Sampler, loras: list[dict[str, torch.Tensor]], reference: torch.Tensor
@@ -58,6 +58,7 @@ class _Suite:
                 row = rows[precision] = self._comparison.row(work, contender)
                 row.peak_gib = _with_weights(model, row.peak_gib)
                 row.first_run_peak_gib = _with_weights(model, row.first_run_peak_gib)
+                row.spare_peak_gib = _with_weights(model, row.spare_peak_gib)
                 row.baseline_peak_gib = _with_weights(self._comparison.stock, row.baseline_peak_gib)
                 row.max_ratio = MAX_RATIO.get((pixels, precision), rows["strict"].ratio)
                 row.max_peak_gib, row.incumbent_ms = packed_gib + MAX_EXTRA_GIB, theirs

@@ -13,6 +13,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,10 @@ from ..dispatch import DISPATCHER, Settings
 from ..dispatch.policy import PRECISIONS
 from ..fused.token.sample import Sampling
 from ..gguf.models.layers import DeltaNet, Experts
+from ..host import generation
+from ..host.fusion.notes import notes_of
+from ..host.load import text_encoder
+from ..host.load.encoders import classes
 from ..host.load.language import LanguageClip, Tokens
 from ..llm.images import Image
 from ..llm.text.conversation import Turn
@@ -49,13 +54,14 @@ class Case(NamedTuple):
     peak_gib: float | None = None
     schema: bool = False
     image: bool = False
+    encoder: bool = False  # whether it is also loaded as a text encoder
 
 
 MODELS = {
     "Bonsai 2 27B": (language_models.bonsai_27b, Case(280, 4000, 7.25)),
     "Qwen3-8B": (language_models.qwen3_8b, Case(440, 10000, schema=True)),
-    "Qwen3-VL 8B": (language_models.qwen3_vl_8b, Case(400, image=True)),
-    "Gemma 3 12B": (language_models.gemma3_12b, Case(250)),
+    "Qwen3-VL 8B": (language_models.qwen3_vl_8b, Case(400, image=True, encoder=True)),
+    "Gemma 3 12B": (language_models.gemma3_12b, Case(250, encoder=True)),
     "Qwen3-30B-A3B": (language_models.qwen3_30b_a3b, Case(300)),
 }
 
@@ -72,8 +78,12 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
         DISPATCHER.forget()
         measure.release_models()
         trial = _Trial(f"{name}, {recipe.type_name}", job, lengths, ids)
-        yield from trial.rows(_load(path, Settings("fast")), case, reference, rounded)
+        rows = list(trial.rows(_load(path, Settings("fast")), case, reference, rounded))
         measure.release_models()
+        yield from rows
+        if case.encoder:
+            yield trial.as_text_encoder(path, case, rows[0])
+            measure.release_models()
         os.remove(path)
 
 
@@ -152,6 +162,27 @@ class _Trial:
         if case.prefill:
             dense, read = _dense_ms(clip, len(prompt)), clip.engine.model.nbytes / first / 1e6
             yield row("prefill", "dense GEMMs", first, dense, len(prompt), min_tokens_per_s=case.prefill, gb_per_s=read)
+
+    def as_text_encoder(self, path: Path, case: Case, like: measure.Row) -> measure.Row:
+        """That row through Sear Load Text Encoder, whose trial holds the decoder to ComfyUI's own loop."""
+        DISPATCHER.forget()
+        with mock.patch.dict(classes.BUNDLED_TOKENS, clear=self._job.miniature):
+            clip = text_encoder.load([str(path)], "stable_diffusion", None, False, Settings("fast"))
+        network = next(
+            each.transformer.model for each in clip.cond_stage_model.modules() if hasattr(each, "transformer")
+        )
+        image = weights.random_dense("image", (self._lengths.image_side**2, network.config.hidden_size))
+        prompt, network.config.stop_tokens = [*[image] * case.image, *self._ids[: self._lengths.prompt]], []
+        tokens = [[(token, 1.0) for token in prompt]]
+        ms, work = self._times(lambda most: clip.generate(tokens, max_length=most, **SAMPLING))[1], like.work
+        note = notes.blocks[generation.PART] if (notes := notes_of(clip.patcher)) else None
+        if note is None or note.status != "fused" or (note.reason and self._job.device.type == "cuda"):
+            raise measure.WrongResult(f"{work}: as a text encoder, it was not replayed ({note and note.reason})")
+        return measure.Row(
+            f"{work}, as a text encoder", like.baseline, ms, like.baseline_ms, None, None, tokens_per_s=1e3 / ms,
+            gb_per_s=(like.gb_per_s or 0) * like.ours_ms / ms, min_tokens_per_s=case.decode, ceiling_ms=like.ceiling_ms,
+            ops=measure.ops_used(self._job.device),
+        )  # fmt: skip
 
     def _with_image(self, clip: LanguageClip) -> Tokens:
         """Random rows stand for a vision tower's, which no later token waits for."""

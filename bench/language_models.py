@@ -47,8 +47,9 @@ def qwen3_8b(miniature: bool) -> Recipe:
 
 
 def qwen3_vl_8b(miniature: bool) -> Recipe:
-    recipe = qwen3_8b(miniature)
-    return recipe._replace(config=replace(recipe.config, architecture="qwen3vl"))
+    """ComfyUI knows this and Gemma by their widths, which their miniatures therefore keep."""
+    layers = [LayerSpec(_attention(2, 1, 128), Gated(256))] if miniature else list(qwen3_8b(False).config.layers)
+    return Recipe(_config("qwen3vl", 4096, 320 if miniature else 151936, layers), "Q4_K")
 
 
 def qwen3_30b_a3b(miniature: bool) -> Recipe:
@@ -59,12 +60,12 @@ def qwen3_30b_a3b(miniature: bool) -> Recipe:
 
 
 def gemma3_12b(miniature: bool) -> Recipe:
-    full, mlp = (_attention(4, 2, 64), Gated(256, True)) if miniature else (_attention(16, 8, 256), Gated(15360, True))
+    full, mlp = (_attention(1, 1, 256), Gated(256, True)) if miniature else (_attention(16, 8, 256), Gated(15360, True))
     six = [
         LayerSpec(mixer, mlp, post_norms=True)
         for mixer in [replace(full, window=8 if miniature else 1024)] * 5 + [full]
     ]
-    return Recipe(_config("gemma3", 256, 320, six) if miniature else _config("gemma3", 3840, 262144, six * 8), "Q4_K")
+    return Recipe(_config("gemma3", 3840, 320, six) if miniature else _config("gemma3", 3840, 262144, six * 8), "Q4_K")
 
 
 def _model_keys(config: DecoderConfig) -> dict[str, Any]:
@@ -85,7 +86,11 @@ def _model_keys(config: DecoderConfig) -> dict[str, Any]:
     if config.architecture == "qwen3vl":
         keys["rope.dimension_sections"] = [share * attention.head_size // 32 for share in (6, 5, 5, 0)]
     if attention.window:
-        keys["attention.sliding_window"] = attention.window
+        keys |= {
+            "attention.sliding_window": attention.window,
+            "rope.scaling.type": "linear",
+            "rope.scaling.factor": 8.0,
+        }
     if isinstance(mlp, Experts):
         keys |= {"expert_count": mlp.count, "expert_used_count": mlp.chosen, "expert_feed_forward_length": mlp.width}
     if net := config.delta:
@@ -113,6 +118,21 @@ def _tokenizer_keys(size: int) -> dict[str, Any]:
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+def _sentencepiece_keys(size: int) -> dict[str, Any]:
+    """Gemma's kind, from which ComfyUI builds its tokenizer."""
+    kinds = gguf.TokenType
+    tokens = {"<pad>": kinds.CONTROL, "<s>": kinds.CONTROL, "<bos>": kinds.CONTROL, "<unk>": kinds.UNKNOWN}
+    tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+    tokens |= {f"[{index}]": kinds.NORMAL for index in range(len(tokens), size)}
+    keys = {
+        "model": "llama",
+        "tokens": list(tokens),
+        "token_type": list(map(int, tokens.values())),
+        "scores": [-float(index) for index in range(size)],
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
 def _rotation_keys(block: int, shapes: weights.Shapes) -> dict[str, Any]:
     widths = sorted({shape[1] for shape in shapes.values()})
     keys = {
@@ -135,7 +155,8 @@ def write(path: Path, recipe: Recipe, device: torch.device) -> Path:
     plain = {name: "BF16" for name in shapes if name.endswith(("ssm_alpha.weight", "ssm_beta.weight"))}
     plain |= {name: "F32" for name in shapes if name.endswith("ffn_gate_inp.weight")}
     experts = {name: recipe.type_name for name in shapes if name.endswith("_exps.weight")}
-    keys = _model_keys(config) | _tokenizer_keys(config.vocabulary)
+    vocabulary = _sentencepiece_keys if config.architecture == "gemma3" else _tokenizer_keys
+    keys = _model_keys(config) | vocabulary(config.vocabulary)
     if recipe.rotation:
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2 and "conv" not in name}
         keys |= _rotation_keys(recipe.rotation, {name: matrices[name] for name in matrices if name not in plain})

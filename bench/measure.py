@@ -74,6 +74,7 @@ class Row:
     share_in_int8: float | None = None  # the same of the linear layers
     run_ratio: float | None = None  # of the whole sampler node, where a row's times are a step's
     replayed: int = 0  # steps of such a run
+    spare_peak_gib: float | None = None  # with VRAM to spare, where a sampler's other peaks are without
 
     @property
     def ratio(self) -> float:
@@ -205,11 +206,15 @@ def release_models() -> None:
 
 
 def ops_used(device: torch.device) -> list[dict[str, Any]]:
-    """The choices made since `DISPATCHER.forget`. Raises if a strict candidate was wrong, although it lost."""
+    """The choices made since `DISPATCHER.forget`. Raises if a strict kernel of Sear's was wrong, although it lost.
+
+    A library's may round a little more than ComfyUI's choice, as torch's efficient attention does on long clips.
+    """
     ops: list[dict[str, Any]] = DISPATCHER.report(device)["ops"]
     for op in ops:
         for verdict in op["candidates"]:
-            if verdict["status"] == "wrong" and op["precision"] == "strict":
+            own = verdict["name"].partition(".")[0] in ("triton", "cuda")
+            if own and verdict["status"] == "wrong" and op["precision"] == "strict":
                 raise WrongResult(f"{verdict['name']} on {op['key']}: {verdict['reason']}")
     return ops
 

@@ -48,6 +48,7 @@ def _line(row: Row) -> str:
     theirs = "" if row.incumbent_ms is None else f"; {incumbent.NAME} {row.incumbent_ms:.4g} ms"
     rates = "" if row.tokens_per_s is None else f"; {row.tokens_per_s:.0f} tokens/s, {row.gb_per_s:.0f} GB/s"
     first = "" if row.first_run_peak_gib is None else f"; first run {row.first_run_peak_gib:.2f} GiB"
+    first += "" if row.spare_peak_gib is None else f"; {row.spare_peak_gib:.2f} GiB with VRAM to spare"
     lossy = "" if row.share_in_8_bits is None else f"; {row.share_in_8_bits:.0%} of attention layers in 8 bits"
     lossy += "" if row.share_in_int8 is None else f"; {row.share_in_int8:.0%} of linear layers in 8 bits"
     whole = "" if row.run_ratio is None else f"; whole run {row.run_ratio:.3f}, {row.replayed} steps replayed"

@@ -1,9 +1,11 @@
 """Sampling with a diffusion model, and stock models to compare with."""
 
+import contextlib
 import functools
 import itertools
+import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
@@ -18,6 +20,8 @@ from torch import Tensor
 
 from ..dispatch import Settings
 from ..gguf import GGUFFile
+from ..host import spare
+from ..host.fusion.forward import run as replay
 from ..host.load import common, diffusion
 from . import measure, models, weights
 
@@ -30,6 +34,11 @@ class Run(NamedTuple):
     first_peak_gib: float | None  # of the first step, above what was held before the run
     peak_gib: float | None  # of the others
     whole_ms: float  # the node's, with the first step
+    spare_gib: float | None = None  # the peak with VRAM to spare, where `peak_gib` is without
+
+
+class _Enough(Exception):
+    """Ends a run, as Cancel does."""
 
 
 def _flat(latent: Any) -> Tensor:
@@ -47,6 +56,7 @@ class Sampler:
     sound: tuple[int, ...] | None = None  # the latent beside a video's
     pooled_width: int = 768
     cfg: float = 1.0
+    planned_steps: int = 0  # of a longer run, which is stopped after those that are timed. Sear plans by its length
 
     @functools.cached_property
     def _prompts(self) -> list[Any]:
@@ -73,7 +83,7 @@ class Sampler:
         return result[0]["samples"]
 
     def predict(self, model: Any) -> Tensor:
-        """The first step's prediction, flat. It does not depend on how many steps follow."""
+        """The first step's prediction, flat. Only under `fast` does it depend on how many steps follow."""
         predictions: list[Tensor] = []
         self.sample(model, 1, lambda x0: predictions.append(_flat(x0)))
         return predictions[0]
@@ -87,13 +97,26 @@ class Sampler:
             if not first:
                 first.append((_flat(x0), peak()))
             ends.append(measure.now())
+            if self.timed_steps < len(ends) < self.planned_steps:
+                raise _Enough
 
-        whole_ms = measure.elapsed(lambda: self.sample(model, self.timed_steps + 1, after_step))
+        def sample() -> None:
+            with contextlib.suppress(_Enough):
+                self.sample(model, max(self.timed_steps + 1, self.planned_steps), after_step)
+
+        whole_ms = measure.elapsed(sample)
         step_ms = statistics.median(end - start for start, end in itertools.pairwise(ends))
         return Run(first[0][0], step_ms, first[0][1], peak(), whole_ms)
 
     def step_ms(self, model: Any) -> float:
         return self.run(model).step_ms
+
+
+@contextlib.contextmanager
+def nothing_to_spare() -> Iterator[None]:
+    """As on a card that has room for the model and its activations, and none for kept weights or a CUDA graph."""
+    with mock.patch.object(spare, "SPARE_BYTES", math.inf), mock.patch.object(replay, "SPARE_BYTES", math.inf):
+        yield
 
 
 def dense_twin(file: GGUFFile, device: torch.device, dtype: torch.dtype) -> Any:

@@ -121,7 +121,7 @@ class _Suite:
             without = statistics.mean([row.ours_ms, sampler.step_ms(plain)])
             yield measure.Row(
                 work, "no patch", run.step_ms, without, *errors, run.peak_gib, max_ratio=1.1, ops=ops,
-                ceiling_ms=row.ceiling_ms,
+                ceiling_ms=row.ceiling_ms, spare_peak_gib=run.spare_gib,
             )  # fmt: skip
 
     def int8(self) -> Rows:

@@ -17,7 +17,7 @@ KINDS = ("default", "portable", "incumbent")
 FIELDS = (
     "suite", "work", "baseline", "ours_ms", "baseline_ms", "ratio", "ceiling_ms", "error", "baseline_error",
     "peak_gib", "first_run_peak_gib", "baseline_peak_gib", "tokens_per_s", "gb_per_s", "share_in_8_bits",
-    "share_in_int8", "run_ratio",
+    "share_in_int8", "run_ratio", "spare_peak_gib",
 )  # fmt: skip
 SELECTIONS = {"families": {"vae"}, "models": {"steps", "defaults"}}  # options that run part of a suite, at its sizes
 INCUMBENT_FIELDS = ("suite", "work", "baseline", "incumbent_ms", "baseline_ms")

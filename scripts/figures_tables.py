@@ -89,6 +89,7 @@ def _timed(row: Row) -> Cells:
         "8-bit layers": number(row, "share_in_int8", ".0%"),
         "Error": _errors(row),
         "Peak, GiB": _peaks(row),
+        "With VRAM to spare": number(row, "spare_peak_gib", ".2f"),
     }
 
 

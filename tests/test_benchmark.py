@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -133,6 +134,14 @@ def test_a_folder_that_is_not_the_incumbent_is_named(source, cause, tmp_path):
         incumbent.Incumbent(tmp_path)
 
 
+@pytest.mark.parametrize("name, fails", [("triton.gemv", True), ("cuda.wgmma", True), ("sdpa.efficient", False)])
+def test_a_wrong_kernel_of_sears_fails_its_row_even_if_it_lost(name, fails, monkeypatch):
+    op = {"key": "a layer", "precision": "strict", "candidates": [{"name": name, "status": "wrong", "reason": "off"}]}
+    monkeypatch.setattr(measure.DISPATCHER, "report", lambda _: {"ops": [op]})
+    with pytest.raises(measure.WrongResult, match=name) if fails else contextlib.nullcontext():
+        assert measure.ops_used(DEVICE) == [op]
+
+
 def test_the_benchmark_refuses_a_wrong_result():
     reference = torch.ones(9)
     assert measure.checked_errors("work", reference * 1.01, reference * 0.99, reference) == pytest.approx(
@@ -189,5 +198,6 @@ def test_llama_cpp_runs_the_benchmarks_language_model(name, tmp_path):
     path = language_models.write(tmp_path / "model.gguf", getattr(language_models, name)(True), torch.device("cpu"))
     (tmp_path / "text.txt").write_text("a copper pan " * 20)
     command = ["llama-perplexity", "-m", path, "-f", tmp_path / "text.txt", "-c", "64", "--chunks", "1", "-t", "1"]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    assert done.returncode == 0 and "Final estimate: PPL" in done.stdout + done.stderr, done.stderr[-2000:]
+    logits = tmp_path / "logits"  # since it may exit before its log has printed the result
+    done = subprocess.run([*command, "--save-all-logits", logits], capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0 and logits.stat().st_size > 31 * 320 * 2, done.stderr[-2000:]

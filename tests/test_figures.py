@@ -52,7 +52,8 @@ def test_a_new_row_reaches_every_page_with_its_machine_and_without_its_target(do
     before = docs.rows("default", "flux")
     earlier, later = (measured("flux", f"{FLUX}, strict", ms, 100.0, peak_gib=5.0) for ms in (555.0, 777.0))
     publish(docs, results(docs, earlier), results(docs, later))
-    assert f"| {FLUX}, strict | dense | 777.0 / 100.0 | 7.770 |  |  |  | 1.0e-3 / 2.0e-3 | 5.00 |" in docs.tables
+    filled = re.sub(r"\|(  \|)+", "|", docs.tables)  # the other rows decide which empty columns there are
+    assert f"| {FLUX}, strict | dense | 777.0 / 100.0 | 7.770 | 1.0e-3 / 2.0e-3 | 5.00 |" in filled
     assert f"| {docs.gpu} and Abacus (3 cores) | torch 7.7, cuDNN 9.19 | `flux` |" in docs.tables
     for name in ("README.md", "docs/speed.md"):
         assert "| 7.77x" in docs.read(name) and "Abacus (3 cores)" in docs.read(name)
