@@ -10,6 +10,8 @@ from ..gguf import safetensors_file, shards
 _SUFFIXES = {".gguf", *safetensors_file.SUFFIXES}
 _INSPECTED = ("diffusion_models", "text_encoders", "LLM", "vae", "loras", "checkpoints")
 _IN_CHECKPOINTS = ("diffusion_models", "text_encoders", "vae")
+_LANGUAGE = "sear_language"
+WITH_SIDECARS = ("text_encoders", _LANGUAGE)
 
 
 def _directories(folder: str) -> list[str]:
@@ -32,8 +34,8 @@ def _key(folder: str) -> str:
 def language_models() -> str:
     """A folder name for the GGUF files of text_encoders and then LLM."""
     directories = [*_directories("text_encoders"), *_directories("LLM")]
-    folder_paths.folder_names_and_paths["sear_language"] = (directories, {".gguf"})
-    return "sear_language"
+    folder_paths.folder_names_and_paths[_LANGUAGE] = (directories, {".gguf"})
+    return _LANGUAGE
 
 
 def publish_gguf_keys() -> None:
@@ -72,7 +74,7 @@ def check(folder: str, *chosen: object) -> bool | str:
 
 
 def _place(folder: str) -> str:
-    return "models/text_encoders or models/LLM" if folder == "sear_language" else f"models/{folder}"
+    return "models/text_encoders or models/LLM" if folder == _LANGUAGE else f"models/{folder}"
 
 
 def path(folder: str, name: str) -> str:

@@ -40,11 +40,11 @@ def _note(folder: str, name: str) -> None:
 
 
 def _stamp(folder: str, name: str) -> Hashable:
-    """Of every shard, and of the sidecars from which a GGUF encoder would choose its own."""
+    """Of every shard, and of the sidecars from which a GGUF encoder or language model would choose its own."""
     chosen = folders.find(folders.holding(folder, name), name)
     if chosen is None:
         return None
-    beside = sidecars.nearby(chosen) if folder == "text_encoders" and folders.is_gguf(name) else []
+    beside = sidecars.nearby(chosen) if folder in folders.WITH_SIDECARS and folders.is_gguf(name) else []
     return tuple(_file_stamp(shard) for file in (chosen, *beside) for shard in shards.paths(file))
 
 

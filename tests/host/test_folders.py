@@ -6,6 +6,8 @@ import pytest
 
 from comfy_sear.gguf import GGUFFile
 from comfy_sear.host import folders, stamps
+from comfy_sear.nodes.language import SearLoadLanguageModel
+from comfy_sear.nodes.loaders import SearLoadTextEncoder
 from support.headers import write_shards
 
 TENSORS = dict.fromkeys("abc", np.ones(8, np.float32))
@@ -53,13 +55,14 @@ def test_the_stamp_follows_every_shard_also_while_one_is_missing(vae):
     assert len(set(seen)) == 4
 
 
-def test_an_encoders_stamp_follows_the_sidecars_beside_it(vae):
+@pytest.mark.parametrize("loader, input", [(SearLoadTextEncoder, "clip_name1"), (SearLoadLanguageModel, "model_name")])
+def test_a_loaders_stamp_follows_the_sidecars_beside_its_file(loader, input, vae):
     folder_paths.folder_names_and_paths["text_encoders"] = ([str(vae)], set())
     seen = []
-    for name in ("qwen.gguf", "other.gguf", "mmproj-F16.gguf"):
-        (vae / name).touch()
-        seen.append(stamps.of_input("text_encoders", "qwen.gguf"))
-    assert seen[0] == seen[1] != seen[2]
+    for name in ("qwen.gguf", "other.gguf", "mmproj-F16.gguf", "mmproj-F16.gguf"):
+        (vae / name).write_text(str(len(seen)))
+        seen.append(loader.fingerprint_inputs(**{input: "qwen.gguf"}))
+    assert seen[0] == seen[1] != seen[2] != seen[3]
 
 
 def test_no_name_reaches_outside_the_folder(vae, tmp_path):
