@@ -11,8 +11,8 @@ BF16 = "stock, bf16"
 STEPS = (
     ("Flux.1 at 1024², Q8_0, with `fuse` off", BF16, "flux", FLUX + "Q8_0, strict"),
     ("Flux.1 at 1024², Q4_K, with `fuse` off", BF16, "flux", FLUX + "Q4_K, strict"),
+    ("The same with four LoRAs", "Sear, no LoRA", "flux", "Flux.1 step, 4 .*LoRAs, Q4_K, strict"),
     ("Flux.1 at 1024², bf16 with Sear Fuse Model", BF16, "dit", FLUX + "dense, fused"),
-    ("Flux.1 at 1024², Q4_K with four LoRAs", "Sear, no LoRA", "flux", "Flux.1 step, 4 .*LoRAs, Q4_K, strict"),
     ("Flux.1 at 1024², Q4_K, with VRAM for half of it", "stock, fp8, same VRAM", "streamed", ".*, fp8"),
     ("Flux.1 at 512², Q4_K, with `fuse` off", BF16, "flux", "Flux.1 step, 512x512, Q4_K, strict"),
     ("Encoding a prompt with Qwen3-8B, Q4_K", BF16, "encoder", ".*, strict"),

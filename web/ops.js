@@ -6,7 +6,7 @@ const ERROR = { label: "Error", class: "sear-number", title: "Relative L2 error 
 const LEGEND =
   "Each bar compares one op's kernel with Sear's plain PyTorch version of that op, " +
   "for attention with ComfyUI's own, and for int8_linear with Sear's exact layer, " +
-  "on a log scale. It is not the gain over stock ComfyUI: for that, compare the time a step.";
+  "on a log scale. It is not the gain over stock ComfyUI: for that, compare the time of a step.";
 const TONES = { chosen: "good", wrong: "error", raised: "error" };
 
 const chosenOf = (op) => op.candidates.find(({ name }) => name === op.chosen);
