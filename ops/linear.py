@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from ..fused.linear.reference import (
     GemmPlan,
     Kernel,
     Linear,
+    Rows,
     in_one_call,
     linear,
     linear_direct,
@@ -206,11 +206,11 @@ OP = Op(
 run = expose(OP)
 
 
-def whole_weight(settings: Settings, call: Linear) -> Callable[[], torch.Tensor] | None:
+def whole_weight(settings: Settings, call: Linear) -> Rows | None:
     """Where this call's kernel is torch's GEMM on the whole of a decoded weight, what decodes that, LoRAs and all."""
     x, raw, type_name, _, down, up = call[:6]
     choice = DISPATCHER.settled(OP, settings, call) if in_one_call(x, raw) else None
-    if choice and choice.chosen == "triton.merge+cublas":
-        return functools.partial(_decode_merged, raw, type_name, down, up)
+    if choice and choice.chosen == "triton.merge+cublas" and up is not None:
+        return lambda rows: _decode_merged(raw[rows], type_name, down, up[rows])
     decoder = {"torch": decode, "triton.decode+cublas": triton_decode}.get(choice.chosen) if choice else None
-    return functools.partial(decoder, raw, type_name, x.dtype) if decoder and down is None else None
+    return (lambda rows: decoder(raw[rows], type_name, x.dtype)) if decoder and down is None else None

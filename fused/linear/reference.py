@@ -19,6 +19,8 @@ SCRATCH_BYTES = 256 << 20
 SPAN = 256  # weights of a row that the fused GEMM fetches at once; every block size divides it
 
 Decoder = Callable[[Tensor, str, torch.dtype], Tensor]
+Rows = Callable[[slice], Tensor]  # makes these rows of a dense weight
+ALL = slice(None)
 # (out [M, N] with any row stride, contiguous x [M, K], raw, type name, bias)
 Kernel = Callable[..., object]
 
@@ -125,11 +127,11 @@ class Codes(NamedTuple):
         return cls(values, torch.empty((3, rows), dtype=torch.float32, device=device))
 
 
-def _in_chunks(dense: Callable[[slice], Tensor], n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
+def _in_chunks(dense: Rows, n: int, rows: Tensor, bias: Tensor | None) -> Tensor:
     """torch's GEMM on the weight rows that `dense` decodes, no more of them at once than fit the scratch."""
     step = max(1, SCRATCH_BYTES // (rows.shape[1] * rows.element_size()))
     if n <= step:
-        return F.linear(rows, dense(slice(None)), bias)
+        return F.linear(rows, dense(ALL), bias)
     step = step // 128 * 128 or step  # whole GEMM tiles, and every chunk as aligned as the first
     y = rows.new_empty((rows.shape[0], n))
     for start in range(0, n, step):

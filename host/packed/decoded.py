@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch import DISPATCHER, environment
+from ...fused.linear.reference import ALL
 from .. import spare
 
 # With fewer steps, getting the memory takes longer than decoding again.
@@ -81,6 +82,6 @@ class Decoded:
         if (layer, x.dtype) not in self._kept and self._spare.take(weight.numel() * x.itemsize):
             with DISPATCHER.unrecorded(x.device):
                 self._kept[layer, x.dtype] = Kept(
-                    decode(), None if bias is None else bias.clone(), spare.version(layer)
+                    decode(ALL), None if bias is None else bias.clone(), spare.version(layer)
                 )
         return True

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...fused.linear import ahead
-from ...fused.linear.reference import Linear, with_dense
+from ...fused.linear.reference import ALL, Linear, Rows, with_dense
 from ...gguf.model_file import ModelFile, computing_from
 from ...ops import linear
 from .. import compat
@@ -246,34 +246,34 @@ class PackedLayer(torch.nn.Module):
             return F.linear(input, kept.weight, kept.bias)
         return self.with_weight(input, self._product)
 
-    def whole_weight(self, input: Tensor, weight: Any, bias: Tensor | None) -> Callable[[], Tensor] | None:
+    def whole_weight(self, input: Tensor, weight: Any, bias: Tensor | None) -> Rows | None:
         """From what `with_weight` gives, what makes the dense weight that `project` would multiply by, if any."""
         if type(weight) is Tensor:
-            return lambda: weight
+            return weight.__getitem__
         if self.needs_whole_weight():
-            return functools.partial(self._dense, weight, input.dtype)
+            merged = functools.cache(functools.partial(self._dense, weight, input.dtype))
+            return lambda rows: merged()[rows]
         if not is_bare(weight):
             return None
         call = self.operands(input, weight, bias)._replace(sparse=is_sparse(weight, input))
         return linear.whole_weight(settings_of(weight._params), call)
 
-    def with_whole_weight(self, input: Tensor, use: Callable[[Tensor, Tensor | None], T]) -> T | None:
-        """`use` takes that weight and the bias. None if this layer's kernel reads the packed bytes."""
+    def with_whole_weight(self, input: Tensor, use: Callable[[Rows, Tensor | None], T]) -> T | None:
+        """`use` takes that maker and the bias. None if this layer's kernel reads the packed bytes."""
         if (run := decoded.CURRENT.get()) is not None and (kept := run.find(self, input)) is not None:
-            return use(kept.weight, kept.bias)
+            return use(kept.weight.__getitem__, kept.bias)
 
         def fetched(input: Tensor, weight: Any, bias: Tensor | None) -> T | None:
-            return None if (make := self.whole_weight(input, weight, bias)) is None else use(make(), bias)
+            return None if (make := self.whole_weight(input, weight, bias)) is None else use(make, bias)
 
         return self.with_weight(input, fetched)
 
     def project_into(self, out: Tensor, input: Tensor) -> None:
         """Both are contiguous rows."""
 
-        def write(weight: Tensor, bias: Tensor | None) -> Tensor:
-            return (
-                torch.mm(input, weight.t(), out=out) if bias is None else torch.addmm(bias, input, weight.t(), out=out)
-            )
+        def write(rows: Rows, bias: Tensor | None) -> Tensor:
+            weight = rows(ALL).t()
+            return torch.mm(input, weight, out=out) if bias is None else torch.addmm(bias, input, weight, out=out)
 
         # With fewer tokens, the op decodes ahead.
         if len(input) <= ahead.ROWS[-1] or self.with_whole_weight(input, write) is None:

@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ....dispatch.backends import CUDA
 from ....dispatch.op import HALVES
 from ....fused.linear import ahead
 from ....fused.linear.dense import Dense
+from ....fused.linear.reference import ALL, Rows
 from ....ops import dense
 from ...int8.layers import is_plain
 from ...packed.tensor import is_packed
@@ -30,13 +32,13 @@ def serves(steps: Steps, layer: Any, x: Tensor) -> bool:
     return large and steps.elementwise and steps.settings.backend != "torch" and is_plain(layer) and is_untouched(layer)
 
 
-def _with_whole_weight(steps: Steps, layer: Any, x: Tensor, use: Callable[[Tensor, Tensor | None], T]) -> T | None:
+def _with_whole_weight(steps: Steps, layer: Any, x: Tensor, use: Callable[[Rows, Tensor | None], T]) -> T | None:
     """None if the layer is to be called."""
     if not (serves(steps, layer, x) and x.is_contiguous()):
         return None
     if not is_packed(layer.weight):
         with parameters(layer, x) as (weight, bias):
-            return use(weight, bias)
+            return use(weight.__getitem__, bias)
     comfy.ops.run_every_op()
     result: T | None = layer.with_whole_weight(x, use)
     return result
@@ -51,25 +53,32 @@ def _activated(steps: Steps, x: Tensor, room: int, weight: Tensor, *more: Tensor
 def with_gelu(steps: Steps, layer: Any, x: Tensor, plain: int, room: int) -> tuple[Tensor, Tensor] | None:
     """The layer's first `plain` columns, and the GELU of the others after `room` columns that are left unwritten."""
 
-    def use(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def use(rows: Rows, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         first, rest = (None, None) if bias is None else (bias[:plain], bias[plain:])
-        out = _activated(steps, x, room, weight[plain:], rest)
-        return F.linear(x, weight[:plain], first) if plain else x.new_empty(0), out
+        out = _activated(steps, x, room, rows(slice(plain, None)), rest)
+        return F.linear(x, rows(slice(plain)), first) if plain else x.new_empty(0), out
 
     return _with_whole_weight(steps, layer, x, use)
+
+
+def _pairs_gain(x: Tensor) -> bool:
+    """Two weights are then decoded at once, which is a waste of memory where no kernel multiplies by both."""
+    return CUDA.state(x.device.type)[0]
 
 
 def with_swiglu(steps: Steps, layers: Sequence[Any], x: Tensor) -> Tensor | None:
     """Of the gate's layer and the value's, or of one that is both, in that order."""
 
-    def halves(weight: Tensor, bias: Tensor | None) -> Tensor:
-        (gate, value), biases = weight.chunk(2), (None, None) if bias is None else bias.chunk(2)
+    def halves(rows: Rows, bias: Tensor | None) -> Tensor:
+        (gate, value), biases = rows(ALL).chunk(2), (None, None) if bias is None else bias.chunk(2)
         return _activated(steps, x, 0, gate, biases[0], value, biases[1])
 
     if len(layers) == 1:
         return _with_whole_weight(steps, layers[0], x, halves)
+    if not _pairs_gain(x):
+        return None
     # Only a decoded weight outlasts the fetching of the next: all else may lie in a buffer that the host reuses.
     if not all(serves(steps, layer, x) and is_packed(layer.weight) and layer.bias is None for layer in layers):
         return None
-    gate, value = (_with_whole_weight(steps, layer, x, lambda weight, _: weight) for layer in layers)
+    gate, value = (_with_whole_weight(steps, layer, x, lambda rows, _: rows(ALL)) for layer in layers)
     return None if gate is None or value is None else _activated(steps, x, 0, gate, None, value)

@@ -33,6 +33,7 @@ def at_any_size(monkeypatch):
     monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
     monkeypatch.setattr(epilogues, "LEAST_TOKENS", 4)
     monkeypatch.setattr(epilogues, "HALVES", (torch.float32,))
+    monkeypatch.setattr(epilogues, "_pairs_gain", lambda x: True)
     monkeypatch.setattr(decoded, "LEAST_TOKENS", 4)
     monkeypatch.setattr(spare, "SPARE_BYTES", 0)
 

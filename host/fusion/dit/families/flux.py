@@ -118,16 +118,17 @@ def single(
         (qkv,) = linears.project([block.linear1], normed)
         gate, value = qkv[..., 3 * width :].chunk(2, dim=2)[:: -1 if block.yak_mlp else 1]
         qkv, given = qkv[..., : 3 * width], Activated(gate, value, "silu")
+        del gate, value
     attended = _attend(steps, block, [qkv], [(block.norm, x.shape[1])], pe, attn_mask, transformer_options)
     del qkv
     if given.function:
         given = given._replace(before=attended)
     else:
         copy_(given.x[..., :width], attended)
-    del attended
-    if modulation_dims is None:
-        return finite_(linears.after_activation(steps, block.linear2, given, Onto(x, mod.gate, x)))
-    return finite_(_add_in_ranges_(x, linears.after_activation(steps, block.linear2, given), mod.gate, modulation_dims))
+    held, onto = [given], Onto(x, mod.gate, x) if modulation_dims is None else None
+    del attended, given
+    y = linears.after_activation(steps, block.linear2, held.pop(), onto)
+    return finite_(_add_in_ranges_(x, y, mod.gate, modulation_dims) if onto is None else y)
 
 
 def _unsupported(module: Any) -> str | None:

@@ -50,6 +50,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor | None, mask: An
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attn)}
     attended = stock.optimized_attention_masked(q, k, v, attn.heads, mask=mask, **keywords)
+    del q, k, v
     return linears.after_activation(steps, attn.wo, Activated(gate, attended, "sigmoid"))
 
 

@@ -30,7 +30,9 @@ def attention(steps: Steps, attn: Any, x: Tensor, rope_freqs: Tensor | None, tra
     steps.normalise_(q, k, (attn.q_norm, attn.k_norm), rope_freqs, interleaved=False)
     q, k, v = compat.handed_over(stock, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
     keywords = {"skip_reshape": True, "transformer_options": transformer_options, **compat.attention_choice(attn)}
-    return attn.out_proj(stock.optimized_attention(q, k, v, attn.heads, mask=None, **keywords).squeeze(0))
+    attended = stock.optimized_attention(q, k, v, attn.heads, mask=None, **keywords)
+    del q, k, v
+    return attn.out_proj(attended.squeeze(0))
 
 
 def _attended_in_chunks(

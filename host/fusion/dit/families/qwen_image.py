@@ -49,6 +49,7 @@ def attention(
     out = stock.optimized_attention_masked(
         q, k, v, attn.heads, mask, transformer_options=options, skip_reshape=True, **compat.attention_choice(attn)
     )
+    del q, k, v
     return attn.to_out[1](attn.to_out[0](out[:, split:])), attn.to_add_out(out[:, :split])
 
 

@@ -30,6 +30,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor, transformer_opt
     shown = {"q": q, "k": k, "transformer_options": options} if patches else {}
     q, k, v = compat.handed_over(stock, q.flatten(2), k.flatten(2), v)
     x = stock.optimized_attention(q, k, v, heads=shape[2], transformer_options=options, **compat.attention_choice(attn))
+    del q, k, v
     for patch in patches:
         x = patch({"x": x, **shown})
     return attn.o(x)
@@ -48,8 +49,8 @@ def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor
         for at in spans:
             y = modulated(block.norm1, x[:, at], row(1, at), row(0, at))[0]
             chunks.project_into((out[:, at], k[:, at], v[:, at]), (attn.q, attn.k, attn.v), y)
+            del y
     q, k, v = (each.unflatten(2, (attn.num_heads, -1)) for each in (out, k, v))
-    del y
     steps.normalise_(q, k, (attn.norm_q, attn.norm_k), freqs)
     chunks.attend_(stock, attn, q, k, v, across["transformer_options"])
     del k, v
