@@ -21,7 +21,7 @@ from ...packed.layers import PackedLayer
 from ..refusals import is_untouched
 from ..replacement import Arguments
 
-MOST_PROMPTS = 4
+MOST_PROMPTS, MOST_STEPS = 4, 50  # a step's results take 2 MiB in Flux.1, and 4 in Qwen-Image
 
 
 class Modulations(NamedTuple):
@@ -40,6 +40,7 @@ def layers_of(network: Module, families: Sequence[Modulations]) -> list[PackedLa
 
 
 class _Table(NamedTuple):
+    first_step: int
     vectors: list[Tensor]
     stacked: Tensor
     results: dict[Module, list[Any]]
@@ -104,18 +105,21 @@ class Schedule:
         for table in self._tables:
             if (step := _index(table.stacked, vector)) is not None:
                 return table, step
-        if len(self._tables) < MOST_PROMPTS and (vectors := self._vectors_from(vector)):
-            self._tables.append(_Table(vectors, torch.stack(vectors), {}))
+        sigmas = self._call[1]["sample_sigmas"][:-1]
+        if (step := _index(sigmas[:, None], self._call[1]["sigmas"][:1])) is None:  # between two steps
+            return None, 0
+        self._tables = [table for table in self._tables if step < table.first_step + MOST_STEPS]
+        if len(self._tables) < MOST_PROMPTS and (vectors := self._vectors(vector, sigmas[step : step + MOST_STEPS])):
+            self._tables.append(_Table(step, vectors, torch.stack(vectors), {}))
             return self._tables[-1], 0
         return None, 0
 
-    def _vectors_from(self, vector: Tensor) -> list[Tensor]:
-        """This step's and the later ones'. None for a sigma between two steps, or where they cannot be foreseen."""
-        (arguments, options), network, family = self._call, self._model.diffusion_model, self._family
-        sigmas, batch = options["sample_sigmas"][:-1], len(next(iter(arguments.values())))
-        step = _index(sigmas[:, None], options["sigmas"][:1])
+    def _vectors(self, vector: Tensor, sigmas: Tensor) -> list[Tensor]:
+        """For these sigmas, of which the first has given `vector`. None where they cannot be foreseen."""
+        arguments, network, family = self._call[0], self._model.diffusion_model, self._family
+        batch = len(next(iter(arguments.values())))
         around = (child for child in network.children() if not isinstance(child, torch.nn.ModuleList))
-        if family is None or step is None or step + 1 == len(sigmas) or not all(map(is_untouched, around)):
+        if family is None or len(sigmas) == 1 or not all(map(is_untouched, around)):
             return []
 
         def foreseen(sigma: Tensor) -> Tensor:
@@ -125,10 +129,10 @@ class Schedule:
 
         with DISPATCHER.unrecorded(vector.device):
             try:
-                right = torch.equal(foreseen(sigmas[step]), vector)
+                right = torch.equal(foreseen(sigmas[0]), vector)
             except (AttributeError, KeyError, TypeError):  # in a ComfyUI that makes the vector another way
                 return []
-            return list(map(foreseen, sigmas[step:])) if right else []
+            return list(map(foreseen, sigmas)) if right else []
 
 
 def _index(stacked: Tensor, value: Tensor) -> int | None:

@@ -65,6 +65,19 @@ def test_with_a_patch_on_it(packed_file, patch):
     assert fetches(model, lambda: sample(model, STEPS)) == 1
 
 
+def test_a_long_run_holds_the_results_of_only_so_many_steps(packed_file, monkeypatch):
+    model, held, find = loaded(packed_file), [], schedule.Schedule._find
+
+    def counted(own, vector):
+        found = find(own, vector)
+        held.append(sum(len(table.vectors) for table in own._tables))
+        return found
+
+    monkeypatch.setattr(schedule, "MOST_STEPS", 3)
+    monkeypatch.setattr(schedule.Schedule, "_find", counted)
+    assert fetches(model, lambda: sample(model, 18)) == 6 and max(held) == 3
+
+
 def test_a_sampler_that_asks_for_other_sigmas(packed_file):
     model = loaded(packed_file)
     assert fetches(model, lambda: sample(model, STEPS, sampler="dpm_2")) == STEPS  # once, and at each middle
