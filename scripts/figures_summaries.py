@@ -7,6 +7,10 @@ from figures_tables import Cells, added_s, captioned, ms, number, source, table
 
 FLUX = "Flux.1 step, 1024x1024, "
 BF16 = "stock, bf16"
+INT8_FILE = {
+    "Flux.1, 1024x1024, ComfyUI's int8 file": "Flux.1 at 1024² from ComfyUI's own int8 file, without Sear",
+    "Flux.1, 1024x1024, ComfyUI's int8 file, fused": "That file with Sear Fuse Model",
+}
 # What to call a row and its baseline, then its suite and its name.
 STEPS = (
     ("Flux.1 at 1024², Q8_0, with `fuse` off", BF16, "flux", FLUX + "Q8_0, strict"),
@@ -27,32 +31,41 @@ def _all(rows: list[Row], suite: str, work: str, kind: str = "default") -> list[
     return found
 
 
-def _from_the_loader(rows: list[Row], families: str = "(?!.*outliers).*") -> list[Row]:
-    return _all(rows, "steps", families + r", (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
+def _from_the_loader(rows: list[Row]) -> list[Row]:
+    return _all(rows, "steps", r"(?!.*outliers).*, (1024x1024|\d+x\d+x\d+), Q4_K, (strict|fast)")
 
 
 def _full_size_vaes(rows: list[Row]) -> list[Row]:
     return _all(rows, "vae", r".*code, (?!1x256x256)\d+x\d+x\d+")
 
 
+def _families(steps: list[Row]) -> str:
+    lines: dict[str, Cells] = {}
+    for row in steps:
+        name, precision = row["work"].split(", Q4_K, ")
+        line = lines.setdefault(name, {"A step in Q4_K, against the 16-bit model": name, "`strict`": "", "`fast`": ""})
+        line[f"`{precision}`"] = f"{row['ratio']:.2f}x the time"
+    return table(lines.values())
+
+
 def _headline(rows: list[Row]) -> str:
-    flux = _all(rows, "flux", FLUX + "Q4_K, strict")[0]
-    steps = _from_the_loader(rows, r"(Flux\.1|Wan 14B|MiniMax H3.*)")
+    flux, steps = _all(rows, "flux", FLUX + "Q4_K, strict")[0], _from_the_loader(rows)
     theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
+    int8 = [row for row in of_kind(rows, "default", "steps") if row["work"] in INT8_FILE]
     vaes, texts = _full_size_vaes(rows), _all(rows, "language", ".*, decode")
     first = _all(rows, "startup", "Flux.*first run")[0]
     speed_ups = [1 / row["ratio"] for row in vaes]
     peak, stock_peak = (number(flux, name, ".1f") for name in ("peak_gib", "baseline_peak_gib"))
     lines = {
-        **{f"A step of {row['work']}": f"{row['ratio']:.2f}x the time of the 16-bit model" for row in steps},
-        "Flux.1 at 1024², Q4_K, with `fuse` off": f"{flux['ratio']:.2f}x, in {peak} GiB instead of {stock_peak}. "
-        f"ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
+        "Flux.1 at 1024², Q4_K, with `fuse` off": f"{flux['ratio']:.2f}x the time, in {peak} GiB instead of "
+        f"{stock_peak}. ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
+        **{INT8_FILE[row["work"]]: f"{row['ratio']:.2f}x the time" for row in int8},
         "Image and video VAEs": f"{min(speed_ups):.1f} to {max(speed_ups):.1f} times as fast as stock",
         **{f"Text from {row['work'].removesuffix(', decode')}": f"{row['tokens_per_s']:.0f} tokens/s" for row in texts},
         "The first Flux image": f"{added_s(first):.0f} s longer, once, to compile and time kernels",
     }
-    used = [*steps, flux, *vaes, *texts, first, theirs]
-    return f"{table({'Work': work, 'Sear': words} for work, words in lines.items())}\n\n{source(used)}"
+    others = table({"Also": work, "Result": words} for work, words in lines.items())
+    return f"{_families(steps)}\n\n{others}\n\n{source([*steps, flux, *vaes, *texts, first, theirs])}"
 
 
 def _steps(rows: list[Row]) -> str:

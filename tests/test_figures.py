@@ -104,6 +104,13 @@ def test_language_and_startup_rows_have_columns_of_their_own(docs):
     assert "| 250 tokens/s |" in docs.read("README.md") and "| 7 s longer" in docs.read("README.md")
 
 
+def test_the_readme_gives_a_familys_precisions_side_by_side_and_comfyuis_int8_file(docs):
+    names = "A new family, 1024x1024, Q4_K, fast", "Flux.1, 1024x1024, ComfyUI's int8 file"
+    publish(docs, results(docs, *(measured("steps", name, 33.0, 100.0) for name in names)))
+    assert "| A new family, 1024x1024 |  | 0.33x the time |" in docs.read("README.md")
+    assert "int8 file, without Sear | 0.33x the time |" in docs.read("README.md")
+
+
 def test_a_portable_run_stands_beside_the_default_one(docs):
     usual = docs.rows("default", "vae")[0]
     row, device = measured("vae", usual["work"], 30.0, 40.0, "stock"), {"name": f"{docs.gpu} (portable kernels)"}
