@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 PACK = Path(__file__).absolute().parent
 WEB_DIRECTORY = "./web"
 
