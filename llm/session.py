@@ -60,10 +60,7 @@ class _Step:
         self.graph: Replay | None = None
         self.obstacle: str | None = None
         self._phase, self._allocates = _Phase.SELECTING, True
-
-    def check(self) -> None:
-        if self.graph is not None and not self.graph.is_valid():
-            self.graph = None
+        self.new_text = True  # its graph is checked at the text's first launch, since reading the prompt can spoil it
 
     def run(self, work: Callable[[], None]) -> None:
         if self._phase is _Phase.SELECTING:
@@ -77,6 +74,9 @@ class _Step:
         elif self._phase is _Phase.EAGER:
             work()
         else:
+            if self.new_text and self.graph is not None and not self.graph.is_valid():
+                self.graph = None
+            self.new_text = False
             if self.graph is None:
                 self.graph = Replay(self._device, work, self._model.addresses, allocates=self._allocates)
                 self._note(None)
@@ -160,8 +160,7 @@ class Session:
         self._sample.uniforms[length - 1 :] = torch.tensor(uniforms)
         self._sample.settings.copy_(torch.tensor(sampling, dtype=torch.float32))
         self._sample.seen.zero_()
-        self._whole.check()
-        self._up_to_logits.check()
+        self._whole.new_text = self._up_to_logits.new_text = True
 
     def step(self) -> None:
         self._whole.run(self._run)
