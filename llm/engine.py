@@ -48,8 +48,9 @@ class Engine:
 
     def load(self, budget: float) -> None:
         if not self.model.fully_loaded:
-            self._session = None
             self.model.load(self.device, budget)
+            if self.model.fully_loaded:
+                self._session = None  # which has settled for running without a graph
 
     def unload(self, nbytes: float = math.inf) -> None:
         if nbytes > 0:

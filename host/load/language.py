@@ -202,13 +202,20 @@ class LanguageClip:
             raise ModelFileError(self.path, cause, "connect it only to Generate Text")
         return [token for token, *_ in rows[0]]
 
+    def _load(self, prompt: int, most: int) -> None:
+        """To make room, the host may take the very cache that the request has counted on."""
+        asked = 0
+        while (needed := self.engine.bytes_needed(prompt, most)) > asked:
+            comfy.model_management.load_models_gpu([self.patcher], memory_required=needed)
+            asked = needed
+
     def _generate(
         self, tokens: list[int], max_length: int, sampling: Sampling, seed: int, images: Sequence[Image] = (),
         ending: Ending | None = None,
     ) -> list[int]:  # fmt: skip
         host, file, ending = comfy.model_management, self.engine.model.file, ending or Ending(self.decode)
         with reading([file]):
-            host.load_models_gpu([self.patcher], memory_required=self.engine.bytes_needed(len(tokens), max_length))
+            self._load(len(tokens), max_length)
         progress, stream, generated = comfy.utils.ProgressBar(max_length), events.TextStream(self.decode), []
         with reading([file]), torch.inference_mode(), host.cuda_device_context(self.engine.device):
             cancel = host.throw_exception_if_processing_interrupted

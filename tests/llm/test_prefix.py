@@ -25,8 +25,8 @@ def path(request, tmp_path, monkeypatch):
     return miniature(tmp_path, request.param, **sizes)[0]
 
 
-def logits(engine, ids, images=(), check_cancel=lambda: None):
-    engine.load(float("inf"))
+def logits(engine, ids, images=(), check_cancel=lambda: None, budget=float("inf")):
+    engine.load(budget)
     session = engine.session(40)
     session.start(ids, Sampling(), 0, check_cancel, images)
     for _ in range(3):
@@ -61,6 +61,14 @@ def test_only_what_differs_is_read(path):
         assert torch.equal(got, logits(cold(path), ids, images))
         counts.append(len(layers) // 2)
     assert counts == [case[3 if "qwen35" in path.name else 2] for case in PROMPTS]
+
+
+def test_a_partly_loaded_model_keeps_its_chunks_until_all_of_it_is_loaded(path):
+    warm, layers = cold(path), []
+    for budget, chunks in ((warm.model.nbytes / 2, 4), (0.1, 1), (warm.model.nbytes / 4, 1), (float("inf"), 4)):
+        got = logits(warm, IDS, (), lambda: layers.append(None), budget)
+        assert torch.equal(got, logits(cold(path), IDS)) and len(layers) == 2 * chunks
+        layers.clear()
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3, 5])

@@ -222,6 +222,35 @@ def test_a_partly_loaded_model_runs_eagerly_and_gives_the_same_text(clip, share,
     assert DISPATCHER.report(DEVICE)["blocks"][0]["reason"] == reason
 
 
+@pytest.mark.parametrize("taken", [0, 1 << 20])
+@pytest.mark.parametrize("share", [0.5, 1.0])
+def test_the_next_prompt_has_room_for_a_cache_that_loading_takes_away(clip, share, taken, monkeypatch):
+    """ComfyUI manages a card with room for this share of the weights. Bytes are `taken` after the first prompt."""
+    host, engine, patcher = comfy.model_management, clip.engine, clip.patcher
+    needed = engine.bytes_needed(len(clip.tokenize(PROMPT)["language_model"][0]), 8)
+    card, load = needed + share * engine.model.nbytes, unittest.mock.Mock(wraps=host.load_models_gpu)
+
+    def get_free_memory(device, torch_free_too=False):
+        return (card - patcher.loaded_size(), 0) if torch_free_too else card - patcher.loaded_size()
+
+    monkeypatch.setattr(patcher, "load_device", torch.device("meta"))  # the host sets no limit on a CPU
+    for name, value in {
+        "current_loaded_models": [],
+        "vram_state": host.VRAMState.NORMAL_VRAM,
+        "MIN_WEIGHT_MEMORY_RATIO": 0,
+        "minimum_inference_memory": lambda: 0,
+        "extra_reserved_memory": lambda: 0,
+        "get_free_memory": get_free_memory,
+        "load_models_gpu": load,
+    }.items():
+        monkeypatch.setattr(host, name, value)
+    expected, working = run(clip), needed - engine.spare_bytes
+    assert patcher.loaded_size() + working <= card and engine.model.fully_loaded == (share == 1)
+    card -= taken
+    assert run(clip) == expected
+    assert patcher.loaded_size() + working <= card and load.call_count == (3 if taken else 2)
+
+
 @pytest.mark.gpu
 def test_without_kernels_the_graph_holds_torchs_path(model):
     assert run(LanguageClip(str(model[0]), "auto", Settings(backend="torch"))) == greedy(model[1], 8)
