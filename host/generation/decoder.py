@@ -20,7 +20,7 @@ from ...gguf.models.layers import Attention
 from ...llm.cache import Cache, cache_bytes
 from ...llm.engine import finite
 from ...llm.prompt import Embedded, working_bytes
-from ...llm.session import Session
+from ...llm.session import Guide, Session
 from ...llm.text.ending import Ending
 from ...llm.text.schema import Schemas
 from ...llm.text.tokenizer import Tokenizer
@@ -78,7 +78,8 @@ class Decoder:
         ):
             return refusals.PATCHED
         prefix = next(f"{name}." for name, module in patcher.model.named_modules() if module is transformer.model)
-        for key in (*patcher.patches, *patcher.weight_wrapper_patches):
+        hooked = patcher.get_combined_hook_patches(patcher.forced_hooks)
+        for key in (*patcher.patches, *patcher.weight_wrapper_patches, *hooked):
             path, _, name = key.rpartition(".")
             if key.startswith(prefix) and not (
                 name == "weight" and self._model.takes_patches_of(patcher.model.get_submodule(path))
@@ -109,7 +110,7 @@ class Decoder:
         ours: list[tuple[int, Tensor]] = []
         asked = Request(short, 2, Sampling(), 0, (), (), torch.float32)
         with self._started(patcher, asked, self._settings._replace(precision="strict")) as session:
-            ours += ((token, session.logits.clone()) for token in session.following(asked.most))
+            ours += ((token, session.logits.clone()) for token in self._tokens(session, asked))
         errors: list[float] = []
 
         def compared(logits: Tensor, *_: Any, **__: Any) -> Tensor:
@@ -140,11 +141,15 @@ class Decoder:
         cache = Cache(model.config, length + asked.most, asked.dtype, patcher.load_device)
         with torch.inference_mode(), model.on_the_card(patcher, self._transformer.model, passing):
             session, cancel = Session(model, cache, settings, "auto"), host.throw_exception_if_processing_interrupted
-            session.start_embedded(asked.prompt, asked.sampling, asked.seed, asked.seen, cancel)
             try:
+                session.start_embedded(asked.prompt, asked.sampling, asked.seed, asked.seen, cancel)
                 yield session
             finally:
                 session.close()
+
+    def _tokens(self, session: Session, asked: Request, guide: Guide | None = None) -> Iterator[int]:
+        cancel = comfy.model_management.throw_exception_if_processing_interrupted
+        return finite(session.following(asked.most, guide), self._model.file.path, cancel)
 
     @functools.cached_property
     def _schemas(self) -> tuple[Tokenizer, Schemas]:
@@ -158,9 +163,8 @@ class Decoder:
     def generate(self, patcher: Any, asked: Request, ending: Ending | None) -> tuple[list[int], str | None]:
         """The tokens, with the one that stopped them, and why they were not replayed as a CUDA graph."""
         progress, generated, guide = comfy.utils.ProgressBar(asked.most), [], ending.guide if ending else None
-        cancel = comfy.model_management.throw_exception_if_processing_interrupted
         with self._started(patcher, asked, self._settings) as session:
-            for token in finite(session.following(asked.most, guide), self._model.file.path, cancel):
+            for token in self._tokens(session, asked, guide):
                 generated.append(token)
                 progress.update(1)
                 if (token in asked.stops and not guide) or (ending and ending.is_reached(generated)):

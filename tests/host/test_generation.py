@@ -3,12 +3,14 @@
 import copy
 import json
 
+import comfy.hooks
 import comfy.model_management
 import comfy.sd
 import comfy.text_encoders.llama
 import pytest
 import torch
 import transformers
+from comfy_extras.nodes_hooks import SetClipHooks
 
 from comfy_sear.bench import models, weights
 from comfy_sear.dispatch import DISPATCHER
@@ -61,9 +63,12 @@ def assert_as_on_the_hosts_loop(clip, ids=IDS):
     return last
 
 
-def with_lora(clip, wanted=lambda name: "layers" in name or "lm_head" in name, make=weights.random_lora):
+def with_lora(clip, wanted=lambda name: "layers" in name or "lm_head" in name, make=weights.random_lora, as_hook=False):
     state = clip.cond_stage_model.named_parameters()
     shapes = {name: value.shape for name, value in state if ".model." in name and is_packed(value) and wanted(name)}
+    if as_hook:
+        hooks = comfy.hooks.create_hook_lora(make(shapes, "text_encoders."), 0, 1.0)
+        return SetClipHooks().apply_hooks(clip, False, False, hooks)[0]
     adapted = comfy.sd.load_lora_for_models(None, clip, make(shapes, "text_encoders."), 0, 1.0)[1]
     assert len(adapted.patcher.patches) == len(shapes) > 0
     return adapted
@@ -89,6 +94,13 @@ def test_a_lora_is_in_the_graph_with_its_layers(qwen3):
     assert_as_on_the_hosts_loop(with_lora(load(qwen3)))
     if GPU:
         assert_triton_ran(ops("project"))
+
+
+def test_a_plain_lora_as_a_hook(qwen3):
+    clip = load(qwen3)
+    plain = on_the_decoder(clip)[1]
+    assert error(assert_as_on_the_hosts_loop(with_lora(clip, as_hook=True)), plain) > 0.02
+    assert torch.equal(on_the_decoder(clip)[1], plain)
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["--disable-dynamic-vram"], marks=pytest.mark.gpu)], ids=" ".join)
@@ -167,6 +179,31 @@ def test_it_stops_where_the_host_would_and_on_cancel(qwen3, monkeypatch):
     assert greedy(clip) == tokens and note().status == "fused"
 
 
+def test_cancel_within_the_prompt_waits_for_the_gpu_before_the_weights_may_move(qwen3, monkeypatch):
+    clip, held, forward = load(qwen3), [], prompt.PromptDecoder.forward
+    greedy(clip)
+
+    def cancelled(*args):
+        comfy.model_management.interrupt_current_processing()
+        return forward(*args)
+
+    monkeypatch.setattr(prompt.PromptDecoder, "forward", cancelled)
+    monkeypatch.setattr(session.Session, "close", lambda own: held.append(own.prompt.model.fully_loaded))
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        greedy(clip)
+    assert held == [True]
+
+
+def test_a_damaged_lora_on_the_first_text_is_an_error_and_is_not_held_against_the_encoder(qwen3):
+    def damaged(*args):
+        return {key: value * torch.nan if value.dim() else value for key, value in weights.random_lora(*args).items()}
+
+    clip = load(qwen3)
+    with pytest.raises(ModelFileError, match="not finite"):
+        greedy(with_lora(clip, make=damaged))
+    assert_as_on_the_hosts_loop(clip)
+
+
 def lokr(shapes, prefix):
     file = weights.random_adapter("LoKr", shapes, 8)
     return {prefix + key.removeprefix("diffusion_model."): value for key, value in file.items()}
@@ -190,6 +227,8 @@ def hooked(clip):
     [
         (lambda clip: with_lora(clip, make=lokr), "no plain LoRA"),
         (lambda clip: with_lora(clip, lambda name: "embed_tokens" in name), "embed_tokens.weight has a patch"),
+        (lambda clip: with_lora(clip, make=lokr, as_hook=True), "no plain LoRA"),
+        (lambda clip: with_lora(clip, lambda name: "embed_tokens" in name, as_hook=True), "embed_tokens.weight has a"),
         (scaled_norm, "norm.weight has a patch"),
         (hooked, "another pack"),
     ],
