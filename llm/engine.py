@@ -70,10 +70,10 @@ class Engine:
         return ModelFileError(self.model.file.path, cause, "shorten the prompt")
 
     def bytes_needed(self, prompt: int, most: int) -> int:
-        """Beyond what it holds. A matrix that is not loaded passes through the prompt's scratch, or beside it."""
+        """Beyond what it holds."""
         length, config = prompt + self.room(prompt, most), self.model.config
         cache = 0 if self._fits(length) else cache_bytes(config, self._capacity(length), self.dtype)
-        return cache + working_bytes(config, prompt, self.dtype) + max(matrix.nbytes for matrix in self.model.matrices)
+        return cache + working_bytes(self.model, prompt, self.dtype)
 
     def session(self, length: int) -> Session:
         if self._session is None or not self._fits(length):
@@ -100,8 +100,7 @@ class Engine:
             raise ModelFileError(path, cause, "give it some text, or turn use_default_template on")
         session = self.session(len(ids) + count)
         session.start(ids, sampling, seed, check_cancel, images)
-        tokens = session.tokens(count) if guide is None else session.guided_tokens(count, guide)
-        yield from finite(tokens, path, check_cancel)
+        yield from finite(session.tokens(count, guide), path, check_cancel)
         if count < most:
             cause = f"filled its context of {len(ids) + count} tokens before the text ended"
             raise ModelFileError(path, cause, f"shorten the prompt, or set max_length to {count} to get the cut text")

@@ -13,7 +13,7 @@ from ..dispatch import Settings
 from ..fused.linear.reference import SCRATCH_BYTES
 from ..fused.token.experts import route
 from ..fused.token.feed import Feed
-from ..gguf.models.layers import Attention, DecoderConfig, Experts
+from ..gguf.models.layers import Attention, Experts
 from ..ops import feed, linear
 from .cache import Cache
 from .decoder import Decoder, Input
@@ -25,12 +25,13 @@ CHUNK = 1024  # tokens at a time, which bounds the activations
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def working_bytes(config: DecoderConfig, tokens: int, dtype: torch.dtype) -> int:
-    """Roughly the most that reading a prompt allocates at once."""
+def working_bytes(model: Model, tokens: int, dtype: torch.dtype) -> int:
+    """Roughly the most that reading a prompt allocates at once, with a matrix that is not loaded and passes through."""
+    config, passing = model.config, max(matrix.nbytes for matrix in model.matrices)
     mlps = (layer.mlp for layer in config.layers)
     inner = max(mlp.width + (mlp.shared.width if isinstance(mlp, Experts) and mlp.shared else 0) for mlp in mlps)
     activations = 6 * (inner + 2 * config.width + config.side_width * len(config.layers)) + 2 * tokens
-    return SCRATCH_BYTES + min(tokens, CHUNK) * activations * dtype.itemsize
+    return SCRATCH_BYTES + passing + min(tokens, CHUNK) * activations * dtype.itemsize
 
 
 class Embedded(NamedTuple):

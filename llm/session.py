@@ -146,7 +146,7 @@ class Session:
     def following(self, count: int, guide: Guide | None = None) -> Iterator[int]:
         if count > 0:
             yield self._chosen(guide)
-            yield from self.tokens(count - 1) if guide is None else self.guided_tokens(count - 1, guide)
+            yield from self.tokens(count - 1, guide)
 
     def close(self) -> None:
         """Before the weights may move: a step may have been started that nobody has waited for."""
@@ -165,7 +165,10 @@ class Session:
     def step(self) -> None:
         self._whole.run(self._run)
 
-    def tokens(self, count: int) -> Iterator[int]:
+    def tokens(self, count: int, guide: Guide | None = None) -> Iterator[int]:
+        return self._free_tokens(count) if guide is None else self._guided_tokens(count, guide)
+
+    def _free_tokens(self, count: int) -> Iterator[int]:
         """The GPU works one step ahead of the caller, so it never waits for Python."""
         if self._device.type != "cuda":
             for _ in range(count):
@@ -183,7 +186,7 @@ class Session:
                 copied.synchronize()
                 yield int(slot)
 
-    def guided_tokens(self, count: int, guide: Guide) -> Iterator[int]:
+    def _guided_tokens(self, count: int, guide: Guide) -> Iterator[int]:
         """The guide works out which tokens it allows while the GPU works out their logits."""
         for _ in range(count):
             self._up_to_logits.run(self._forward)

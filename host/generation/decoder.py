@@ -135,7 +135,7 @@ class Decoder:
     def _started(self, patcher: Any, asked: Request, settings: Settings) -> Iterator[Session]:
         """The session lasts for one text, since the weights may move after it."""
         model, host, length = self._model, comfy.model_management, len(asked.prompt.rows)
-        passing = working_bytes(model.config, length, asked.dtype) + max(matrix.nbytes for matrix in model.matrices)
+        passing = working_bytes(model, length, asked.dtype)
         lasting = cache_bytes(model.config, length + asked.most, asked.dtype) + model.own_bytes + model.lora_bytes
         host.load_models_gpu([patcher], memory_required=passing + lasting)
         cache = Cache(model.config, length + asked.most, asked.dtype, patcher.load_device)
