@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,8 @@ from .variants import Json
 
 Kind = Literal["picture", "video", "sound", "latent", "text", "file"]
 Array = np.ndarray[Any, Any]
-PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tiff")
+PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tiff", ".exr")
+DEEP_PNG = re.compile(rb"\x89PNG.{8}IHDR.{8}\x10", re.DOTALL)  # its bit depth follows its width and height
 UNREADABLE = (OSError, ValueError, av.FFmpegError, safetensors.SafetensorError)
 
 
@@ -84,7 +86,7 @@ def counterparts(first: Sequence[Output], others: Sequence[Output]) -> list[Outp
 def pieces(output: Output) -> Iterator[Array]:
     """Frame by frame, so that a long clip takes no more memory than a picture."""
     assert output.path is not None
-    if output.kind == "picture":
+    if output.kind == "picture" and not _is_deep(output.path):
         with Image.open(output.path) as picture:
             mode = "RGBA" if picture.has_transparency_data else "RGB"
             yield from (np.asarray(frame.convert(mode)) for frame in ImageSequence.Iterator(picture))
@@ -92,12 +94,29 @@ def pieces(output: Output) -> Iterator[Array]:
         yield safetensors.torch.load_file(output.path)["latent_tensor"].double().numpy()
     else:
         with av.open(str(output.path)) as file:
-            if output.kind == "video":
-                yield from (frame.to_ndarray(format="rgb24") for frame in file.decode(video=0))
-            else:
+            if output.kind == "sound":
                 as_floats = av.AudioResampler("fltp")
                 parts = [part.to_ndarray() for frame in file.decode(audio=0) for part in as_floats.resample(frame)]
                 yield np.concatenate(parts, axis=1)
+            else:
+                yield from map(_pixels, file.decode(video=0))
+
+
+def _is_deep(picture: Path) -> bool:
+    """Pillow reads no EXR, and only the upper half of a PNG's 16 bits."""
+    with picture.open("rb") as file:
+        return picture.suffix.lower() == ".exr" or DEEP_PNG.match(file.read(32)) is not None
+
+
+def _pixels(frame: av.VideoFrame) -> Array:
+    """White is 255, however many bits the file has."""
+    components = frame.format.components
+    if components[0].bits <= 8:
+        return frame.to_ndarray(format="rgb24")
+    alpha = any(each.is_alpha for each in components)
+    if components[0].bits == 32:
+        return frame.to_ndarray(format="gbrapf32le" if alpha else "gbrpf32le").astype(np.float64) * 255
+    return frame.to_ndarray(format="rgba64le" if alpha else "rgb48le") / 257
 
 
 def difference(first: Output, other: Output | None) -> Difference:

@@ -3,6 +3,7 @@
 import io
 import itertools
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from .outputs import UNREADABLE, Output, pieces
@@ -21,7 +22,8 @@ def _still(output: Output | None) -> Image.Image | None:
         return None
     try:
         middle = sum(1 for _ in pieces(output)) // 2
-        still = Image.fromarray(next(itertools.islice(pieces(output), middle, None))).convert("RGBA")
+        pixels = next(itertools.islice(pieces(output), middle, None))
+        still = Image.fromarray(np.nan_to_num(pixels).clip(0, 255).round().astype(np.uint8)).convert("RGBA")
     except (*UNREADABLE, StopIteration):
         return None
     still.thumbnail((LONGEST_SIDE, LONGEST_SIDE))

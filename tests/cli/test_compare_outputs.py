@@ -11,6 +11,7 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from comfy_sear.cli.compare.outputs import Output, counterparts, difference, outputs_in
+from comfy_sear.cli.compare.sheet import _still
 
 RANDOM = np.random.default_rng(0)
 FRAMES = RANDOM.integers(8, 240, (3, 16, 24, 3), dtype=np.uint8)
@@ -56,6 +57,44 @@ def test_every_frame_counts(save, tmp_path):
     peak = int(np.ptp(FRAMES)) if save is latent else 255
     assert noisy.psnr == pytest.approx(peak_signal_noise_ratio(FRAMES, NOISY, data_range=peak))
     assert list(map(str, (same, short, narrow))) == ["identical", "other size", "other size"]
+
+
+def deep(path, values, codec, layout):
+    """As Save Image (Advanced) writes it."""
+    encoder = av.CodecContext.create(codec, "w")
+    encoder.height, encoder.width = values.shape[:2]
+    encoder.pix_fmt = {"rgb48le": "rgb48be", "rgba64le": "rgba64be"}.get(layout, layout)
+    frame = av.VideoFrame.from_ndarray(values, format=layout).reformat(format=encoder.pix_fmt)
+    path.with_suffix(f".{codec}").write_bytes(b"".join(map(bytes, [*encoder.encode(frame), *encoder.encode(None)])))
+    return path.with_suffix(f".{codec}")
+
+
+@pytest.mark.parametrize(
+    "codec, layout, channels",
+    [("png", "rgb48le", 3), ("png", "rgba64le", 4), ("exr", "gbrpf32le", 3), ("exr", "gbrapf32le", 4)],
+)
+def test_every_bit_of_a_deep_picture_counts(codec, layout, channels, tmp_path):
+    values = RANDOM.integers(0, 255, (16, 24, channels), dtype=np.uint16) * 256 + 64
+    pair, peak = [values, values + 3], 65535
+    if codec == "exr":  # with highlights above 1
+        pair, peak = [np.float32(each / 30000) for each in pair], 1
+    (first,), (other,) = (made(tmp_path / str(at), deep, each, codec, layout) for at, each in enumerate(pair))
+    expected = peak_signal_noise_ratio(*pair, data_range=peak)
+    assert first.kind == "picture" and difference(first, other).psnr == pytest.approx(expected)
+    shown = np.asarray(_still(first))[..., :channels]
+    assert np.abs(shown - np.minimum(pair[0] / peak, 1) * 255).max() <= 0.501
+
+
+def test_a_step_in_the_tenth_bit_of_a_video_counts(tmp_path):
+    def ten_bits(path, level):
+        with av.open(str(path.with_suffix(".mkv")), "w") as file:
+            video = file.add_stream("ffv1", rate=8, width=16, height=16, pix_fmt="gbrp10le")
+            frame = av.VideoFrame.from_ndarray(np.full((16, 16, 3), level, np.uint16), format="gbrp10le")
+            file.mux([*video.encode(frame), *video.encode(None)])
+        return path.with_suffix(".mkv")
+
+    (first,), (other,) = (made(tmp_path / str(level), ten_bits, level) for level in (400, 401))
+    assert difference(first, other).psnr == pytest.approx(20 * np.log10(1023), abs=0.2)
 
 
 def test_a_videos_sound_has_its_own_figure(tmp_path):
