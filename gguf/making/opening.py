@@ -38,11 +38,14 @@ def _paths(path: Path) -> list[Path]:
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ModelFileError(path, f"is no index of shards ({error})", "name one of the shards instead") from error
     if path.suffix.lower() not in SUFFIXES:
+        if not path.exists():
+            raise ModelFileError(path, "does not exist", "name the model's file or folder")
         cause = "is not a .gguf or .safetensors file, and Sear never unpickles a model"
         raise ModelFileError(path, cause, "use its safetensors version, or load it in ComfyUI and use Sear Save GGUF")
     if not (match := _SHARD.fullmatch(path.name)) or not path.exists():
         return [path]
-    return [path.with_name(f"{match[1]}-{at + 1:05}-of-{match[3]}{match[4]}") for at in range(int(match[3]))]
+    zeroth, *rest = (path.with_name(f"{match[1]}-{at:05}-of-{match[3]}{match[4]}") for at in range(int(match[3]) + 1))
+    return [zeroth, *rest] if zeroth.exists() else rest  # a few publishers count from 0
 
 
 def _joined(path: Path) -> ModelFile[Any]:

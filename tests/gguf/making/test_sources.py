@@ -60,6 +60,18 @@ def test_a_missing_shard_is_named(tmp_path, capsys, named):
     assert "lacks 'model-00003-of-00003.safetensors': download" in refusal(capsys, tmp_path / "set" / named)
 
 
+def test_a_shard_with_the_number_zero_is_not_left_out(tmp_path):
+    whole = quantised(save(tmp_path / "in.safetensors", TENSORS), name="whole.gguf")
+    (folder := tmp_path / "set").mkdir()
+    for at in range(3):  # as gpt-oss numbers them
+        save(folder / f"model-{at:05}-of-00002.safetensors", dict(list(TENSORS.items())[at::3]))
+    assert quantised(folder).read_bytes() == whole.read_bytes()
+
+
+def test_a_mistyped_folder_is_said_to_be_absent(tmp_path, capsys):
+    assert "'transfomer' does not exist" in refusal(capsys, tmp_path / "transfomer")
+
+
 def test_a_checkpoint_gives_its_diffusion_model_its_markers_and_its_metadata(tmp_path):
     shapes = FAMILIES["SD 1.5"].shapes
     tensors = {PREFIX + name: value for name, value in dense(shapes).items()} | {"v_pred": torch.tensor([])}
@@ -205,6 +217,7 @@ def test_other_kinds_of_file_are_refused(tmp_path, capsys, tensors, words):
 
 def test_files_that_cannot_be_read_are_refused(tmp_path, capsys):
     assert "'absent.safetensors' cannot be read" in refusal(capsys, tmp_path / "absent.safetensors")
+    (tmp_path / "model.ckpt").touch()
     assert "never unpickles" in refusal(capsys, tmp_path / "model.ckpt")
     source = save(tmp_path / "in.safetensors", dense(stranger(width=8192)))
     assert "unfinished download" in refusal(capsys, zero(source, 1_000_001, 3 << 20))
