@@ -28,6 +28,7 @@ WHOLE = re.compile(r"\.00?$")  # three zeros may be thousands
 DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+")  # which 1,234 may not be
 GROUPED = re.compile(r"\d{1,3}(([,.])\d{3}(\2\d{3})+|([\s']\d{3})+)")  # in thousands, beyond doubt
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+")  # as a spreadsheet saves a long seed
+LINK = re.compile(r'\[\s*"?([^\s",]+)"?\s*,\s*(\d{1,9})\s*\]')  # a shell takes the quotes out of ["12",0]
 OWN_CHOICES = {"CustomCombo"}  # only the editor knows their lists
 SLIP = 0.85  # "sed" is this like "seed", while "top_p" and "top_k" are less alike
 MOST_NAMES = 40
@@ -115,7 +116,8 @@ def apply(
             )
         declaration = known[override.input]
         unlisted = node["class_type"] in OWN_CHOICES or names_a_file(node, declaration)
-        value = override.value if unlisted and options_of(declaration) is not None else _convert(override, declaration)
+        is_name = unlisted and options_of(declaration) is not None
+        value = override.value if is_name else _convert(override, declaration, workflow)
         if strict and not unlisted and value != node["inputs"].get(override.input):
             _check_limits(override, value, declaration)
         result = changed(result, [(override.node, override.input, value)])
@@ -141,7 +143,7 @@ def _declared(groups: Mapping[str, Any], values: Mapping[str, Any], prefix: str 
                     yield from _declared(option["inputs"], values, f"{prefix}{name}.")
 
 
-def _convert(override: Override, declaration: Sequence[Any]) -> Any:
+def _convert(override: Override, declaration: Sequence[Any], node_ids: Collection[str]) -> Any:
     kind, text = declaration[0], override.value
     if kind == "STRING":
         return text
@@ -156,6 +158,11 @@ def _convert(override: Override, declaration: Sequence[Any]) -> Any:
         return int(re.sub(r"\D", "", text))
     if kind == "INT" and ROUNDED.fullmatch(text):
         raise override.refusal("a spreadsheet has rounded it, so format the column as text and enter it again")
+    if kind not in EXPECTED and (link := LINK.fullmatch(text)):
+        if link[1] in node_ids:
+            return [link[1], int(link[2])]
+        if kind is not None:  # or it may yet prove to take text
+            raise override.refusal(f"no node has the id {link[1]!r}. {_hint(link[1], node_ids)}")
     try:
         if kind == "BOOLEAN":
             return SWITCH[text.lower()]

@@ -1,6 +1,7 @@
 """Talks to a running ComfyUI: queues a workflow, follows it, and fetches what it made."""
 
 import asyncio
+import base64
 import contextlib
 import hashlib
 import io
@@ -63,8 +64,10 @@ def label(workflow: Workflow, node_id: str) -> str:
 class Client:
     def __init__(self, url: str) -> None:
         address = URL(url).with_query(None).with_fragment(None)  # the editor's page has a fragment
-        self._url = str(address).rstrip("/")
         self.name = str(address.with_user(None)).rstrip("/")  # without a password
+        # In UTF-8, as a browser sends it. From the address, aiohttp would send Latin-1.
+        login = f"{address.user or ''}:{address.password or ''}".encode()
+        self._headers = {} if login == b":" else {"Authorization": f"Basic {base64.b64encode(login).decode()}"}
 
     async def request(self, route: str, body: Any = None) -> Any:
         """The JSON answer to a GET, or to a POST if there is a body."""
@@ -109,7 +112,7 @@ class Client:
         # ComfyUI 0.30 cannot replace a node that has no _meta.
         prompt = {node_id: {"_meta": {}, **node} for node_id, node in workflow.items()}
         body = {"prompt": prompt, "prompt_id": prompt_id, "client_id": prompt_id}
-        address = f"{self._url}/ws?clientId={prompt_id}"
+        address = f"{self.name}/ws?clientId={prompt_id}"
         async with self._session() as session, session.ws_connect(address, max_msg_size=0) as socket:
             try:
                 accepted = await self.request("/prompt", body)
@@ -142,7 +145,7 @@ class Client:
     @contextlib.asynccontextmanager
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
         try:
-            async with aiohttp.ClientSession(timeout=TIMEOUT) as session:
+            async with aiohttp.ClientSession(timeout=TIMEOUT, headers=self._headers) as session:
                 yield session
         except (aiohttp.ClientError, asyncio.TimeoutError) as error:
             raise Silent(f"no answer from {self.name} ({_cause(error)})") from error
@@ -151,7 +154,7 @@ class Client:
     async def _response(
         self, route: str, body: Any = None, query: Mapping[str, str] | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method, address = "GET" if body is None else "POST", self._url + route
+        method, address = "GET" if body is None else "POST", self.name + route
         sent = {"data" if isinstance(body, aiohttp.FormData) else "json": body, "params": query}
         async with self._session() as session, session.request(method, address, **sent) as response:
             if not response.ok:

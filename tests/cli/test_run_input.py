@@ -1,5 +1,7 @@
 """What `comfy-sear run` makes of its files and arguments, before any ComfyUI is involved."""
 
+import asyncio
+import base64
 import io
 import json
 import socket
@@ -7,10 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from comfy_sear.cli import main, overrides, workflows
+from comfy_sear.headless.client import Client
 from comfy_sear.headless.companion.folder import Folder
 from support.running import files, picture, write
 from support.workflows import node
@@ -95,7 +100,7 @@ def titled(title, **inputs):
 
 
 SETTABLE = {
-    "3": titled("KSampler", seed=1, cfg=8, tiled=False, text="x"),
+    "3": titled("KSampler", seed=1, cfg=8, tiled=False, text="x", model=["7", 0]),
     "3.1": titled("Flux.1 (cfg=1)", text="x"),
     "12:5": titled("3", **{"mode": "on", "mode.top_k": 4}),
     "6": titled("Twin", text="x"),
@@ -114,12 +119,22 @@ SETTABLE = {
         ("3.1.text=a.b=c", "3.1", "text", "a.b=c"),
         ("Flux.1 (cfg=1).text=null", "3.1", "text", "null"),
         ("12:5.mode.top_k=9", "12:5", "mode.top_k", 9),
+        ('3.model=["6",1]', "3", "model", ["6", 1]),
+        ("3.model=[6,1]", "3", "model", ["6", 1]),  # what a shell leaves of the line above
+        ("3.model=[12:5, 0]", "3", "model", ["12:5", 0]),
+        ("3.text=[6,1]", "3", "text", "[6,1]"),
     ],
 )
 def test_set_changes_one_input(argument, node_id, name, value):
     changed = overrides.apply(SETTABLE, [overrides.locate(SETTABLE, argument, "--set")], {})
     expected = SETTABLE | {node_id: SETTABLE[node_id] | {"inputs": SETTABLE[node_id]["inputs"] | {name: value}}}
     assert json.dumps(changed) == json.dumps(expected) != json.dumps(SETTABLE)
+
+
+def test_a_link_to_no_node_is_refused():
+    override = overrides.locate(SETTABLE, '3.model=["99",0]', "--set")
+    with pytest.raises(workflows.BadInput, match="no node has the id '99'"):
+        overrides.apply(SETTABLE, [override], {"Unknown": {"input": {"required": {"model": ["MODEL"]}}}})
 
 
 @pytest.mark.parametrize(
@@ -158,6 +173,18 @@ def test_what_is_missing_or_contradictory_is_explained(refusal, tmp_path, monkey
     monkeypatch.setenv("COMFYUI_PATH", str(tmp_path))
     assert "which is no ComfyUI" in refusal(good)
     assert files(tmp_path) == {"a.json"}
+
+
+@pytest.mark.parametrize("password", ["secret", "crème", "鍋"])
+def test_a_login_is_sent_in_utf8_as_a_browser_sends_it(password):
+    async def echo(request):
+        return web.json_response(request.headers["Authorization"])
+
+    async def ask():
+        async with RawTestServer(echo) as server:
+            return await Client(f"http://cook:{password}@127.0.0.1:{server.port}").request("/prompt")
+
+    assert asyncio.run(ask()) == "Basic " + base64.b64encode(f"cook:{password}".encode()).decode()
 
 
 @pytest.mark.parametrize("words", [["--lowvram"], ["--set", "6.text=a", "pan"], ["--out", "x", "b.json"]])
