@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from . import benchmark, compare, convert, doctor, inspection, install, quantize, run
-from .common import escaped
+from .common import INTERRUPTED, escaped, fail
 
 COMMANDS = (run, compare, convert, quantize, doctor, install, inspection, benchmark)
 
@@ -33,5 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if strays:
         advice = f". {run.ORDER}" if runs_workflows else ""
         commands.choices.get(words[0], parser).error(f"unrecognized arguments: {' '.join(strays)}{advice}")
-    status: int = options.command(options)
+    try:
+        status: int = options.command(options)
+    except KeyboardInterrupt:
+        fail("interrupted")
+        return INTERRUPTED
     return status

@@ -1,9 +1,8 @@
 """A run's jobs and how they fared. Saved paths go to standard output, and everything else to standard error."""
 
 import contextlib
-import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +14,6 @@ from .plan import Job, Plan
 
 MOST_LABELS = 20
 MOST_REJECTIONS = 5  # in a row and for one cause, which then lies in the workflow, as a missing model does
-
-
-@contextlib.contextmanager
-def interruptible() -> Iterator[None]:
-    """Treats as Ctrl-C the signals of job schedulers, containers and a closed terminal, unless `nohup` ignores them."""
-    stops = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
-    heeded = [number for number in stops if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, signal.default_int_handler) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class Batch:

@@ -3,10 +3,9 @@
 import argparse
 import dataclasses
 import os
-from pathlib import Path
 
 from ..bench import STEP_MODELS, SUITES, VAE_FAMILIES, Sweep
-from .common import Commands, fail
+from .common import Commands, fail, user_path
 
 MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 
@@ -14,10 +13,12 @@ MINIATURE_SWEEP = Sweep(shapes=((8, 256),), tokens=(5, 130), samples=1)
 def add_parser(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="check and time Sear against stock ComfyUI, on random weights")
     bench.add_argument("suites", nargs="*", type=_suite, metavar="SUITE", help=f"all, or any of {', '.join(SUITES)}")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every kernel choice")
-    bench.add_argument("--chart", type=Path, metavar="FILE", help="also draw the models' ratios, as SVG")
+    bench.add_argument(
+        "--json", type=user_path, metavar="FILE", help="also write the results, with every kernel choice"
+    )
+    bench.add_argument("--chart", type=user_path, metavar="FILE", help="also draw the models' ratios, as SVG")
     bench.add_argument("--miniature", action="store_true", help="tiny models: tests the benchmark, measures nothing")
-    bench.add_argument("--incumbent", type=Path, metavar="PATH", help="also time the ComfyUI-GGUF checkout there")
+    bench.add_argument("--incumbent", type=user_path, metavar="PATH", help="also time the ComfyUI-GGUF checkout there")
     bench.add_argument("--portable", action="store_true", help="only the kernels that a GeForce card can run")
     steps = bench.add_argument_group("the steps and defaults suites")
     steps.add_argument("--models", nargs="+", choices=STEP_MODELS, metavar="NAME", help="%(choices)s")
@@ -29,7 +30,7 @@ def add_parser(commands: Commands) -> None:
     vae = bench.add_argument_group("the vae suite")
     source = vae.add_mutually_exclusive_group()
     source.add_argument("--families", nargs="+", choices=VAE_FAMILIES, metavar="NAME", help="%(choices)s")
-    source.add_argument("--file", type=Path, metavar="PATH", help="your own VAE, in place of random ones")
+    source.add_argument("--file", type=user_path, metavar="PATH", help="your own VAE, in place of random ones")
     vae.add_argument("--size", type=_size, metavar="FxHxW", help="frames, height and width of the clip")
     bench.set_defaults(command=_bench)
 

@@ -25,8 +25,8 @@ from ..headless.companion.folder import Folder, files_in
 from ..headless.process import StartError
 from . import threads
 from .arrivals import Arrivals
-from .batch import Batch, interruptible
-from .common import fail, note
+from .batch import Batch
+from .common import fail, interruptible, note
 from .inputs import InputFiles, Upload
 from .plan import Job
 from .runner import PrivateRunner

@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from ..headless.companion.folder import safe_name
 from ..headless.locate import find_base
+from .common import user_path
 from .overrides import declarations, names_a_file
 from .workflows import BadInput, leading_to_outputs
 
@@ -91,7 +92,7 @@ class InputFiles:
                 self._editors_folder = base / "input"
 
     def from_command_line(self, name: str) -> Found | None:
-        path = Path(os.path.expanduser(name))
+        path = user_path(name)
         return self._local(path) if os.path.isfile(path) else self._comfyuis(name)
 
     def from_table(self, name: str, folder: Path) -> Found | None:

@@ -3,15 +3,16 @@
 import argparse
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from .common import Commands
+from .common import Commands, user_path
 
 
 def add_parser(commands: Commands) -> None:
     inspect = commands.add_parser("inspect", help="say what a model file is and which node takes it; 1 on a fault")
-    inspect.add_argument("file", metavar="FILE", help="a GGUF or safetensors file, or any shard of a set")
+    inspect.add_argument(
+        "file", metavar="FILE", type=user_path, help="a GGUF or safetensors file, or any shard of a set"
+    )
     inspect.add_argument("--json", action="store_true", help="print the report as JSON")
     inspect.set_defaults(command=_inspect)
 
@@ -21,7 +22,7 @@ def _inspect(options: argparse.Namespace) -> int:
     from ..gguf.inspection import inspect
     from ..gguf.models.placing import folder_of
 
-    report = inspect(options.file, folder_of(Path(options.file).absolute()), card.memory())
+    report = inspect(str(options.file), folder_of(options.file.absolute()), card.memory())
     print(json.dumps(report, indent=2) if options.json else "\n".join(f"{k:<10}{v}" for k, v in _rows(report)))
     return 1 if report["fault"] else 0
 

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from .batch import interruptible
-from .common import Commands, fail, note, say
-from .run import INTERRUPTED
+from .common import Commands, fail, interruptible, note, say, user_path
 
 if TYPE_CHECKING:
     from ..gguf.making.meter import Status
@@ -26,14 +24,18 @@ _RENAMED = ("flux", "sd3", "aura", "lumina2", "pixart")
 
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("quantize", help="make a GGUF file from a diffusion model or a text encoder")
-    parser.add_argument("input", metavar="IN", help="a safetensors or GGUF file, any shard of a set, or its folder")
-    parser.add_argument("output", metavar="OUT", type=Path, help="the .gguf file to make, which must not exist")
+    parser.add_argument(
+        "input", metavar="IN", type=user_path, help="a safetensors or GGUF file, any shard of a set, or its folder"
+    )
+    parser.add_argument("output", metavar="OUT", type=user_path, help="the .gguf file to make, which must not exist")
     goal = parser.add_mutually_exclusive_group(required=True)
     goal.add_argument("--type", metavar="NAME", type=str.upper, help="a type such as Q8_0, or a mix such as Q4_K_M")
     goal.add_argument(
         "--fit", metavar="SIZE", type=_bytes, help="choose each tensor's type to fit a size, such as 11GB"
     )
-    parser.add_argument("--imatrix", metavar="FILE", help="importance, from Sear Importance or llama-imatrix")
+    parser.add_argument(
+        "--imatrix", metavar="FILE", type=user_path, help="importance, from Sear Importance or llama-imatrix"
+    )
     parser.set_defaults(command=_quantize)
 
 
@@ -43,16 +45,8 @@ def _bytes(size: str) -> int:
     return round(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
+@interruptible()
 def _quantize(options: argparse.Namespace) -> int:
-    try:
-        with interruptible():
-            return _run(options)
-    except KeyboardInterrupt:
-        note("comfy-sear: stopped")
-        return INTERRUPTED
-
-
-def _run(options: argparse.Namespace) -> int:
     import torch
 
     from ..gguf import ModelFileError
@@ -66,8 +60,8 @@ def _run(options: argparse.Namespace) -> int:
         return fail(f"no loader would list '{options.output}'. Give it a name that ends in .gguf.")
     device, progress = torch.device("cuda" if torch.cuda.is_available() else "cpu"), _Progress()
     try:
-        importance = None if options.imatrix is None else imatrix.read(options.imatrix)
-        model = _model(options.input, options.type)
+        importance = None if options.imatrix is None else imatrix.read(str(options.imatrix))
+        model = _model(str(options.input), options.type)
         goal, workers = options.type or options.fit, WORKERS[device.type]
         made = make(model, options.output, goal, importance, device, quantize, progress.show, workers)
     except (ModelFileError, OSError) as error:

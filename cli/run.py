@@ -9,15 +9,14 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from .batch import Batch, interruptible
-from .common import Commands, fail, note
+from .batch import Batch
+from .common import INTERRUPTED, Commands, fail, interruptible, note, user_path
 from .inputs import InputFiles
 from .plan import Plan
 from .scratch import scratch_in
 from .table import open_table
 from .workflows import BadInput
 
-INTERRUPTED = 130
 ORDER = "Name the workflows first, quote a value that has spaces, and put ComfyUI's flags after --"
 OURS = ("--listen", "--port", "--tls-keyfile", "--tls-certfile", "--auto-launch")
 RAYS = ("--cuda-device", "--default-device")
@@ -38,14 +37,19 @@ def add_parser(commands: Commands) -> None:
         "--set", action="append", default=[], metavar="NODE.INPUT=VALUE", help="change an input; NODE is an id or title"
     )
     run.add_argument(
-        "--csv", action="append", default=[], metavar="FILE", help="run a job for each row, under NODE.INPUT heads"
+        "--csv",
+        type=user_path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="run a job for each row, under NODE.INPUT heads",
     )
     run.add_argument(
         "--sweep", action="append", default=[], metavar="NODE.INPUT=A,B,...", help="run a job for each value"
     )
     run.add_argument("--resume", action="store_true", help="skip the jobs that have finished in --out")
     run.add_argument(
-        "--out", type=Path, default="sear-output", metavar="DIR", help="gets a folder per job (%(default)s)"
+        "--out", type=user_path, default="sear-output", metavar="DIR", help="gets a folder per job (%(default)s)"
     )
     run.set_defaults(command=_run)
 
@@ -60,7 +64,7 @@ def _url(text: str) -> str:
 
 
 def _run(options: argparse.Namespace) -> int:
-    out = options.out.expanduser()
+    out = options.out
     try:
         _check_options(options)
         with contextlib.ExitStack() as stack:

@@ -4,8 +4,8 @@ import contextlib
 import csv
 import itertools
 import re
-import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,8 @@ from .workflows import BadInput
 
 SEPARATORS = ",;\t"
 NO_SEPARATOR = "\x1f"  # in a file of one column, a comma is part of the prompt
+HINT = re.compile(rf"sep=[{SEPARATORS}]\n?")  # a line for Excel, which shows no row for it
+DOS_END = "\x1a"  # which `copy a.csv+b.csv` appends
 HEADER_WITHIN = 50  # rows
 DOTTED = re.compile(r"[^#].*\.[^\W\d][\w.]*")
 TOTAL = re.compile(r"((grand |sub-?)?totals?|sum):?", re.IGNORECASE)
@@ -25,13 +27,14 @@ SHOWN = 40  # characters of a cell, in a message
 
 
 @contextlib.contextmanager
-def open_table(name: str) -> Iterator["Table"]:
+def open_table(path: Path) -> Iterator["Table"]:
     """A copy, since the file is read several times, and may be a pipe or be saved again meanwhile."""
-    path = Path(name).expanduser()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as copy:
         try:
-            with path.open(encoding="utf-8-sig") as file:
-                shutil.copyfileobj(file, copy)
+            with path.open(encoding="utf-8") as file:
+                # Where files were joined, each has brought its own BOM.
+                lines = (line.removeprefix("\ufeff").removesuffix(DOS_END) for line in file)
+                copy.writelines(line for line in lines if not HINT.fullmatch(line))
         except OSError as error:
             raise BadInput(f"{path} cannot be read ({error.strerror}): give --csv a .csv file") from None
         except UnicodeDecodeError:
@@ -47,7 +50,21 @@ class Header:
     columns: dict[int, Override]  # by position; the others are notes
 
     def notes(self) -> dict[int, str]:
-        return {index: head for index, head in enumerate(self.heads) if head and index not in self.columns}
+        """By position. A head that is there twice gets a number."""
+        notes, seen = {}, Counter[str]()
+        for index, head in enumerate(self.heads):
+            if head and index not in self.columns:
+                seen[head] += 1
+                notes[index] = head if seen[head] == 1 else f"{head}-{seen[head]}"
+        return notes
+
+    @property
+    def width(self) -> int:
+        return max(index for index, head in enumerate(self.heads) if head) + 1
+
+    def fits(self, cells: list[str]) -> bool:
+        """Notes at the end of a row may be left off."""
+        return len(cells) > max(self.columns) and not any(cells[self.width :])
 
 
 @dataclass(frozen=True)
@@ -96,12 +113,13 @@ class Table:
         return Header(row.number, separator if len(row.cells) > 1 else NO_SEPARATOR, row.cells, columns)
 
     def rows(self, header: Header) -> Iterator[Row]:
-        """But for empty ones. A file that was made by joining others repeats the header."""
+        """But for those that set no input."""
         count = 0
         for row in self._records(header.separator, strict=True, after=header.row):
-            if not any(row.cells) or row.cells == header.heads:
+            if not any(row.cells) or self._repeats(header, row):
                 continue
-            if len(row.cells) != len(header.heads) or any(row.cells[index] for index in header.columns):
+            is_whole = len(row.cells) == len(header.heads) or header.fits(row.cells)
+            if not is_whole or any(row.cells[index] for index in header.columns):
                 count += 1
                 yield row
             elif not self._has_skipped:  # a footer, or rows that were numbered in advance
@@ -110,15 +128,26 @@ class Table:
         if not count:
             raise BadInput(f"cannot take {self.path}: it has no rows below its header, so add one for each job")
 
+    def _repeats(self, header: Header, row: Row) -> bool:
+        """A file that was made by joining others has their headers too, which must agree."""
+        heads, cells = ([_words(cell) for cell in each] for each in (header.heads, row.cells))
+        values = {cell for index, cell in enumerate(cells) if index in header.columns}  # a note may name an input
+        if not any(heads[index] in values for index in header.columns) and {*cells, ""} != {*heads, ""}:
+            return False
+        if any(head != cell for head, cell in itertools.zip_longest(heads, cells, fillvalue="")):
+            remedy = f"give its rows the columns of row {header.row}, or a file of their own"
+            raise BadInput(f"cannot take row {row.number} of {self.path}: it is another header, so {remedy}")
+        return True
+
     def overrides(self, header: Header, row: Row) -> list[Override]:
         """An empty cell has none."""
-        place, width = f"row {row.number} of {self.path}", max(i for i, head in enumerate(header.heads) if head) + 1
-        if any(row.cells[width:]) or len(row.cells) <= max(header.columns):
+        place = f"row {row.number} of {self.path}"
+        if not header.fits(row.cells):
             remedy = (
                 f"give each column a cell, and put a text that holds {header.separator!r} or a line break in quotes"
             )
             count = f"{len(row.cells)} {'cell' if len(row.cells) == 1 else 'cells'}"
-            raise BadInput(f"cannot take {place}: it has {count} under {width} heads, so {remedy}")
+            raise BadInput(f"cannot take {place}: it has {count} under {header.width} heads, so {remedy}")
         if 0 not in header.columns and TOTAL.fullmatch(row.cells[0]):
             raise BadInput(f"cannot take {place}: {row.cells[0]!r} seems to sum up the others, so delete or rename it")
         return [

@@ -5,11 +5,10 @@ import contextlib
 from pathlib import Path
 
 from ...headless.companion.folder import Folder
-from ..batch import interruptible
-from ..common import Commands, fail, note, say
+from ..common import Commands, fail, interruptible, note, say, user_path
 from ..inputs import InputFiles
 from ..plan import Plan
-from ..run import INTERRUPTED, OURS
+from ..run import OURS
 from ..scratch import scratch_in
 from ..workflows import BadInput
 from .variants import variants_of
@@ -32,13 +31,13 @@ def add_parser(commands: Commands) -> None:
     )
     parser.add_argument("--seed", type=int, metavar="N", help="the seed of every run (the first workflow's)")
     parser.add_argument(
-        "--out", type=Path, default="sear-output", metavar="DIR", help="gets a folder, compare (%(default)s)"
+        "--out", type=user_path, default="sear-output", metavar="DIR", help="gets a folder, compare (%(default)s)"
     )
     parser.set_defaults(command=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    out = options.out.expanduser()
+    out = options.out
     flags = {flag.partition("=")[0] for flag in options.comfyui_flags}
     if taken := flags.intersection(OURS):
         return fail(f"leave out {min(taken)}: this ComfyUI is private")
@@ -57,9 +56,6 @@ def _run(options: argparse.Namespace) -> int:
         return max(map(fail, error.args))
     except OSError as error:
         return fail(f"cannot write to {out} ({error.strerror}): give --out a folder with room to write")
-    except KeyboardInterrupt:
-        fail("interrupted")
-        return INTERRUPTED
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -40,7 +40,7 @@ def plan(tmp_path):
     def jobs(table=None, *sweeps, settings=()):
         if table is not None:
             (tmp_path / "rows.csv").write_bytes(table.encode() if isinstance(table, str) else table)
-        with nullcontext() if table is None else open_table(str(tmp_path / "rows.csv")) as rows:
+        with nullcontext() if table is None else open_table(tmp_path / "rows.csv") as rows:
             return list(Plan([write(tmp_path / "a.json", **WORKFLOW)], settings, sweeps, rows).jobs(CLASSES, NO_FILES))
 
     return jobs
@@ -60,12 +60,17 @@ SAVED = {
     "empty rows": f"\n{HEADS}\n,,,\n{FIRST}\n  \n{SECOND}\n,,,\n\n",
     "a title": f'Pans for v2.final; 12" ones,,,\nFrom jobs.xlsx\n,,,\n{CLEAN}',
     "an empty first and last column": f",{HEADS},\n,{FIRST},\n,{SECOND},\n",
+    "a remark beside the table": f"{HEADS},\n{FIRST},\n{SECOND},\n,,,,checked\n",
     "spaces": f'3.seed , Prompt.text, 3.cfg, 3.sampler_name \n{FIRST} \n 2, "crème\n\n鍋", 7, euler\n',
     "capitals and words": CLEAN.replace(HEADS, "3.Seed,PROMPT.TEXT,3.CFG,ksampler.Sampler Name").replace(
         "heun", "Heun"
     ),
     "formatted numbers": CLEAN.replace("1234567", '"1,234,567"').replace("\n2,", "\n2.00,").replace("3.5", "3.5E+00"),
     "two files joined": f"{HEADS}\n{FIRST}\n{HEADS}\n{SECOND}",
+    "two of Excel's files joined by copy": f"\ufeff{HEADS}\r\n{FIRST}\r\n\ufeff{HEADS}\r\n{SECOND}\r\n\x1a",
+    "two files joined, with hints": f"sep=,\n{HEADS}\n{FIRST}\nsep=,\n{HEADS}\n{SECOND}",
+    "two files joined, spelt otherwise": f"{HEADS}\n{FIRST}\n{HEADS.upper()},\n{SECOND},",
+    "spare rows of other lengths": f"No.,{HEADS},#by\n1,{FIRST},x\n2,{SECOND}\n3,,,,\n4,,,,,,,\n",
     "notes, spare rows and a footer": f"No.,{HEADS},#seed\n1,{FIRST},x\n2,{SECOND},\n3,,,,,\nSaved today,,,,,\n",
 }
 
@@ -86,6 +91,15 @@ def test_an_empty_cell_keeps_the_workflows_value_and_notes_are_recorded(plan, ca
     assert second.record["values"] == {"3.seed": 1, "6.text": "a pan"} and second.record["notes"] == {"client": "Bo"}
     said = capsys.readouterr().err
     assert said.count("Column 'client' is not NODE.INPUT") == said.count("such as row 6, are left out") == 1
+
+
+def test_a_row_has_the_number_that_excel_shows_which_hides_its_hint(plan):
+    assert [job.record["row"] for job in plan("sep=;\n3.seed;6.text\n1;a")] == [2]
+
+
+def test_notes_under_one_head_are_all_kept_and_may_name_an_input(plan):
+    (job,) = plan("#by,3.seed,#by,#by\nAda,1,Bo,3.seed")
+    assert job.record["notes"] == {"#by": "Ada", "#by-2": "Bo", "#by-3": "3.seed"}
 
 
 def test_a_choice_is_found_as_another_system_spells_it(plan):
@@ -109,6 +123,8 @@ def test_a_choice_is_found_as_another_system_spells_it(plan):
         ("3.seed,6.text\n1,a pan, hot", "row 2 .* 3 cells under 2 heads"),
         ("3.seed,6.text\n1,a pan\nhot", "row 3 .* 1 cell under 2 heads"),
         ('3.seed,6.text\n1,"a pan\n2,a pot', "row 2 .* end a quoted text with a quote"),
+        ("6.text,#by\na pan,Ada\n#by,6.text\nBo,a pot", "row 3 .* another header"),
+        ("6.text,#by\na pan,Ada\n6.text,3.seed\na pot,2", "row 3 .* another header"),
         ("3.seed\n1.23457E+14", "row 2 .* a spreadsheet has rounded it"),
         ("3.steps\n1.000", "a whole number"),
         ('3.seed,3.cfg\n1,"1,500"', "no mark between thousands"),
@@ -161,7 +177,7 @@ def test_the_rows_are_not_held_in_memory(tmp_path):
         (tmp_path / "rows.csv").write_text("3.seed,6.text\n" + "".join(f"{n},{n}{'a' * 2000}\n" for n in range(count)))
         tracemalloc.start()
         try:
-            with open_table(str(tmp_path / "rows.csv")) as rows:
+            with open_table(tmp_path / "rows.csv") as rows:
                 plan = Plan([write(tmp_path / "a.json", **WORKFLOW)], [], [], rows)
                 with closing(Batch(plan, tmp_path, tmp_path, resume=True)) as batch:
                     batch.check(CLASSES, NO_FILES)
