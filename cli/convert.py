@@ -1,7 +1,6 @@
 """`comfy-sear convert`: an API workflow, rewritten to Sear's nodes."""
 
 import argparse
-import contextlib
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ from typing import Any
 
 from ..convert import api_form, rules
 from . import workflows
-from .common import Commands, fail, say
+from .common import Commands, fail, say, user_path
 
 # ComfyUI's folder keys, and the folders in `models` that each covers.
 FOLDERS = {
@@ -18,29 +17,33 @@ FOLDERS = {
     "text_encoders": ("text_encoders", "clip"),
     "checkpoints": ("checkpoints",),
 }
+LARGEST_WORKFLOW = 1 << 28  # bytes, so that a model is not read to find that it is none
 
 
 def add_parser(commands: Commands) -> None:
     parser = commands.add_parser("convert", help="rewrite an API workflow to Sear's nodes, and say what changed")
-    parser.add_argument("source", metavar="IN", help="a workflow saved with Export (API)")
-    parser.add_argument("target", metavar="OUT", help="the file to write")
+    parser.add_argument("source", metavar="IN", type=user_path, help="a workflow saved with Export (API)")
+    parser.add_argument("target", metavar="OUT", type=user_path, help="the file to write")
     parser.add_argument("--gguf", action="store_true", help="use a model's GGUF version, where one is present")
-    parser.add_argument("--models", metavar="DIR", help="where to look for those (ComfyUI's models folder)")
+    parser.add_argument(
+        "--models", metavar="DIR", type=user_path, help="where to look for those (ComfyUI's models folder)"
+    )
     parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    source, target = (Path(os.path.expanduser(name)) for name in (options.source, options.target))
-    saved = _json_in(source)
-    if isinstance(saved.get("nodes"), list):
+    source, target = options.source, options.target
+    try:
+        workflow = workflows.workflow_in(saved := workflows.json_in(source))
+    except workflows.BadInput as error:
+        return fail(f"{source} {error}")
+    if workflows.is_from_editor(workflow):
         remedy = f"open it in ComfyUI and choose Edit > Convert to Sear. For this command, {workflows.EXPORT}"
         return fail(f"{source} is in the editor's format: {remedy}")
     if target.suffix.lower() == ".png":
         return fail(f"{target} is a picture's name, and the result is a workflow: name a .json file")
-    try:
-        workflow = workflows.read(source)
-    except workflows.BadInput as error:
-        return fail(f"{source} {error}")
+    if os.path.isfile(target) and not _may_be_replaced(target):
+        return fail(f"{target} exists, and is no API workflow, so it is not replaced: choose another name")
     try:
         models = _models_folder(options.models, needed=options.gguf)
     except FileNotFoundError as error:
@@ -48,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     plan = rules.plan(api_form.describe(workflow), _files(models) if models else {})
     taken = plan.offers if options.gguf else []
     result = api_form.apply(workflow, plan, taken)
-    if "prompt" in saved and "prompt" not in workflow:  # the body of a request, which keeps its other fields
+    if saved is not workflow:  # the body of a request, which keeps its other fields
         result = saved | {"prompt": result}
     try:
         _write(target, result)
@@ -64,21 +67,22 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _json_in(source: Path) -> dict[str, Any]:
-    """`workflows.read` says what is wrong with a file. A pipe can be read only once, and is left to it."""
-    with contextlib.suppress(OSError, ValueError):
-        if source.is_file() and isinstance(content := json.loads(source.read_bytes()), dict):
-            return content
-    return {}
+def _may_be_replaced(target: Path) -> bool:
+    """Not the editor's file above all, whose layout an API workflow cannot bring back."""
+    size = target.stat().st_size
+    try:
+        return size == 0 or (size <= LARGEST_WORKFLOW and not workflows.is_from_editor(workflows.read(target)))
+    except workflows.BadInput:
+        return False
 
 
-def _models_folder(named: str | None, needed: bool) -> Path | None:
+def _models_folder(named: Path | None, needed: bool) -> Path | None:
     from ..headless import locate
 
     if named is not None:
-        if not (folder := Path(os.path.expanduser(named))).is_dir():
-            raise FileNotFoundError(f"{folder} is no folder: name the one that holds diffusion_models")
-        return folder
+        if not named.is_dir():
+            raise FileNotFoundError(f"{named} is no folder: name the one that holds diffusion_models")
+        return named
     if (base := locate.find_base()) is None and needed:
         raise FileNotFoundError("ComfyUI was not found, so --gguf has no files to choose from: add --models DIR")
     return base / "models" if base else None

@@ -25,9 +25,13 @@ def expand(arguments: Sequence[str]) -> Iterator[Path]:
 
 
 def read(path: Path) -> dict[str, Any]:
+    return workflow_in(json_in(path))
+
+
+def json_in(path: Path) -> Any:
     try:
         raw = path.read_bytes()
-        content = json.loads(_embedded(raw) if raw.startswith(PNG) else raw)
+        return json.loads(_embedded(raw) if raw.startswith(PNG) else raw)
     except OSError as error:
         raise BadInput(f"cannot be read ({error.strerror}): name a workflow's .json or .png file") from None
     except json.JSONDecodeError as error:
@@ -35,6 +39,10 @@ def read(path: Path) -> dict[str, Any]:
         raise BadInput(f"is not valid JSON ({place}): mend it, or {EXPORT}") from None
     except UnicodeDecodeError:
         raise BadInput(f"is neither a PNG nor UTF-8 or UTF-16 text: save it as UTF-8, or {EXPORT}") from None
+
+
+def workflow_in(content: Any) -> dict[str, Any]:
+    """`content` itself, unless that is the body of a request."""
     if isinstance(content, dict) and isinstance(inner := content.get("prompt"), dict) and not _is_node(inner):
         content = inner
     return content if is_from_editor(content) else checked(content)

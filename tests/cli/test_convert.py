@@ -2,6 +2,8 @@ import json
 import os
 
 import pytest
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from comfy_sear.cli import gguf_pack, main
 from comfy_sear.headless.scratch_install import copy_pack
@@ -62,13 +64,42 @@ def test_a_gguf_file_is_offered_and_taken_only_when_asked_for(source, tmp_path, 
 
 @pytest.mark.parametrize(
     "text, message",
-    [("{", "is not valid JSON"), ("[]", "holds no nodes"), ('{"nodes": []}', "choose Edit > Convert to Sear")],
+    [
+        ("{", "is not valid JSON"),
+        ("[]", "holds no nodes"),
+        ('{"nodes": []}', "choose Edit > Convert to Sear"),
+        ('{"prompt": {"nodes": []}}', "choose Edit > Convert to Sear"),
+    ],
 )
 def test_a_bad_workflow_is_named_and_leaves_the_output_alone(source, tmp_path, capsys, text, message):
     (bad := tmp_path / "bad.json").write_text(text, encoding="utf-8")
     assert convert(bad, source) == 1 and read(source) == WORKFLOW
     printed = capsys.readouterr().err
     assert str(bad) in printed and message in printed
+
+
+def test_a_picture_with_only_the_editors_workflow_is_refused(tmp_path, capsys):
+    (info := PngInfo()).add_text("workflow", '{"nodes": []}')
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png", pnginfo=info)
+    assert convert(tmp_path / "a.png", tmp_path / "out.json") == 1
+    assert "a.png is in the editor's format" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs /dev/fd")
+def test_a_request_from_a_pipe_keeps_its_other_fields(tmp_path):
+    body, (reading, writing) = {"client_id": "mine", "prompt": WORKFLOW}, os.pipe()
+    with open(writing, "w") as pipe:
+        json.dump(body, pipe)
+    with open(reading):
+        assert convert(f"/dev/fd/{reading}", tmp_path / "out.json") == 0
+    assert read(tmp_path / "out.json") == body | {"prompt": CONVERTED}
+
+
+@pytest.mark.parametrize("name, content", [("flux.json", b'{"nodes": []}'), ("flux.gguf", b"GGUF\x03\0\0\0")])
+def test_it_replaces_no_file_but_an_api_workflow(source, capsys, name, content):
+    (target := source.with_name(name)).write_bytes(content)
+    assert convert(source, target) == 1 and target.read_bytes() == content
+    assert f"{target} exists, and is no API workflow" in capsys.readouterr().err
 
 
 def test_a_bad_output_or_folder_is_named(source, tmp_path, capsys):
