@@ -88,6 +88,11 @@ class Model:
             self.suppress(keys.array("suppress_tokens", int))
 
     @property
+    def passing_bytes(self) -> int:
+        """Of the largest matrix that would be copied whole if it were not loaded. Of a table, only rows are."""
+        return max(matrix.nbytes for matrix in self.matrices if matrix not in self.tables)
+
+    @property
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self.matrices) + sum(vector.nbytes for vector in self._vectors.values())
 

@@ -27,11 +27,11 @@ _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBac
 
 def working_bytes(model: Model, tokens: int, dtype: torch.dtype) -> int:
     """Roughly the most that reading a prompt allocates at once, with a matrix that is not loaded and passes through."""
-    config, passing = model.config, max(matrix.nbytes for matrix in model.matrices)
+    config = model.config
     mlps = (layer.mlp for layer in config.layers)
     inner = max(mlp.width + (mlp.shared.width if isinstance(mlp, Experts) and mlp.shared else 0) for mlp in mlps)
     activations = 6 * (inner + 2 * config.width + config.side_width * len(config.layers)) + 2 * tokens
-    return SCRATCH_BYTES + passing + min(tokens, CHUNK) * activations * dtype.itemsize
+    return SCRATCH_BYTES + model.passing_bytes + min(tokens, CHUNK) * activations * dtype.itemsize
 
 
 class Embedded(NamedTuple):

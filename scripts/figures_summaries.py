@@ -40,7 +40,7 @@ def _full_size_vaes(rows: list[Row]) -> list[Row]:
 
 
 def _families(steps: list[Row]) -> str:
-    lines: dict[str, Cells] = {}
+    lines: dict[str, dict[str, str]] = {}
     for row in steps:
         name, precision = row["work"].split(", Q4_K, ")
         line = lines.setdefault(name, {"A step in Q4_K, against the 16-bit model": name, "`strict`": "", "`fast`": ""})

@@ -84,6 +84,11 @@ class EncoderModel(Model):
         return self.nbytes - sum(matrix.nbytes for matrix in self._shared)
 
     @property
+    def passing_bytes(self) -> int:
+        """ComfyUI fetches a table whole, too."""
+        return max(matrix.nbytes for matrix in self.matrices)
+
+    @property
     def lora_bytes(self) -> int:
         patches = (matrix.layer.sear_patches for matrix in self._shared)
         return 2 * sum(each.nbytes for each in patches if each is not None)

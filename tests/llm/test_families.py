@@ -57,6 +57,18 @@ def test_experts_load_last_and_only_the_chosen_ones_are_fetched(name, made, monk
     assert set(fetched) == {2 * 32}
 
 
+def test_no_room_is_asked_for_a_copy_of_a_table_since_only_its_rows_travel(made, monkeypatch):
+    engine = Engine(GGUFFile(made("gemma4-e2b").path), DEVICE, Settings("strict"))
+    table, needed = engine.model.side_table, engine.bytes_needed(8, 8)
+    table.nbytes = 2 << 30  # as in Gemma 4 E4B
+    assert engine.bytes_needed(8, 8) == needed
+    engine.load(1 << 30)
+    monkeypatch.setattr(engine, "load", lambda budget: None)
+    monkeypatch.setattr(table, "on", None)
+    got = teacher_forced(engine, IDS, 26)
+    assert table.resident is None and worst_row(got, made("gemma4-e2b").twin(torch.tensor([IDS])).logits[0]) < 1e-4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e2b"])
 def test_a_step_on_the_triton_kernels(name, tmp_path, monkeypatch):
