@@ -10,6 +10,7 @@ from typing import Any
 
 from ...headless.client import ServerError
 from ...headless.companion.folder import Folder
+from ...headless.process import StartError
 from ..common import note
 from ..progress import Progress
 from ..runner import PrivateRunner
@@ -86,7 +87,7 @@ def _once(runner: PrivateRunner, variant: Variant, workflow: Json, folder: Folde
 
         try:
             return runner.run(workflow, variant.job.uploads(), folder, hear), events
-        except ServerError as error:
+        except (ServerError, StartError) as error:
             return [str(error)], events
 
 

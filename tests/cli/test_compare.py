@@ -101,6 +101,17 @@ def test_values_are_compared_with_the_first_that_ran_and_a_failure_stops_no_othe
     assert a == b != c == d
 
 
+@pytest.mark.slow
+def test_finished_runs_are_kept_if_comfyui_does_not_start_again(compare, tmp_path):
+    journal = tmp_path / "journal"
+    dies = f"import os\nif os.path.exists({str(journal)!r}):\n    os._exit(7)\nNODE_CLASS_MAPPINGS = {{}}\n"
+    (tmp_path / "base/custom_nodes/fragile.py").write_text(dies)
+    workflow = write(tmp_path / "pan.json", **picture(), act=act("pass", journal, after=["save", 0]))
+    _, _, result = compare(workflow, "--set=blank.color=1", "--set=blank.color=2", status=1)
+    first, second = result["runs"]
+    assert first["seconds"] is not None and not first["errors"] and "did not start" in second["errors"][0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
