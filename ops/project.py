@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from ..dispatch.entry import expose
-from ..dispatch.op import Candidate, Op, Probe, Traits
+from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.linear.reference import SCRATCH_BYTES
 from ..fused.quant.decode import decode
 from ..fused.runtime import launcher
 from ..fused.token.feed import fed
+from ..fused.token.gemv_tiles import STRIPS
 from ..fused.token.project import TERNARY_TYPES, Projection, TokenPlan, project_
 from ..gguf.types.blocks import BLOCK_TYPES
 from . import feed
 from .common import (
+    HOPPER,
     INT32_MAX,
     REFERENCE_CHUNK,
     ROW_BOUND,
@@ -33,9 +35,14 @@ from .linear import QUANTISED
 
 TERNARY = " or ".join(TERNARY_TYPES)
 NOT_TERNARY = "a type without a kernel of its own"
+IN_STRIPS = {name: f"{name} in whole strips of {weights}" for name, (weights, _) in STRIPS.items()}
+PLAIN_AND_NORMED = "a plain type, with no feed but a norm over the whole row"
+MOST_PLAIN_ROWS = 1024
 DENSE_BUFFERS = "contiguous, aligned buffers"
 # Three digits hold 22 bits below each block's largest value, which meets strict even in float32.
 PLANS = {
+    "cuda.ternary_int8": TokenPlan(ternary=True, digits=2, cuda=True),
+    "cuda.gemv_int8": TokenPlan(ternary=False, digits=2, cuda=True),
     "triton.ternary_int8": TokenPlan(ternary=True, digits=2),
     "triton.ternary": TokenPlan(ternary=True, digits=3),
     "triton.gemv_int8": TokenPlan(ternary=False, digits=2),
@@ -44,14 +51,21 @@ PLANS = {
 launch: Callable[..., Any] = launcher("token.project_triton", "project_")
 
 
-def _candidate(name: str, plan: TokenPlan) -> Candidate:
-    types = (TERNARY,) if plan.ternary else (NOT_TERNARY, QUANTISED) if plan.digits else (NOT_TERNARY,)
-    needs = dataclasses.replace(
+def _needs(*types: str, **more: Any) -> Needs:
+    return dataclasses.replace(
         feed.NEEDS,
         multiples=TRITON_NEEDS.multiples,
         at_most={**feed.NEEDS.at_most, "offsets": INT32_MAX},
         layout=(*types, *feed.NEEDS.layout, *TRITON_NEEDS.layout, DENSE_BUFFERS),
+        **more,
     )
+
+
+def _candidate(name: str, plan: TokenPlan) -> Candidate:
+    if plan.cuda:
+        needs = _needs(IN_STRIPS["PTQ1_0" if plan.ternary else "Q4_K"], **HOPPER, dtypes=(torch.float32,))
+    else:
+        needs = _needs(*((TERNARY,) if plan.ternary else (NOT_TERNARY, QUANTISED) if plan.digits else (NOT_TERNARY,)))
     bound = ROW_BOUND if plan.digits == 2 else None
     return Candidate(name, functools.partial(launch, plan), needs, bound, allocates=False)
 
@@ -69,11 +83,13 @@ def describe(call: Projection) -> Traits:
         NOT_TERNARY: type_name not in TERNARY_TYPES,
         QUANTISED: not plain,
         DENSE_BUFFERS: contiguous(out, digits, bias) and aligned(digits),
+        PLAIN_AND_NORMED: plain and call.gate is call.signs is None and (call.weight is None or len(call.weight) == k),
     }
+    layout |= {text: name == type_name and k % STRIPS[name][0] == 0 for name, text in IN_STRIPS.items()}
     return Traits(
         ", ".join([f"{type_name} {n}x{k}", *feed.details(call.feed)]),
         x.dtype,
-        {**source.sizes, "offsets": n * k if plain else raw.numel()},
+        {**source.sizes, "N": n, "offsets": n * k if plain else raw.numel()},
         source.layout + packed_layout(raw) + holding(layout),
         source.epilogues + present(bias=bias, residual=out if add else None),
         min(n * k * x.element_size(), SCRATCH_BYTES) + torch_temporaries(n * k),
@@ -110,14 +126,20 @@ def example(make: Inputs) -> Projection:
 
 
 def _variants(make: Inputs, size: int) -> dict[str, Projection]:
-    return {"dense": sized(make, "BF16", size, 256, run=256)}
+    return {"dense": sized(make, "BF16", size, 256, run=256), "few rows": sized(make, "BF16", 96, 5120, run=5120)}
 
 
+_ROWS = Candidate(
+    "triton.rows",
+    launcher("token.rows_triton", "project_"),
+    _needs(PLAIN_AND_NORMED, worthwhile={"N": (1, MOST_PLAIN_ROWS)}),
+    allocates=False,
+)
 OP = Op(
     "project",
     Projection,
     Candidate("torch", project_),
-    tuple(_candidate(name, plan) for name, plan in PLANS.items()),
+    (_ROWS, *(_candidate(name, plan) for name, plan in PLANS.items())),
     describe,
     _probe,
     example=example,

@@ -8,7 +8,7 @@ import functools
 import triton
 import triton.language as tl
 
-from ..runtime.launch_triton import Launch, await_inputs, release_next
+from ..runtime.launch_triton import Launch, await_inputs, prefetch, release_next
 from .attend import SPLITS, Append, Attend
 
 
@@ -83,10 +83,18 @@ def append_kernel(
 
 @triton.jit
 def _share(
-    position: tl.tensor, capacity: tl.tensor, WINDOW: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr
+    position: tl.tensor,
+    capacity: tl.tensor,
+    WINDOW: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> tuple[tl.tensor, ...]:
-    """How many keys are out of sight, how many in sight, and how many each program takes."""
-    present = tl.minimum(tl.load(position) + 1, capacity)
+    """How many keys are out of sight, how many in sight, and how many each program takes.
+
+    An EARLY reading, ahead of `await_inputs`, is neither cached nor taken for a later one.
+    """
+    present = tl.minimum(tl.load(position, volatile=EARLY) + 1, capacity)
     length = tl.minimum(present, WINDOW) if WINDOW else present
     return present - length, length, tl.cdiv(length, SPLITS * TILE) * TILE
 
@@ -112,6 +120,12 @@ def attend_kernel(
     kv_head, split = tl.program_id(0), tl.program_id(1)
     row, d = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     head, wanted = kv_head * GROUP + row, (row < GROUP)[:, None] & (d < D)
+    if CHAINED:  # a position that is out of date only fetches the wrong keys
+        BYTES: tl.constexpr = D * keys.dtype.element_ty.primitive_bitwidth // 8
+        skipped, seen, each = _share(position, capacity, WINDOW, SPLITS, TILE, True)
+        begin = kv_head.to(tl.int64) * capacity + skipped
+        prefetch(keys, (begin + split * each) * BYTES, each * BYTES, (begin + seen) * BYTES, CHAINED)
+        prefetch(values, (begin + split * each) * BYTES, each * BYTES, (begin + seen) * BYTES, CHAINED)
     await_inputs(CHAINED)
     q = tl.load(queries + head[:, None] * D + d, mask=wanted, other=0)
     past, length, share = _share(position, capacity, WINDOW, SPLITS, TILE)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..linear.gemv_triton import store_digits
-from ..runtime.launch_triton import Launch, await_inputs, prefetch
+from ..runtime.launch_triton import Launch, await_inputs, prefetch, release_next
 from .feed import Feed
 from .ternary_triton import store_block_digits
 
@@ -69,13 +69,15 @@ def feed_kernel(
     DIGITS: tl.constexpr,
     BLOCK_ORDER: tl.constexpr,
     TILE: tl.constexpr,
+    RELEASE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """With DIGITS there is one row, and `out` is bytes: for ternary_triton.py given a BLOCK_ORDER, else for gemv."""
     row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
     k = first + tl.arange(0, TILE)
     at = (k // HEAD % REPEATS * KEY_HEADS + k // HEAD // REPEATS) * HEAD + k % HEAD if REPEATS else k
-    # No `release_next`: with it a Bonsai 27B layer takes 93 us on an H100, and without it 74.
+    # Not ahead of Triton's products, with which a Bonsai 27B layer then takes 93 us on an H100 in place of 74.
+    release_next(CHAINED and RELEASE)
     if weight is not None:
         prefetch(weight, first % RUN * 4, TILE * 4, RUN * 4, CHAINED)
     if signs is not None:
@@ -117,21 +119,23 @@ def _feed(
     gelu: bool,
     digits: int,
     block_order: int,
+    release: bool,
 ) -> tuple[Launch, int]:
     tile = max(block, LEAST_TILE, 0 if run == k else run)
     return Launch(
         feed_kernel, K=k, RUN=run, LEVELS=block.bit_length() - 1, SCALE=block**-0.5,
         KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse, GELU=gelu,
-        DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile,
+        DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile, RELEASE=release,
         num_warps=min(tile // 128, 16), enable_fp_fusion=False,
     ), -(-k // tile)  # fmt: skip
 
 
-def feed_into(target: Tensor, call: Feed, digits: int = 0, block_order: int = 0) -> None:
+def feed_into(target: Tensor, call: Feed, digits: int = 0, block_order: int = 0, release: bool = False) -> None:
     _, x, weight, eps, gate, signs, block, grouped, inverse, gelu = call
     m, k = x.shape
     run = k if weight is None else len(weight)
-    launch, tiles = _feed(k, run, 1 if signs is None else block, grouped, inverse, gelu, digits, block_order)
+    block = 1 if signs is None else block
+    launch, tiles = _feed(k, run, block, grouped, inverse, gelu, digits, block_order, release)
     launch((m, tiles), target, x, weight, eps, gate, signs, x.stride(0), 0 if gate is None else gate.stride(0))
 
 

@@ -50,6 +50,7 @@ class TokenPlan(NamedTuple):
     ternary: bool  # whether it takes ternary_triton.py's kernel, or gemv_triton.py's
     digits: int  # of x in int8; 0 leaves x as it is
     rows: int = 2  # that a thread takes
+    cuda: bool = False  # whether gemv.cu multiplies in that kernel's place, on the same digits
 
 
 def project_(call: Projection) -> None:

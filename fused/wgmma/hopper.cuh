@@ -1,17 +1,10 @@
 // The instructions of sm_90a that the main loop uses. Addresses in shared memory are 32-bit numbers.
 #pragma once
-#define DEVICE __device__ __forceinline__
-
-using u16 = unsigned short;
-using u32 = unsigned;
-using u64 = unsigned long long;
+#include "kernel.cuh"
 
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
-
-// The kernel starts while the one before it still runs, and must call this before it touches global memory.
-DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
 DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 

@@ -11,6 +11,8 @@ from comfy_sear.fused.conv.conv3d import Conv
 from comfy_sear.fused.linear import gemm_cuda
 from comfy_sear.fused.linear.dense import Dense
 from comfy_sear.fused.linear.reference import Codes
+from comfy_sear.fused.token import gemv_cuda
+from comfy_sear.fused.token.gemv_tiles import STRIPS
 
 GUARD = 1234.0
 
@@ -99,4 +101,8 @@ if __name__ == "__main__":
     for kernel in KERNELS.values():
         for width in (112, 160):
             kernel(width - 8, torch.float16)
+    for type_name, (weights, nbytes) in STRIPS.items():  # only for the addresses that it touches
+        raw, digits = (normal(*shape, dtype=torch.uint8) for shape in ((2401, 13 * nbytes), (4 * 13 * weights,)))
+        gemv_cuda.multiply(normal(1, 2401), digits, 13 * weights, raw, type_name, normal(2401), True)
+    torch.cuda.synchronize()
     print("all done")

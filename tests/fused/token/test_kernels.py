@@ -66,6 +66,9 @@ def product(call):
         ("triton.gemv", "F16", 1056, {"run": 1056, "bias": True}),
         ("triton.gemv", "BF16", 576, {}),
         ("triton.gemv", "F32", 64, {"add": True}),
+        ("triton.rows", "BF16", 1056, {"run": 1056, "bias": True}),
+        ("triton.rows", "F16", 8224, {"run": 8224}),
+        ("triton.rows", "F32", 64, {"add": True}),
     ],
 )
 def test_project(name, type_name, k, options):
@@ -74,7 +77,7 @@ def test_project(name, type_name, k, options):
     expected = product(call)
     project.OP.named(name).run(*call._replace(out=padded[:, :11]))
     # Two digits round x to one part in 32512 of each group's largest value.
-    assert error(padded[:, :11], expected) < (1e-4 if project.PLANS[name].digits == 2 else 5e-6)
+    assert error(padded[:, :11], expected) < (1e-4 if name.endswith("int8") else 5e-6)
     assert (padded[:, 11:] == 7).all()
 
 

@@ -77,7 +77,7 @@ def test_compute_sanitizer_finds_nothing(tmp_path, monkeypatch):
     copy_pack(tmp_path / "comfy_sear")
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     shutil.copy(ROOT / "tests/support/wgmma.py", tmp_path)
-    ours = [f"--kernel-name=regex=^{name}$" for name in ("gemm", "conv", "filters", "compress_kernel")]
+    ours = [f"--kernel-name=regex=^{name}$" for name in ("gemm", "gemv", "conv", "filters", "compress_kernel")]
     options = "--error-exitcode=1", "--report-api-errors=no", "--launch-timeout=0", "--padding=256"
     command = ["compute-sanitizer", *options, *ours, sys.executable, "wgmma.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
