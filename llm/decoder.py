@@ -115,7 +115,8 @@ class Decoder(abc.ABC):
             self.project(layer.groups[role], given, onto=stream)
             return
         (branch,) = self.project(layer.groups[role], given, "branch")
-        stream.add_(self._fed("normed", Input(branch, self.model.vectors[f"{layer.prefix}{post_norm}.weight"])))
+        norm = self.model.vectors[f"{layer.prefix}{post_norm}.weight"]
+        feed.run(self.settings, *Feed(stream, branch, norm, self.config.eps, add=True))
 
     def _side_inputs(self, stream: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
         """For each layer, its own embedding of the token, with a projection of the common one."""

@@ -65,7 +65,7 @@ def describe(call: Feed) -> Traits:
         out.dtype,
         {"K": k, "values in a program": max(block, 0 if run == k else run)},
         holding({UNIT_STEP: unit_step(x, gate), WHOLE_RUNS: whole}),
-        present(norm=weight, gate=gate),
+        present(norm=weight, gate=gate, residual=out if call.add else None),
         20 * m * k,
     )
 
@@ -73,18 +73,20 @@ def describe(call: Feed) -> Traits:
 def _probe(call: Feed) -> Probe:
     (rows,) = sample_points(call.out.shape[:1], 16, call.out.device)
     some = call._replace(x=call.x[rows], gate=None if call.gate is None else call.gate[rows])
-    return Probe(fed(some, torch.float64), lambda out: out[rows])
+    before = call.out[rows].double() if call.add else 0.0  # which would hide the error of a small update
+    return Probe(fed(some, torch.float64), lambda out: out[rows] - before)
 
 
 def sized(
     make: Inputs, m: int, k: int, dtype: torch.dtype = torch.float32, run: int = 0, gate: bool = False, block: int = 0,
-    grouped: Grouped = UNGROUPED, inverse: bool = False, gelu: bool = False,
+    grouped: Grouped = UNGROUPED, inverse: bool = False, gelu: bool = False, add: bool = False,
 ) -> Feed:  # fmt: skip
     """An example with just these steps. x and the gate are slices of one wider tensor."""
     x, gates = make.noise(m, 2 * k, dtype=dtype, seed=k).chunk(2, 1)
     weight = 1 + 0.2 * make.noise(run, seed=1) if run else None
-    out, signs = make.unwritten(m, k, dtype=dtype), make.noise(k, seed=2).sign() if block else None
-    return Feed(out, x, weight, 1e-6, gates if gate else None, signs, block, grouped, inverse, gelu)
+    out = make.noise(m, k, dtype=dtype, seed=3) if add else make.unwritten(m, k, dtype=dtype)
+    signs = make.noise(k, seed=2).sign() if block else None
+    return Feed(out, x, weight, 1e-6, gates if gate else None, signs, block, grouped, inverse, gelu, add)
 
 
 def example(make: Inputs) -> Feed:
@@ -95,6 +97,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Feed]:
     return {
         "a prompt": sized(make, size, 1024, torch.bfloat16, run=1024, block=1024),
         "Gemma": sized(make, size, 1024, gate=True, gelu=True),
+        "a norm after a branch": sized(make, size, 1024, run=1024, add=True),
     }
 
 

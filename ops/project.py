@@ -116,9 +116,8 @@ def sized(
     out = make.noise(1, n, dtype=dtype, seed=3) if add else make.unwritten(1, n, dtype=dtype)
     raw, digits = make.packed(type_name, n, k), make.unwritten(4 * k, dtype=torch.uint8)
     biases = make.noise(n, seed=4) if bias else None
-    return Projection(out, source.x, raw, type_name, source.out, digits, biases, add, *source[2:-2])._replace(
-        gelu=source.gelu
-    )
+    fields = source.weight, source.eps, source.gate, source.signs, source.block, source.grouped, source.gelu
+    return Projection(out, source.x, raw, type_name, source.out, digits, biases, add, *fields)
 
 
 def example(make: Inputs) -> Projection:

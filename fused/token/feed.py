@@ -30,6 +30,7 @@ class Feed(NamedTuple):
     grouped: Grouped = UNGROUPED  # key heads, value heads for each, head size: x has its value heads tiled
     inverse: bool = False  # the signs come after H
     gelu: bool = False  # the activation, in its tanh form; otherwise SiLU
+    add: bool = False  # to what out holds
 
 
 def hadamard(x: Tensor, block: int) -> Tensor:
@@ -58,4 +59,5 @@ def fed(call: Feed, dtype: torch.dtype) -> Tensor:
 
 
 def feed_(call: Feed) -> None:
-    call.out.copy_(fed(call, torch.promote_types(call.out.dtype, torch.float32)))
+    y = fed(call, torch.promote_types(call.out.dtype, torch.float32))
+    (call.out.add_ if call.add else call.out.copy_)(y)

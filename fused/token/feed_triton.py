@@ -66,6 +66,7 @@ def feed_kernel(
     HEAD: tl.constexpr,
     INVERSE: tl.constexpr,
     GELU: tl.constexpr,
+    ADD: tl.constexpr,
     DIGITS: tl.constexpr,
     BLOCK_ORDER: tl.constexpr,
     TILE: tl.constexpr,
@@ -89,6 +90,8 @@ def feed_kernel(
     values = tl.load(x + at, mask=k < K, other=0).to(tl.float32)
     if gate is not None:
         gates = tl.load(gate + row * stride_gate + at, mask=k < K, other=0).to(tl.float32)
+    if ADD:
+        before = tl.load(out + row * K + k, mask=k < K).to(tl.float32)
     if signs is not None:
         flips = tl.load(signs + k, mask=k < K, other=0)
     if weight is not None:
@@ -106,7 +109,7 @@ def feed_kernel(
         else:
             store_digits(out, tl.reshape(values, (TILE // 32, 32)), first // 32, K // 32)
     else:
-        tl.store(out + row * K + k, values, mask=k < K)
+        tl.store(out + row * K + k, values + before if ADD else values, mask=k < K)
 
 
 @functools.cache
@@ -117,6 +120,7 @@ def _feed(
     grouped: tuple[int, int, int],
     inverse: bool,
     gelu: bool,
+    add: bool,
     digits: int,
     block_order: int,
     release: bool,
@@ -124,18 +128,18 @@ def _feed(
     tile = max(block, LEAST_TILE, 0 if run == k else run)
     return Launch(
         feed_kernel, K=k, RUN=run, LEVELS=block.bit_length() - 1, SCALE=block**-0.5,
-        KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse, GELU=gelu,
+        KEY_HEADS=grouped[0], REPEATS=grouped[1], HEAD=grouped[2], INVERSE=inverse, GELU=gelu, ADD=add,
         DIGITS=digits, BLOCK_ORDER=block_order, TILE=tile, RELEASE=release,
         num_warps=min(tile // 128, 16), enable_fp_fusion=False,
     ), -(-k // tile)  # fmt: skip
 
 
 def feed_into(target: Tensor, call: Feed, digits: int = 0, block_order: int = 0, release: bool = False) -> None:
-    _, x, weight, eps, gate, signs, block, grouped, inverse, gelu = call
+    _, x, weight, eps, gate, signs, block, grouped, inverse, gelu, add = call
     m, k = x.shape
     run = k if weight is None else len(weight)
     block = 1 if signs is None else block
-    launch, tiles = _feed(k, run, block, grouped, inverse, gelu, digits, block_order, release)
+    launch, tiles = _feed(k, run, block, grouped, inverse, gelu, add, digits, block_order, release)
     launch((m, tiles), target, x, weight, eps, gate, signs, x.stride(0), 0 if gate is None else gate.stride(0))
 
 

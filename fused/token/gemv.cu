@@ -7,13 +7,14 @@
 // unit j's two digits and otherwise zeros. So each thread gets the exact integer sums of its own unit, to scale by
 // itself. The order of the float32 sums depends only on K.
 #include "kernel.cuh"
-#include "tile.cuh"  // Blocks, K, WARPS, DEPTH, ROWS and REGISTERS
+#include "tile.cuh"  // Blocks, K, ACROSS, DOWN, DEPTH, ROWS and REGISTERS
 
 struct Arguments {
+    TensorMap weights;  // in boxes of eight rows by a strip
     float *out;
-    const char *digits, *raw;
+    const char *digits;
     const float *bias;
-    int n, rows, add;  // rows of each block
+    int n, rows, add;  // `rows` of each block, a multiple of 8
 };
 
 struct Sums {
@@ -139,81 +140,93 @@ struct PTQ1_0 {
     }
 };
 
-constexpr int STRIPS = K / (4 * Blocks::UNIT), ROW_BYTES = STRIPS * Blocks::BYTES, SLOT = 16 * Blocks::BYTES;
+constexpr int STRIPS = K / (4 * Blocks::UNIT), WARPS = ACROSS * DOWN, SLOT = 16 * Blocks::BYTES;
 
-// A warp's tiles in the order of their use: down one strip, and then down the one WARPS further on.
+struct Shared {
+    char slots[WARPS][DEPTH][SLOT];
+    float parts[ACROSS][ROWS];
+    u64 arrivals[WARPS][DEPTH];
+};
+
+DEVICE u32 address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
+
+// A warp's tiles in the order of their use: down one strip, and then down the one ACROSS further on.
+// The copy engine fetches them. A thread's own copies would hold up the other loads of its multiprocessor.
 struct Ring {
-    static constexpr int ACROSS = Blocks::BYTES / 16, DOWN = 32 / ACROSS;  // the lanes, with 16 bytes each
-    const char *source;
-    u32 target;
-    int rows, own_row, strip, row = 0;
+    const TensorMap &map;
+    const u32 slots;
+    const Barrier arrivals;
+    const int top, end;  // of the matrix's rows
+    int strip, row = top;
 
-    DEVICE Ring(const char *raw, const char *slots, int rows, int warp, int lane) : rows(rows), strip(warp) {
-        own_row = lane < ACROSS * DOWN ? lane / ACROSS : ROWS;
-        source = raw + lane / ACROSS * ROW_BYTES + lane % ACROSS * 16;
-        target = u32(__cvta_generic_to_shared(slots)) + lane * 16;
+    DEVICE void fetch(int slot) {
+        if (strip < STRIPS && is_elected()) {
+            const bool both = row + 8 < end;
+            arrivals[slot].arrive_expecting(both ? SLOT : SLOT / 2);
+            copy(slot, 0);
+            if (both) copy(slot, 8);
+        }
+        if ((row += 16 * DOWN) >= end) row = top, strip += ACROSS;
     }
 
     // Weights are read once, so they should push nothing else out of L2.
-    DEVICE void fetch(int slot) {
+    DEVICE void copy(int slot, int down) const {
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        const char *from = source + (row * ROW_BYTES + strip * Blocks::BYTES);
-        const int left = strip < STRIPS ? min(rows - row, 16) - own_row : 0;
-#pragma unroll
-        for (int down = 0; down < 16; down += DOWN)
-            if (down < left)
-                asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
-                             ::"r"(target + slot * SLOT + down * Blocks::BYTES), "l"(from + down * ROW_BYTES),
-                             "l"(policy) : "memory");
-        asm volatile("cp.async.commit_group;" ::: "memory");
-        if ((row += 16) >= rows) row = 0, strip += WARPS;
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                     "[%0], [%1, {%3, %4}], [%2], %5;"
+                     ::"r"(slots + slot * SLOT + down * Blocks::BYTES), "l"(&map), "r"(arrivals[slot].at),
+                     "r"(strip * Blocks::BYTES), "r"(row + down), "l"(policy) : "memory");
     }
 
-    DEVICE void await_oldest() const {
-        asm volatile("cp.async.wait_group %0;" ::"n"(DEPTH - 1) : "memory");
-        __syncwarp();
+    static DEVICE bool is_elected() {
+        u32 elected;
+        asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+        return elected;
     }
 };
 
-// Two blocks must fit on a multiprocessor, this layer's and the next one's, beside the feed between them.
-extern "C" __global__ void __launch_bounds__(2048 / REGISTERS * 32) gemv(const Arguments a) {
-    extern __shared__ uint4 shared[];
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, j = lane % 4;
-    const int first = blockIdx.x * a.rows, rows = min(a.rows, a.n - first);
-    const char *slots = reinterpret_cast<char *>(shared) + warp * (DEPTH * SLOT);
-    float *parts = reinterpret_cast<float *>(shared + WARPS * DEPTH * SLOT / 16);  // [WARPS, ROWS]
+extern "C" __global__ void __launch_bounds__(2048 / REGISTERS * 32) gemv(const __grid_constant__ Arguments a) {
+    extern __shared__ __align__(128) char memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4, j = lane % 4;
+    const int first = blockIdx.x * a.rows, end = min(first + a.rows, a.n), top = first + warp / ACROSS * 16;
+    const int column = top < end ? warp % ACROSS : STRIPS;
 
-    Ring ring(a.raw + u64(first) * ROW_BYTES, slots, rows, warp, lane);
+    Ring ring{a.weights, address(shared.slots[warp]), {address(shared.arrivals[warp])}, top, end, column};
+    if (lane < DEPTH) ring.arrivals[lane].start(1);
+    asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+#pragma unroll 1
     for (int slot = 0; slot < DEPTH; slot++) ring.fetch(slot);
     await_inputs();
-    const bool writes = threadIdx.x < rows;
-    const float bias = writes && a.bias ? a.bias[first + threadIdx.x] : 0;
-    const float before = writes && a.add ? a.out[first + threadIdx.x] : 0;
+    const int own = first + threadIdx.x;
+    const float bias = own < end && a.bias ? a.bias[own] : 0, before = own < end && a.add ? a.out[own] : 0;
 
-    int slot = 0;
+    int slot = 0, parity = 0;
 #pragma unroll 1
-    for (int strip = warp; strip < STRIPS; strip += WARPS) {
+    for (int strip = column; strip < STRIPS; strip += ACROSS) {
         Blocks blocks;
         blocks.read(a.digits, 4 * strip + j, g % 2, g / 2 == j);
 #pragma unroll 1
-        for (int row = 0; row < rows; row += 16, slot = slot == DEPTH - 1 ? 0 : slot + 1) {
+        for (int row = top; row < end; row += 16 * DOWN) {
             float y[2];
-            ring.await_oldest();
-            blocks.multiply(y, slots + slot * SLOT + g * Blocks::BYTES, j);
+            ring.arrivals[slot].await(parity);
+            blocks.multiply(y, shared.slots[warp][slot] + g * Blocks::BYTES, j);
+            float sum = (j % 2 ? y[1] : y[0]) + __shfl_xor_sync(~0u, j % 2 ? y[0] : y[1], 1);
             __syncwarp();
             ring.fetch(slot);
-            float sum = (j % 2 ? y[1] : y[0]) + __shfl_xor_sync(~0u, j % 2 ? y[0] : y[1], 1);
+            if (++slot == DEPTH) slot = 0, parity ^= 1;
             sum += __shfl_xor_sync(~0u, sum, 2);
-            float *part = parts + warp * ROWS + row + g + 8 * j;
-            if (j < 2) *part = strip == warp ? sum : *part + sum;
+            float *part = shared.parts[column] + row - first + g + 8 * j;
+            if (j < 2) *part = strip == column ? sum : *part + sum;
         }
     }
     __syncthreads();
-    if (writes) {
+    if (own < end) {
         float y = 0;
 #pragma unroll
-        for (int w = 0; w < WARPS; w++) y += parts[w * ROWS + threadIdx.x];
-        a.out[first + threadIdx.x] = y + bias + before;
+        for (int each = 0; each < ACROSS; each++) y += shared.parts[each][threadIdx.x];
+        a.out[own] = y + bias + before;
     }
 }

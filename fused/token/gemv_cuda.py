@@ -5,8 +5,8 @@ import functools
 from torch import Tensor
 
 from ..runtime.card import multiprocessors
-from ..runtime.launch_cuda import Kernel
-from .gemv_tiles import Tile, divide
+from ..runtime.launch_cuda import Kernel, tensor_map
+from .gemv_tiles import STRIPS, Tile, divide
 
 
 @functools.cache
@@ -18,4 +18,5 @@ def multiply(out: Tensor, digits: Tensor, k: int, raw: Tensor, type_name: str, b
     """It reads `raw` before the kernels ahead of it have ended, so no chained kernel may be writing that."""
     n = len(raw)
     tile, rows = divide(type_name, n, k, multiprocessors(out.device))
-    _kernel(tile)(out.device, -(-n // rows), (), (out, digits, raw, bias), n, rows, add)
+    weights = tensor_map(raw, 8, STRIPS[type_name][1])
+    _kernel(tile)(out.device, -(-n // rows), (weights,), (out, digits, bias), n, rows, add)

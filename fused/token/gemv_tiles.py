@@ -12,27 +12,34 @@ MOST_WARPS, REGISTERS, RING_BYTES = 12, 72, 90 << 10
 class Tile(NamedTuple):
     type_name: str
     k: int
-    warps: int
+    across: int  # warps side by side in a row
+    down: int  # warps that take turns down a strip
     depth: int  # of each warp's ring
     rows: int  # that a block has room for
 
     @property
+    def warps(self) -> int:
+        return self.across * self.down
+
+    @property
     def shared_bytes(self) -> int:
-        return self.warps * (self.depth * 16 * STRIPS[self.type_name][1] + 4 * self.rows)
+        return self.warps * self.depth * (16 * STRIPS[self.type_name][1] + 8) + 4 * self.across * self.rows
 
     def header(self) -> str:
-        sizes = f"K = {self.k}, WARPS = {self.warps}, DEPTH = {self.depth}, ROWS = {self.rows}, REGISTERS = {REGISTERS}"
-        return f"#define Blocks {self.type_name}\nconstexpr int {sizes};\n"
+        sizes = ", ".join(f"{name.upper()} = {getattr(self, name)}" for name in self._fields[1:])
+        return f"#define Blocks {self.type_name}\nconstexpr int {sizes}, REGISTERS = {REGISTERS};\n"
 
 
 @functools.cache
 def divide(type_name: str, n: int, k: int, processors: int) -> tuple[Tile, int]:
     """The tile, and the rows of each block. Each of its threads writes one at most."""
     weights, nbytes = STRIPS[type_name]
-    strips = k // weights
-    turns = -(-strips // MOST_WARPS)
-    warps = -(-strips // turns)
-    waves = -(-n // (32 * warps * processors))
-    rows = -(-n // (waves * processors))
+    turns = -(-k // (weights * MOST_WARPS))
+    across = -(-k // (weights * turns))
+    down = MOST_WARPS // across
+    waves = -(-n // (32 * across * down * processors))
+    rows = -(-n // (8 * waves * processors)) * 8
     tiles = -(-rows // 16)
-    return Tile(type_name, k, warps, min(RING_BYTES // (warps * 16 * nbytes), turns * tiles), 16 * tiles), rows
+    down = min(down, tiles)
+    depth = min(RING_BYTES // (across * down * 16 * nbytes), turns * -(-tiles // down))
+    return Tile(type_name, k, across, down, depth, 16 * tiles), rows

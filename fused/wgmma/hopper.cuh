@@ -1,33 +1,8 @@
-// The instructions of sm_90a that the main loop uses. Addresses in shared memory are 32-bit numbers.
+// The instructions of sm_90a that the main loop uses.
 #pragma once
 #include "kernel.cuh"
 
-struct alignas(64) TensorMap {
-    u64 opaque[16];
-};
-
 DEVICE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-struct Barrier {
-    u32 at;
-
-    DEVICE Barrier operator[](int i) const { return {at + 8 * i}; }
-    DEVICE void start(u32 arrivals) const {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals) : "memory");
-    }
-    DEVICE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(at) : "memory"); }
-    DEVICE void arrive_expecting(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");
-    }
-    DEVICE void arrive_in_block(u32 rank) const {
-        asm volatile("{ .reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a]; }"
-                     ::"r"(at), "r"(rank) : "memory");
-    }
-    DEVICE void await(u32 parity) const {
-        asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
-                     ::"r"(at), "r"(parity) : "memory");
-    }
-};
 
 // A box's first element, innermost axis first. What lies outside a tensor is read as zero, and is not written.
 struct At2 {

@@ -44,8 +44,8 @@ def test_every_layer_is_divided_within_a_blocks_threads_and_half_the_shared_memo
     for n in (1, 17, 1024, 5120, 34816, 262144):
         for k in range(512, 65537, 512):
             tile, rows = divide(type_name, n, k, processors)
-            assert 0 < rows <= min(tile.rows, 32 * tile.warps) and tile.warps <= k // STRIPS[type_name][0]
-            assert tile.depth > 0 and tile.shared_bytes <= 110 << 10
+            assert 0 < rows <= min(tile.rows, 32 * tile.warps) and tile.across <= k // STRIPS[type_name][0]
+            assert 0 < tile.depth <= 32 and tile.shared_bytes <= 110 << 10
 
 
 @on_hopper

@@ -47,6 +47,15 @@ def test_feed(k, options, dtype):
     assert_triton_ran(ops())
 
 
+@pytest.mark.parametrize("settings", [TRITON, Settings(backend="torch")])
+def test_feed_adds_a_normed_branch_to_a_float32_stream(settings):
+    call = feed.sized(MAKE, 2, 576, run=576, add=True)
+    call, before = call._replace(x=call.x.to(HALVES[-1])), call.out.clone()
+    feed.run(settings, *call)
+    assert error(call.out, before + fed(call, torch.float64)) < BOUND[torch.float32]
+    assert [op["chosen"] for op in ops()] == [settings.backend]
+
+
 def product(call):
     y = fed(call.feed, torch.float64).to(call.x.dtype).double() @ decode(call.raw, call.type_name, torch.float64).T
     return y + (0 if call.bias is None else call.bias) + (call.out if call.add else 0)
