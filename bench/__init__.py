@@ -8,8 +8,8 @@ SUITES = (
     "attention", "lookup", "startup", "quantize",
 )  # fmt: skip
 STEP_MODELS = (
-    "flux", "flux-int8", "flux-compiled", "flux-checks", "flux-misses", "flux-patches", "flux-outliers", "qwen",
-    "z-image", "krea2", "sdxl", "wan", "wan-checks", "wan720-chunks", "h3", "h3-checks", "h3-chunks", "ltx2",
+    "flux", "flux-int8", "flux-compiled", "flux-checks", "flux-misses", "flux-patches", "flux-loras", "flux-outliers",
+    "qwen", "z-image", "krea2", "sdxl", "wan", "wan-checks", "wan720-chunks", "h3", "h3-checks", "h3-chunks", "ltx2",
 )  # fmt: skip
 VAE_FAMILIES = ("sd", "wan2.1", "wan2.2", "hunyuan", "ltx", "h3", "flux2", "hunyuan1.5")
 

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from unittest import mock
 
 import folder_paths
 import nodes
+from torch import Tensor
 
 from .. import comfy_entrypoint
 from ..dispatch import DISPATCHER, PRECISIONS
@@ -27,7 +28,7 @@ from .sampling import Run, Sampler, adapted, exact_twin
 from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
-ADAPTERS, RANK = ("LoKr", "LoHa", "DoRA"), 32
+ADAPTERS, LORAS, RANK = ("LoKr", "LoHa", "DoRA"), 4, 32
 with ThreadPoolExecutor(1) as _thread:  # in a server, this one has an event loop running
     NODES = {node.__name__: node for node in _thread.submit(asyncio.run, comfy_entrypoint().get_node_list()).result()}
 
@@ -103,25 +104,32 @@ class _Suite:
         )  # fmt: skip
 
     def patches(self) -> Rows:
-        (plain, row), file, sampler = self._checked("strict"), GGUFFile(self._path), self._work.sampler
-        for kind in ADAPTERS:
-            work = f"{row.work}, one {kind}"
-            patch = [weights.random_adapter(kind, self._workload.shapes, RANK, self._job.device)]
+        shapes, device = self._workload.shapes, self._job.device
+        sets = ((f"one {kind}", [weights.random_adapter(kind, shapes, RANK, device)]) for kind in ADAPTERS)
+        return self._patched("strict", sets, 1.1)
+
+    def loras(self) -> Rows:
+        shapes, device = self._workload.shapes, self._job.device
+        loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
+        return self._patched("fast", [(f"{LORAS} LoRAs", loras)], 1.05)
+
+    def _patched(self, precision: str, sets: Iterable[tuple[str, list[dict[str, Tensor]]]], max_ratio: float) -> Rows:
+        (plain, row), file, sampler = self._checked(precision), GGUFFile(self._path), self._work.sampler
+        for name, patches in sets:
+            work = f"{row.work}, {name}"
             # Stock rounds its merged weights, so the reference adds the patch in float32 to the decoded ones.
             with measure.exact_float32():
-                reference = sampler.predict(adapted(exact_twin(file), patch))
-            stock = sampler.predict(adapted(self._comparison.stock, patch))
+                reference = sampler.predict(adapted(exact_twin(file), patches))
+            stock = sampler.predict(adapted(self._comparison.stock, patches))
             DISPATCHER.forget()
-            run = first_run(sampler, model := adapted(plain, patch))
-            errors, ops = (
-                measure.checked_errors(work, run.prediction, stock, reference),
-                measure.ops_used(model.load_device),
-            )
+            run = first_run(sampler, model := adapted(plain, patches))
+            errors = measure.checked_errors(work, run.prediction, stock, reference, precision)
+            ops, share = measure.ops_used(model.load_device), int8.share_in_8_bits(model)
             # Switching between the two reloads the model, so each is timed in one go.
             without = statistics.mean([row.ours_ms, sampler.step_ms(plain)])
             yield measure.Row(
-                work, "no patch", run.step_ms, without, *errors, run.peak_gib, max_ratio=1.1, ops=ops,
-                ceiling_ms=row.ceiling_ms, spare_peak_gib=run.spare_gib,
+                work, "no patch", run.step_ms, without, *errors, run.peak_gib, max_ratio=max_ratio, ops=ops,
+                ceiling_ms=row.ceiling_ms, spare_peak_gib=run.spare_gib, share_in_int8=share,
             )  # fmt: skip
 
     def int8(self) -> Rows:
@@ -143,7 +151,7 @@ class _Suite:
 # What follows a family's name. These are at its first size.
 VARIANTS = {
     "int8": _Suite.int8, "compiled": _Suite.compiled, "checks": _Suite.checks, "chunks": _Suite.in_chunks,
-    "patches": _Suite.patches, "misses": _Suite.misses,
+    "patches": _Suite.patches, "loras": _Suite.loras, "misses": _Suite.misses,
 }  # fmt: skip
 IN_A_SERVER = (*WORKLOADS, "flux-int8")
 

@@ -1,7 +1,7 @@
 // y = x W^T for one token, from Q4_K's or PTQ1_0's blocks and the two int8 digits of x that the feed has left.
 //
 // A block takes some rows, and each of its warps a strip of them: 16 rows by four units at a time, through a ring of
-// its own in shared memory. The ring fills while the kernels ahead still run, so memory is busy between layers too.
+// its own in shared memory. The copy engine fills that while the kernels ahead still run, so memory is busy then too.
 //
 // Thread j of a quad holds unit j of two rows. x is the tensor cores' 8-column operand, and columns 2j and 2j + 1 hold
 // unit j's two digits and otherwise zeros. So each thread gets the exact integer sums of its own unit, to scale by
@@ -151,7 +151,6 @@ struct Shared {
 DEVICE u32 address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
 
 // A warp's tiles in the order of their use: down one strip, and then down the one ACROSS further on.
-// The copy engine fetches them. A thread's own copies would hold up the other loads of its multiprocessor.
 struct Ring {
     const TensorMap &map;
     const u32 slots;

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 # The weights and the bytes of a row that a warp takes at a time.
 STRIPS = {"Q4_K": (256, 144), "PTQ1_0": (512, 112)}
-# These leave room on a multiprocessor for the next layer's block, and for the kernels between the two.
-MOST_WARPS, REGISTERS, RING_BYTES = 12, 72, 90 << 10
+# A multiprocessor then has room for the feed beside a block, and seldom for a second block. On an H100 a Qwen3-8B token
+# takes 2.22 ms with these, and 2.82 with 12 warps and 90 KiB, of which two blocks fit.
+MOST_WARPS, REGISTERS, RING_BYTES = 24, 72, 130 << 10
 
 
 class Tile(NamedTuple):

@@ -40,12 +40,12 @@ def test_it_compiles_to_int8_tensor_core_code_that_fetches_before_it_waits(type_
 
 @pytest.mark.parametrize("type_name", NAMES)
 @pytest.mark.parametrize("processors", [78, 114, 132])
-def test_every_layer_is_divided_within_a_blocks_threads_and_half_the_shared_memory(type_name, processors):
+def test_every_layer_is_divided_within_a_blocks_threads_and_shared_memory(type_name, processors):
     for n in (1, 17, 1024, 5120, 34816, 262144):
         for k in range(512, 65537, 512):
             tile, rows = divide(type_name, n, k, processors)
             assert 0 < rows <= min(tile.rows, 32 * tile.warps) and tile.across <= k // STRIPS[type_name][0]
-            assert 0 < tile.depth <= 32 and tile.shared_bytes <= 110 << 10
+            assert 0 < tile.depth <= 32 and tile.shared_bytes <= 227 << 10
 
 
 @on_hopper
