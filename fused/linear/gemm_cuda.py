@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from ..runtime import launcher
@@ -20,7 +21,6 @@ SPARSE_TOKENS = 192  # the widest tile that leaves registers for 256 of W's rows
 _compress = launcher("linear.sparse_triton", "compress")
 
 
-@functools.lru_cache(maxsize=1024)
 def width_of(m: int, n: int, processors: int) -> int:
     """The rule's, unless another leaves fewer multiprocessors idle in the last wave. A tile also costs 32 columns."""
 
@@ -28,6 +28,19 @@ def width_of(m: int, n: int, processors: int) -> int:
         return waves(-(-m // (128 * CLUSTER)) * -(-n // width), processors) * (width + 32)
 
     return min((width_for(n), *(OTHER_WIDTHS if n > 1024 else ())), key=time)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(tile: Tile, m: int, count: int, k: int, size: int) -> tuple[tuple[int, ...], ...]:
+    """The boxes of the rows, of the columns and of the result, and then the counts of tiles and steps."""
+    row_tiles, column_tiles = -(-m // (tile.rows * CLUSTER)), -(-count // tile.out_width)
+    band, steps = BAND_ROWS // (tile.rows * CLUSTER), -(-k * size // tile.depth)
+    return (
+        (tile.rows, tile.row_bytes // size),
+        (tile.width // CLUSTER, tile.depth // size),
+        (tile.width, 64) if tile.kind == "sparse" else (64, tile.panel),
+        (row_tiles * column_tiles, row_tiles, column_tiles, band, steps),
+    )
 
 
 def _multiply(
@@ -39,25 +52,27 @@ def _multiply(
     residual: Tensor | None = None,
     kept: Tensor | None = None,
 ) -> None:
-    size, result = rows.element_size(), tensor_map(out, *((64, tile.panel) if kept is None else (tile.width, 64)))
+    of_rows, of_columns, of_result, counts = _layout(tile, rows.shape[0], *columns[0].shape, rows.element_size())
+    first, result = tensor_map(columns[0], *of_columns), tensor_map(out, *of_result)
     maps = (
-        tensor_map(rows, tile.rows, tile.row_bytes // size),
-        *(tensor_map(columns[at], tile.width // CLUSTER, tile.depth // size) for at in (0, -1)),
+        tensor_map(rows, *of_rows),
+        first,
+        first if len(columns) == 1 else tensor_map(columns[1], *of_columns),
         result,
-        result if residual is None else tensor_map(residual, 64, tile.panel),
+        result if residual is None else tensor_map(residual, *of_result),
         result if kept is None else tensor_map(kept, tile.rows // 64, 128),
     )
-    (count, k), cluster_rows = columns[0].shape, tile.rows * CLUSTER
-    row_tiles, column_tiles = -(-len(rows) // cluster_rows), -(-count // tile.out_width)
-    launch(
-        "linear/gemm.cu", "gemm", tile, out.device, maps, tensors, row_tiles * column_tiles, row_tiles, column_tiles,
-        BAND_ROWS // cluster_rows, -(-k * size // tile.depth), *out.shape, residual is not None,
-    )  # fmt: skip
+    launch("linear/gemm.cu", "gemm", tile, out.device, maps, tensors, *counts, *out.shape, residual is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(m: int, n: int, dtype: torch.dtype, device: torch.device, int8: bool, paired: bool) -> Tile:
+    width, terms = width_of(m, n << paired, multiprocessors(device)), 4 if int8 else 1 + paired
+    return Tile("int8" if int8 else "dense", dtype, width + width % 32 * paired, 1, 128, terms, paired=paired)
 
 
 def dense_tile(out: Tensor, paired: bool = False) -> Tile:
-    width = width_of(len(out), out.shape[1] << paired, multiprocessors(out.device))
-    return Tile("dense", out.dtype, width + width % 32 * paired, 1, 128, terms=1 + paired, paired=paired)
+    return _tile(*out.shape, out.dtype, out.device, False, paired)
 
 
 def dense(call: Dense) -> None:
@@ -68,7 +83,7 @@ def dense(call: Dense) -> None:
 
 
 def int8_tile(out: Tensor) -> Tile:
-    return dense_tile(out)._replace(kind="int8", terms=4)
+    return _tile(*out.shape, out.dtype, out.device, True, False)
 
 
 def int8(out: Tensor, x: Codes, weight: Codes, residual: Tensor | None = None, gate: Tensor | None = None) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import comfy.ops
 from torch import Tensor
+from torch.nn import Parameter
 
 
 def _are_ready(layer: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> bool:
@@ -34,5 +35,8 @@ def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return None, None
     if _are_ready(norm, weight, bias, x):
         return weight, bias
+    plain = type(weight) is Parameter and not (norm.weight_function or norm.bias_function)
+    if plain and weight.device == x.device and (bias is None or bias.device == x.device):
+        return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)  # all that the host would do
     with parameters(norm, x) as (scale, shift):
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()

@@ -146,7 +146,7 @@ def _room_for(layer: Any, device: torch.device) -> Codes:
 
 def _kind(given: Input) -> Hashable:
     """Inputs that agree in this take the same kernel."""
-    return given.x.dtype, *(type(each) if isinstance(each, Tensor) else each for each in given)
+    return given.x.dtype, *[type(each) if isinstance(each, Tensor) else each for each in given]
 
 
 def _shares_of_bounds(

@@ -1,6 +1,7 @@
 """Which linear layers may run in int8, and their weights as the kernels take them: Sear's layers and ComfyUI's own."""
 
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import comfy.ops
@@ -35,15 +36,20 @@ def is_plain(layer: Any) -> bool:
     return own and type(layer.weight) is torch.nn.Parameter and not patched
 
 
+def _in_lists(module: Module) -> Iterator[Module]:
+    if isinstance(module, torch.nn.ModuleList):
+        return module.modules()
+    return itertools.chain.from_iterable(map(_in_lists, module.children()))
+
+
 def in_blocks(network: Module) -> list[Any]:
     """Embedders and the last layer stay exact: they take little time, and nothing after them averages their error."""
-    lists = (module for module in network.modules() if isinstance(module, torch.nn.ModuleList))
-    inside = dict.fromkeys(layer for each in lists for layer in each.modules() if isinstance(layer, _STOCK))
+    inside = dict.fromkeys(layer for layer in _in_lists(network) if isinstance(layer, _STOCK))
     return [each for each in inside if int8_linear.takes(each.out_features, each.in_features) and is_plain(each)]
 
 
 def _type_name(layer: Any) -> str:
-    return str(layer.weight._params.type_name) if is_packed(layer.weight) else "F32"
+    return str(weight._params.type_name) if is_packed(weight := layer.weight) else "F32"
 
 
 def bound(layer: Any) -> Bound:

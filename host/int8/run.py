@@ -78,6 +78,8 @@ class Run:
         """In place of the layer's own. None if that is to run."""
         if layer not in self._eligible or x.numel() < int8_linear.LEAST_TOKENS * layer.in_features:
             return None
+        if x.dim() == 3 and self._routes.get((layers.kind(layer), x.shape[:2], x.dtype, ""), True) is None:
+            return None  # as most of a UNet's 700 layers are, which this spares the rest
         done = self.products((layer,), Activated(x if x.dim() == 3 else x.reshape(1, -1, x.shape[-1])))
         return None if done is None else done.results[0].view(*x.shape[:-1], -1)
 
