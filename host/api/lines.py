@@ -11,6 +11,9 @@ from .records import Origin, Record, Use
 _TONES = ("good", "info", "warning")
 _LIBRARIES = {
     "triton": "Triton",
+    "cuda": "Sear's CUDA kernels",
+    "cublas": "cuBLAS",
+    "sage": "SageAttention",
     "kitchen": "comfy-kitchen",
     "cudnn": "cuDNN",
     "sdpa.flash": "PyTorch's flash kernel",

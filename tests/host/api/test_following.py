@@ -20,6 +20,7 @@ from comfy_sear.host.api.records import Origin, Record, Use
 from comfy_sear.host.fusion import dit
 from comfy_sear.host.load import diffusion
 from support import DEVICE
+from support.examples import MODULES
 from support.patching import sample
 
 CPU, GIB = torch.device("cpu"), 2**30
@@ -155,6 +156,15 @@ def test_the_line_of_a_model_on_a_gpu(blocks, kernels, resident, expected):
     origin = Origin("", "diffusion_model", "Flux", "flux.gguf", int(6.3 * GIB), [], [], "auto", ())
     ops = [choice("linear", "triton.gemv"), *(choice("attention", kernel) for kernel in kernels)]
     assert lines.of_use(origin, Use(blocks, dict(enumerate(ops)), resident=int(resident * GIB)), Record("")) == expected
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_a_line_names_the_library_of_any_kernel_and_not_its_id(name):
+    origin = Origin("", "text_encoder", "T5", "t5.gguf", GIB, [], [], "auto", ())
+    for candidate in MODULES[name].OP.candidates:
+        use = Use([], {0: choice("linear", candidate.name)}, resident=GIB)
+        text = lines.of_use(origin, use, Record("")).text
+        assert text.startswith("Layers on ") and not text.startswith(f"Layers on {candidate.name},")
 
 
 @pytest.mark.parametrize(
