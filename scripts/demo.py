@@ -77,11 +77,11 @@ def run(base: Path, workflows: list[Path]) -> Path:
 
 
 def kernels(report: dict[str, Any]) -> str:
-    ours = sum(op["chosen"].startswith("triton") for op in report["ops"])
+    ours = sum(op["chosen"].startswith(("triton", "cuda")) for op in report["ops"])
     work = f"{len(report['ops'])} kinds of work on {report['device']['name']}"
     if reason := report["backends"]["triton"]["reason"]:
         return f"torch's did all {work}. Sear's own cannot run here: {reason}"
-    return f"Sear's own were chosen for {ours} of {work}, and torch's for the rest."
+    return f"Sear's own were chosen for {ours} of {work}, and other libraries' for the rest."
 
 
 def main(output: Path, model: Path | None = None) -> None:

@@ -1,4 +1,5 @@
 import json
+import runpy
 
 import numpy as np
 import skimage.data
@@ -37,3 +38,9 @@ def test_the_demo_rebuilds_a_photograph(tmp_path):
 def test_the_demo_without_the_download(tmp_path):
     lines, _ = demo(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "empty"))
     assert "could not be downloaded" in lines[1] and not (tmp_path / "out/picture.png").exists()
+
+
+def test_the_demo_counts_sears_cuda_kernels_as_its_own():
+    ops = [{"chosen": name} for name in ("triton.gemv", "cuda.wgmma", "cudnn", "cublas.gelu", "torch")]
+    report = {"ops": ops, "device": {"name": "H100"}, "backends": {"triton": {"reason": None}}}
+    assert "chosen for 2 of 5 kinds" in runpy.run_path(str(ROOT / "scripts/demo.py"))["kernels"](report)
