@@ -44,6 +44,7 @@ for name in MODULES.keys() - {"linear", "conv3d", "prism", "attention", "dense"}
 for name in ("triton.fp8", "triton.fp16"):
     check(attention.OP, attention.example(MAKE).cut(slice(1)), name)
 check(project.OP, project.sized(MAKE, "PTQ1_0", 4, 128))
+check(project.OP, project.sized(MAKE, "BF16", 4, 128, run=128), "triton.rows")
 x, weight = (MAKE.noise(*shape, dtype=torch.float16) for shape in ((1, 32, 1, 4, 5), (16, 32, 1, 3, 3)))
 check(conv3d.OP, conv3d.Conv(x, weight), "triton.gather_k32")
 for name, k in {"gemv_int8": 256, "fused_32": 2048, "merge+cublas": 128}.items():
