@@ -17,7 +17,6 @@ from .workloads import IMAGE_STEPS
 MAX_RATIO = {(1024, "strict"): 1.06, (1024, "fast"): 0.92, (512, "strict"): 1.25}
 MAX_LORA_RATIO = {"strict": 1.06, "fast": 1.05}
 MAX_EXTRA_GIB = 1.0
-LORAS, RANK = 4, 32
 
 
 def _with_weights(model: Any, peak_gib: float | None) -> float | None:
@@ -65,9 +64,9 @@ class _Suite:
                 yield row
 
     def with_loras(self) -> Iterator[measure.Row]:
-        shapes, device = weights.shapes_of(self._file), self._job.device
-        loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
-        name, sampler = f"{LORAS} rank-{RANK} LoRAs", self._works[1024].sampler
+        device = self._job.device
+        loras = weights.random_loras(weights.shapes_of(self._file), device)
+        name, sampler = f"{len(loras)} rank-{weights.RANK} LoRAs", self._works[1024].sampler
         products = self._comparison.baselines[self._works[1024].name].products
         stock = sampler.predict(adapted(self._comparison.stock, loras))
         # Stock rounds its merged weights, so the reference adds the LoRAs in float32 beside the decoded ones.

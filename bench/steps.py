@@ -28,7 +28,7 @@ from .sampling import Run, Sampler, adapted, exact_twin
 from .workloads import WORKLOADS, Workload
 
 Rows = Iterator[measure.Row]
-ADAPTERS, LORAS, RANK = ("LoKr", "LoHa", "DoRA"), 4, 32
+ADAPTERS = ("LoKr", "LoHa", "DoRA")
 with ThreadPoolExecutor(1) as _thread:  # in a server, this one has an event loop running
     NODES = {node.__name__: node for node in _thread.submit(asyncio.run, comfy_entrypoint().get_node_list()).result()}
 
@@ -105,13 +105,12 @@ class _Suite:
 
     def patches(self) -> Rows:
         shapes, device = self._workload.shapes, self._job.device
-        sets = ((f"one {kind}", [weights.random_adapter(kind, shapes, RANK, device)]) for kind in ADAPTERS)
+        sets = ((f"one {kind}", [weights.random_adapter(kind, shapes, weights.RANK, device)]) for kind in ADAPTERS)
         return self._patched("strict", sets, 1.1)
 
     def loras(self) -> Rows:
-        shapes, device = self._workload.shapes, self._job.device
-        loras = [weights.random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
-        return self._patched("fast", [(f"{LORAS} LoRAs", loras)], 1.05)
+        loras = weights.random_loras(self._workload.shapes, self._job.device)
+        return self._patched("fast", [(f"{len(loras)} LoRAs", loras)], 1.05)
 
     def _patched(self, precision: str, sets: Iterable[tuple[str, list[dict[str, Tensor]]]], max_ratio: float) -> Rows:
         (plain, row), file, sampler = self._checked(precision), GGUFFile(self._path), self._work.sampler

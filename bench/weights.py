@@ -20,6 +20,7 @@ from ..ops.quantize import quantize
 Shapes = Mapping[str, tuple[int, ...]]
 CPU = torch.device("cpu")
 LOKR_FACTOR = 8
+LORAS, RANK = 4, 32  # of the patches that are timed
 
 
 def _generator(name: str, device: torch.device) -> torch.Generator:
@@ -162,6 +163,10 @@ def random_lora(
                 lora[key] = random_dense(seed + key, size, device).half().cpu()
             lora[f"{stem}.alpha"] = torch.tensor(0.15 * rank)
     return lora
+
+
+def random_loras(shapes: Shapes, device: torch.device) -> list[dict[str, Tensor]]:
+    return [random_lora(shapes, rank=RANK, seed=str(i), device=device) for i in range(LORAS)]
 
 
 def random_adapter(kind: str, shapes: Shapes, rank: int, device: torch.device = CPU) -> dict[str, Tensor]:

@@ -11,19 +11,17 @@ _multiply_in_cuda = launcher("token.gemv_cuda", "multiply")
 
 def project_(plan: TokenPlan, call: Projection) -> None:
     out, x, raw, type_name, staged, digits, bias, add, weight, _, gate, signs, *_ = call
-    order = ternary_triton.TYPES[type_name][1] if plan.ternary else 0
-    if plan.cuda:
-        feed_into(digits, call.feed, plan.digits, order, release=True)
-        _multiply_in_cuda(out, digits, x.shape[1], raw, type_name, bias, add)
-        return
-    if plan.ternary:
-        feed_into(digits, call.feed, plan.digits, order)
-        ternary_triton.multiply(out, digits, plan.digits, raw, type_name, bias, add, plan.rows)
-        return
+    k = x.shape[1]
     if plan.digits:
-        feed_into(digits, call.feed, plan.digits)
+        order = ternary_triton.TYPES[type_name][1] if plan.ternary else 0
+        feed_into(digits, call.feed, plan.digits, order, release=plan.cuda)
         x = digits
     elif not (weight is gate is signs is None):
         feed_(call.feed)
         x = staged
-    gemv_triton.multiply_token(out, x, call.x.shape[1], raw, type_name, bias, add, plan.rows)
+    if plan.cuda:
+        _multiply_in_cuda(out, x, k, raw, type_name, bias, add)
+    elif plan.ternary:
+        ternary_triton.multiply(out, x, plan.digits, raw, type_name, bias, add, plan.rows)
+    else:
+        gemv_triton.multiply_token(out, x, k, raw, type_name, bias, add, plan.rows)

@@ -9,9 +9,14 @@ from torch import Tensor
 from torch.nn import Parameter
 
 
+def _are_in_place(layer: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> bool:
+    """On x's device, with no patch left to apply."""
+    there = weight.device == x.device and (bias is None or bias.device == x.device)
+    return there and not (layer.weight_function or layer.bias_function)
+
+
 def _are_ready(layer: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> bool:
-    ready = weight.dtype == x.dtype and weight.device == x.device and not (layer.weight_function or layer.bias_function)
-    return ready and (bias is None or (bias.dtype == x.dtype and bias.device == x.device))
+    return weight.dtype == x.dtype and (bias is None or bias.dtype == x.dtype) and _are_in_place(layer, weight, bias, x)
 
 
 @contextlib.contextmanager
@@ -35,8 +40,7 @@ def norm_vectors(norm: Any, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
         return None, None
     if _are_ready(norm, weight, bias, x):
         return weight, bias
-    plain = type(weight) is Parameter and not (norm.weight_function or norm.bias_function)
-    if plain and weight.device == x.device and (bias is None or bias.device == x.device):
+    if type(weight) is Parameter and _are_in_place(norm, weight, bias, x):
         return weight.to(x.dtype), None if bias is None else bias.to(x.dtype)  # all that the host would do
     with parameters(norm, x) as (scale, shift):
         return scale if scale is weight else scale.clone(), shift if shift is bias or shift is None else shift.clone()
