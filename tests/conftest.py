@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -75,6 +76,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU, or SEAR_SLOW_TESTS=1")
     if item.get_closest_marker("cpu") and torch.cuda.is_available():
         pytest.skip("needs a machine without a GPU")
+
+
+@pytest.fixture(scope="module")
+def module_folder(tmp_path_factory):
+    """Makes a new folder of this name. All are deleted after the file's last test."""
+    root = tmp_path_factory.mktemp("module")
+
+    def make(name):
+        (folder := Path(tempfile.mkdtemp(dir=root), name)).mkdir()
+        return folder
+
+    yield make
+    shutil.rmtree(root, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

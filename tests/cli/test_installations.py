@@ -99,8 +99,8 @@ def pictures():
 
 
 @pytest.fixture(scope="module")
-def demo_files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("demo")
+def demo_files(module_folder):
+    folder = module_folder("demo")
     runpy.run_path(str(ROOT / "scripts/demo.py"))["write_files"](folder)
     return folder
 
@@ -111,9 +111,9 @@ def base(tmp_path, demo_files):
 
 
 @pytest.fixture(scope="module")
-def source(tmp_path_factory):
+def source(module_folder):
     """The working tree, as a repository: pip would clone only what is committed, and a build litters."""
-    folder = tmp_path_factory.mktemp("source") / "sear"
+    folder = module_folder("source") / "sear"
     skip = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info", "sear-output")
     shutil.copytree(ROOT, folder, ignore=skip)
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]

@@ -55,8 +55,8 @@ print(json.dumps(seen))
 
 
 @pytest.fixture(scope="module")
-def seen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("backend")
+def seen(module_folder):
+    folder = module_folder("backend")
     with (copy_pack(folder / "comfy_sear") / "dispatch/backends/__init__.py").open("a", encoding="utf-8") as table:
         table.write(RECORD)
     environment = os.environ | {"SEAR_CACHE_DIR": str(folder / "choices")}

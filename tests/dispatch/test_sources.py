@@ -13,8 +13,8 @@ from support.injected import Rig, kernel
 
 
 @pytest.fixture(scope="module")
-def pristine(tmp_path_factory):
-    return copy_pack(tmp_path_factory.mktemp("sources") / "pack")
+def pristine(module_folder):
+    return copy_pack(module_folder("sources") / "pack")
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import gc
 import json
+from pathlib import Path
 
 import comfy.model_management
 import comfy.sd1_clip
@@ -15,16 +17,25 @@ from support.workflows import ProbedServer
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def shared_server(tmp_path_factory):
     # float32 on a GPU too, so that results can be compared closely. Dynamic VRAM is on there, by default.
     with ProbedServer(tmp_path_factory.mktemp("comfyui"), "--fp32-unet") as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def server(shared_server):
+    yield shared_server
+    # ComfyUI fails on a folder that it has listed and that has gone. Windows keeps a file that is mapped.
+    for path in filter(Path.is_file, list(shared_server.base.glob("models/**/*"))):
+        with contextlib.suppress(PermissionError):
+            path.unlink()
+
+
+@pytest.fixture(scope="module")
+def made(module_folder):
     """`converted.miniature` by name, made once."""
-    make = functools.cache(lambda name: converted.miniature(tmp_path_factory.mktemp("encoder"), name))
+    make = functools.cache(lambda name: converted.miniature(module_folder("encoder"), name))
     with encoders.small_vocabularies(converted.VOCABULARY):
         yield make
     make.cache_clear()

@@ -31,8 +31,8 @@ SIZES = {"width": 1024, "layers": 2, "ffn": 256, "heads": 2, "kv_heads": 2, "hea
 
 
 @pytest.fixture(scope="module")
-def qwen3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("qwen3")
+def qwen3(module_folder):
+    folder = module_folder("qwen3")
     return language.miniature(folder, "qwen3", **SIZES, vocabulary=converted.VOCABULARY, type_name="Q8_0")[0]
 
 

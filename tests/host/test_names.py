@@ -88,8 +88,8 @@ def test_every_method_that_the_patchers_override_is_checked(used):
 
 
 @pytest.fixture(scope="module")
-def flux(tmp_path_factory):
-    return str(weights.write_gguf(tmp_path_factory.mktemp("flux") / "flux.gguf", SHAPES, "Q8_0"))
+def flux(module_folder):
+    return str(weights.write_gguf(module_folder("flux") / "flux.gguf", SHAPES, "Q8_0"))
 
 
 @pytest.mark.parametrize("method", ["load", "patch_hook_weight_to_device", "partially_load"])

@@ -49,11 +49,11 @@ print(DISPATCHER.report(raw.device)["ops"][0]["source"])
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
+def release(module_folder):
     archive = shutil.which("git") and subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True).stdout
     if not archive:
         pytest.skip("needs a clone with its history")
-    folder = tmp_path_factory.mktemp("release") / "comfy_sear"
+    folder = module_folder("release") / "comfy_sear"
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")
     return folder

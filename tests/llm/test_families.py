@@ -23,8 +23,8 @@ NAMES = ["ministral", "qwen2.5-vl", "qwen3-vl-4b", "qwen3.5", "gemma3-4b", "gemm
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    return functools.cache(lambda name: miniature(tmp_path_factory.mktemp(name), name))
+def made(module_folder):
+    return functools.cache(lambda name: miniature(module_folder(name), name))
 
 
 @pytest.fixture(autouse=True)

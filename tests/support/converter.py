@@ -19,9 +19,9 @@ needs_converter = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def converter(tmp_path_factory):
+def converter(module_folder):
     """As it loads, it makes a folder of settings in the home folder."""
-    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path_factory.mktemp("home")))
+    home = dict.fromkeys(("HOME", "USERPROFILE"), str(module_folder("home")))
     with mock.patch.object(sys, "path", [*sys.path, str(FOLDER)]):
         with mock.patch.dict(os.environ, home):
             importlib.import_module("comfy_cli.workflow_to_api")

@@ -21,8 +21,8 @@ def write_markup_writer(folder):
 
 # Playwright keeps an event loop running on this thread, which must not outlast the module.
 @pytest.fixture(scope="module")
-def visitor(tmp_path_factory):
-    server = browser.BrowsedServer(tmp_path_factory.mktemp("comfyui"))
+def visitor(module_folder):
+    server = browser.BrowsedServer(module_folder("comfyui"))
     flux = server.folder("diffusion_models") / browser.MODEL
     weights.write_gguf(flux, models.flux(miniature=True), "Q4_K", browser.MARKUP)
     flux.with_name("cut.gguf").write_bytes(flux.read_bytes()[:100_000])

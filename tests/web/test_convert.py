@@ -28,8 +28,8 @@ HIGH, HIGH_GGUF = "wan2.2_t2v_high_noise_14B_fp8_scaled.safetensors", "Wan2.2-T2
 
 
 @pytest.fixture(scope="module")
-def session(tmp_path_factory):
-    server = official.server(tmp_path_factory.mktemp("comfyui"), "other_pack", "small_models")
+def session(module_folder):
+    server = official.server(module_folder("comfyui"), "other_pack", "small_models")
     names = {
         "diffusion_models": [HIGH, HIGH_GGUF, "a.safetensors", "b.safetensors", "a-Q8_0.gguf", "old.ckpt"],
         "text_encoders": ["t5.safetensors", "t5-Q8_0.gguf"],

@@ -21,14 +21,14 @@ from support.loaders import listed
 
 
 @pytest.fixture(scope="module")
-def flux(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("comfy") / "models/vae/new").mkdir(parents=True)
+def flux(module_folder):
+    (folder := module_folder("comfy") / "models/vae/new").mkdir(parents=True)
     return weights.write_gguf(folder / "flux.gguf", models.flux(True), "Q4_K")
 
 
 @pytest.fixture(scope="module")
-def vae(tmp_path_factory):
-    path = tmp_path_factory.mktemp("files") / "ae.safetensors"
+def vae(module_folder):
+    path = module_folder("files") / "ae.safetensors"
     safetensors.torch.save_file(vaes.weights(vaes.FAMILIES["sd"], False), path)
     return path
 

@@ -16,8 +16,8 @@ FIRST, SECOND, SYSTEM, COUNT = "a copper pan", "on a blue flame", "Be brief.", 6
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return miniature(tmp_path_factory.mktemp("model"), "qwen3", **SMALL)
+def model(module_folder):
+    return miniature(module_folder("model"), "qwen3", **SMALL)
 
 
 @pytest.fixture

@@ -31,9 +31,9 @@ DEEP_PATCHES = {"patch_size": [2, 4, 4], "out_dim": 16}
 
 
 @pytest.fixture(scope="module")
-def wan(tmp_path_factory):
+def wan(module_folder):
     """A small file, as (bytes, type name) by tensor name, and what the stock loader samples from its twin."""
-    path = weights.write_gguf(tmp_path_factory.mktemp("wan") / "wan.gguf", WAN.shapes, "Q4_0", "wan")
+    path = weights.write_gguf(module_folder("wan") / "wan.gguf", WAN.shapes, "Q4_0", "wan")
     tensors = {t.name: (np.array(t.data), t.tensor_type.name) for t in gguf.GGUFReader(path).tensors}
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode(), measure.exact_float32():
         patch.setattr(comfy.model_management.args, "fp32_unet", True)

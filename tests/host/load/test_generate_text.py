@@ -37,8 +37,8 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return miniature(tmp_path_factory.mktemp("model"), "qwen3", width=256, ffn=256, heads=2, layers=1)
+def model(module_folder):
+    return miniature(module_folder("model"), "qwen3", width=256, ffn=256, heads=2, layers=1)
 
 
 @pytest.fixture

@@ -28,8 +28,8 @@ BONSAI = {"rotated": 512, "type_name": "PTQ1_0"}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return miniature(tmp_path_factory.mktemp("model"), "qwen3", **SMALL)
+def model(module_folder):
+    return miniature(module_folder("model"), "qwen3", **SMALL)
 
 
 @pytest.fixture

@@ -25,9 +25,9 @@ LONGEST = 1024  # in place of 2048, which makes 13 or 17 tiles of any picture an
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
+def files(module_folder):
     """The original's folder, the model and its sidecar."""
-    source, folder = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("smolvlm")
+    source, folder = module_folder("source"), module_folder("smolvlm")
     try:
         for name in FILES:
             (source / name).symlink_to(huggingface_hub.hf_hub_download(MODEL, name))

@@ -39,7 +39,7 @@ SIZES |= {f"gemma4-{size}": [(96, 144), (144, 96)] for size in ("e2b", "12b", "3
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def made(module_folder):
     @functools.cache
     def made(name):
         (kind, config), tokenizer, _ = copy.deepcopy(converted.RECIPES[name])
@@ -48,7 +48,7 @@ def made(tmp_path_factory):
             config["text_config"]["use_bidirectional_attention"] = None if "e2b" in name else "vision"
         recipe = (kind, config), tokenizer, functools.partial(language.write_vocabulary, controls=CONTROLS)
         with mock.patch.dict(converted.RECIPES, {name: recipe}):
-            return converted.miniature(tmp_path_factory.mktemp(name), name)
+            return converted.miniature(module_folder(name), name)
 
     return made
 

@@ -33,11 +33,11 @@ def fresh_compiler(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
+def mixed(module_folder):
     """More types than torch allows recompilations."""
     matrices = [name for name, shape in SHAPES.items() if len(shape) == 2 and shape[1] % 256 == 0]
     types = {name: TYPES[i % len(TYPES)] for i, name in enumerate(matrices)}
-    return weights.write_gguf(tmp_path_factory.mktemp("mixed") / "mixed.gguf", SHAPES, "Q4_K", other_types=types)
+    return weights.write_gguf(module_folder("mixed") / "mixed.gguf", SHAPES, "Q4_K", other_types=types)
 
 
 def test_one_graph_serves_mixed_types_and_any_patches_with_tuned_kernels(mixed):

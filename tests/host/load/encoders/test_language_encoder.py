@@ -78,11 +78,11 @@ def stock(twin, type_name, host_name):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+def pair(module_folder):
     @functools.cache
     def make(case):
         architecture, type_name, host_name, options = CASES[case]
-        path, twin = language.miniature(tmp_path_factory.mktemp("encoder"), architecture, **SMALL | options)
+        path, twin = language.miniature(module_folder("encoder"), architecture, **SMALL | options)
         return load(path, type_name), stock(twin, type_name, host_name)
 
     yield make

@@ -24,8 +24,8 @@ PREFIX = "text_embedding_projection."
 
 
 @pytest.fixture(scope="module")
-def files(made, tmp_path_factory):
-    model, folder, projection = made("gemma4-12b"), tmp_path_factory.mktemp("ltx"), {}
+def files(made, module_folder):
+    model, folder, projection = made("gemma4-12b"), module_folder("ltx"), {}
     for seed, (name, rows) in enumerate(OUTPUTS.items()):
         values = noise(rows, WIDTH * (LAYERS + 1), seed=seed).cpu().numpy()
         packed = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)

@@ -19,7 +19,7 @@ TOWER = {"mm.2.weight": np.ones((8, 2), np.float32), "v.deepstack.0.norm.weight"
 
 
 @pytest.fixture
-def write(tmp_path_factory, tmp_path):
+def write(module_folder, tmp_path):
     """`source` is the name of the converted folder, that and its card's base model, or the general.* keys."""
 
     def write(name, source):
@@ -33,7 +33,7 @@ def write(tmp_path_factory, tmp_path):
                     writer.add_key_value(f"general.{key}", value, gguf.GGUFValueType.get_type(value))
                 return
             folder_name, *bases = [source] if isinstance(source, str) else source
-            folder = tmp_path_factory.mktemp("source") / folder_name
+            folder = module_folder("source") / folder_name
             folder.mkdir()
             (folder / "README.md").write_text(f"---\nbase_model: {bases}\n---\n")
             parameters = 4 * 10**8 if sidecar else 4 * 10**9

@@ -29,17 +29,17 @@ def expected(values, clip, layers=2, kind="gated-gelu"):
 
 
 @pytest.fixture(scope="module")
-def t5_file(tmp_path_factory):
-    return weights.write_gguf(tmp_path_factory.mktemp("t5") / "t5.gguf", models.miniature_t5(), "Q6_K")
+def t5_file(module_folder):
+    return weights.write_gguf(module_folder("t5") / "t5.gguf", models.miniature_t5(), "Q6_K")
 
 
 @pytest.fixture(scope="module")
-def clip_l(tmp_path_factory):
+def clip_l(module_folder):
     with open(os.path.join(os.path.dirname(comfy.sd.__file__), "sd1_clip_config.json")) as file:
         template = comfy.clip_model.CLIPTextModel(json.load(file), torch.float32, "meta", comfy.ops.disable_weight_init)
     values = {name: weights.random_dense(name, tuple(t.shape)).half() for name, t in template.state_dict().items()}
     del values["text_projection.weight"]  # as in the published file
-    path = tmp_path_factory.mktemp("clip") / "clip_l.safetensors"
+    path = module_folder("clip") / "clip_l.safetensors"
     safetensors.torch.save_file(values, path)
     return path
 
