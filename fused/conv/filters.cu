@@ -1,6 +1,6 @@
 // Lays a convolution's weight out in the order in which conv3d.cu reads it: [N, KT, chunks, KH x KW, chunk].
 // Channels past the end are zero. Keeping this would double the model's memory.
-using u16 = unsigned short;
+#include "kernel.cuh"
 
 struct Filters {
     const u16* weight;
@@ -9,7 +9,7 @@ struct Filters {
 };
 
 extern "C" __global__ void filters(Filters p) {
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    await_inputs();
     const int chunks = (p.C + p.chunk - 1) / p.chunk, taps = p.KH * p.KW, n = blockIdx.x / p.KT, kt = blockIdx.x % p.KT;
     const u16* __restrict__ weight = p.weight + (long long)n * p.stride_n + kt * p.stride_t;
     u16* __restrict__ out = p.out + (long long)blockIdx.x * chunks * taps * p.chunk;

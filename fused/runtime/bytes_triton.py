@@ -2,7 +2,7 @@
 
 Offsets and words are flat tensors [T], one element per thread, and four words are [T, 4] within that thread.
 Triton gives all of those one register layout, so nothing passes through shared memory. `raw` is either a 16-byte
-aligned pointer, or int32 [T] of addresses in shared memory, where staging_triton.py put the blocks.
+aligned pointer, or int32 [T] of addresses in shared memory, where gemm_staging_triton.py put the blocks.
 """
 
 import os

@@ -9,6 +9,15 @@ using u64 = unsigned long long;
 // A kernel starts while the one before it still runs, and must call this before it touches what that may use.
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 
+DEVICE u32 address(const void* in_shared) { return u32(__cvta_generic_to_shared(in_shared)); }
+
+// The fp16 in the low bits.
+DEVICE float from_half(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
+    return value;
+}
+
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };

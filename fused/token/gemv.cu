@@ -29,12 +29,6 @@ struct Sums {
     DEVICE u32 whole(int row) const { return u32(of[2 * row]) * 256 + u32(of[2 * row + 1]); }
 };
 
-DEVICE float from_half(u32 bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
-    return value;
-}
-
 // Four words of x, or zeros in a thread whose column is another unit's.
 DEVICE void load_digits(u32 *x, const char *at, bool wanted) {
     const uint4 four = wanted ? *reinterpret_cast<const uint4 *>(at) : uint4{};
@@ -147,8 +141,6 @@ struct Shared {
     float parts[ACROSS][ROWS];
     u64 arrivals[WARPS][DEPTH];
 };
-
-DEVICE u32 address(const void *at) { return u32(__cvta_generic_to_shared(at)); }
 
 // A warp's tiles in the order of their use: down one strip, and then down the one ACROSS further on.
 struct Ring {

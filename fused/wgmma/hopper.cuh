@@ -69,9 +69,7 @@ template <bool TRANSPOSED> DEVICE void store_matrices(u32 at, const u32 (&pairs)
 // HALF is "f16" or "bf16".
 DEVICE float widened(u16 half) {
     if constexpr (HALF[0] == 'b') return __uint_as_float(u32(half) << 16);
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-    return value;
+    return from_half(half);
 }
 DEVICE u32 rounded(float low, float high) {
     u32 pair;

@@ -31,8 +31,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-DEVICE u32 address(const void* in_shared) { return u32(__cvta_generic_to_shared(in_shared)); }
-
 struct Ring {
     int at = 0;
     u32 lap = 0;
