@@ -29,6 +29,7 @@ sys.modules["comfy_sear"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["comfy_sear"])
 
 from comfy_sear.dispatch import DISPATCHER  # noqa: E402
+from comfy_sear.dispatch.backends import CUDA  # noqa: E402
 from comfy_sear.headless.locate import import_comfyui  # noqa: E402
 from support import fast_interpreter  # noqa: E402
 
@@ -72,6 +73,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("hopper") and not (torch.cuda.is_available() and CUDA.problem() is None):
+        pytest.skip("needs a Hopper GPU and NVRTC")
     if item.get_closest_marker("slow") and not (torch.cuda.is_available() or os.environ.get("SEAR_SLOW_TESTS")):
         pytest.skip("needs a CUDA GPU, or SEAR_SLOW_TESTS=1")
     if item.get_closest_marker("cpu") and torch.cuda.is_available():

@@ -6,22 +6,17 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import Settings, graphs
-from comfy_sear.dispatch.backends import CUDA
 from comfy_sear.fused.quant.decode import decode
 from comfy_sear.fused.runtime import nvrtc
 from comfy_sear.fused.token.feed import fed
 from comfy_sear.fused.token.gemv_tiles import STRIPS, divide
 from comfy_sear.gguf.types.blocks import BLOCK_TYPES
 from comfy_sear.ops import project
-from support import DEVICE, GPU, awkward_blocks, error, ops
+from support import DEVICE, awkward_blocks, error, ops
 from support.examples import MAKE
 
 NAMES = {"Q4_K": "cuda.gemv_int8", "PTQ1_0": "cuda.ternary_int8"}
 BOUND = 1e-4  # two digits round x to one part in 32512 of each group's largest value
-
-
-def on_hopper(test):
-    return pytest.mark.gpu(pytest.mark.skipif(GPU and CUDA.problem() is not None, reason="needs Hopper")(test))
 
 
 def product(call):
@@ -48,7 +43,8 @@ def test_every_layer_is_divided_within_a_blocks_threads_and_shared_memory(type_n
             assert 0 < tile.depth <= 32 and tile.shared_bytes <= 227 << 10
 
 
-@on_hopper
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("type_name", NAMES)
 @pytest.mark.parametrize(
     "n, k, options",
@@ -70,7 +66,8 @@ def test_it_gives_float64s_product_and_writes_nothing_else(type_name, n, k, opti
     assert (padded[:, :64] == 7).all() and (padded[:, -64:] == 7).all()
 
 
-@on_hopper
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("type_name", NAMES)
 def test_it_takes_any_bytes_and_scales(type_name):
     kind = BLOCK_TYPES[type_name]
@@ -81,7 +78,8 @@ def test_it_takes_any_bytes_and_scales(type_name):
     assert ((call.out - product(call)).abs() <= BOUND * sizes).all()
 
 
-@on_hopper
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("type_name", NAMES)
 def test_it_does_not_hide_a_value_that_is_not_finite(type_name):
     call = project.sized(MAKE, type_name, 20, 1024)
@@ -91,7 +89,8 @@ def test_it_does_not_hide_a_value_that_is_not_finite(type_name):
     assert not call.out.isfinite().any()
 
 
-@on_hopper
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("type_name", NAMES)
 def test_layers_that_overlap_in_a_graph_give_the_bits_of_those_that_wait(type_name):
     """Each reads the result of the one before, and overwrites its digits."""
@@ -112,7 +111,8 @@ def test_layers_that_overlap_in_a_graph_give_the_bits_of_those_that_wait(type_na
         assert torch.equal(call.out, expected)
 
 
-@on_hopper
+@pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("type_name", NAMES)
 def test_the_dispatcher_runs_it_only_under_fast_and_on_whole_strips(type_name):
     for precision, k in (("fast", 1024), ("strict", 1024), ("fast", 1280)):

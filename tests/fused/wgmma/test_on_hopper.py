@@ -9,12 +9,11 @@ import pytest
 import torch
 
 from comfy_sear.dispatch import graphs
-from comfy_sear.dispatch.backends import CUDA
 from comfy_sear.fused.linear import gemm_cuda
 from comfy_sear.fused.linear.dense import Dense
-from support import DEVICE, GPU, ROOT, copy_pack, error, wgmma
+from support import DEVICE, ROOT, copy_pack, error, wgmma
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(GPU and CUDA.problem() is not None, reason="needs Hopper and NVRTC")]
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 
 def expected(x, weight):
