@@ -3,6 +3,7 @@
 import torch
 
 from comfy_sear.bench.miniatures import MODELS, Miniature
+from comfy_sear.host.fusion.dit import epilogues
 from support import DEVICE
 
 SHAPES = {"in_channels": 16, "context_in_dim": 48, "hidden_size": 128, "num_heads": 2, "depth": 1}
@@ -17,3 +18,9 @@ def build(name, dtype=torch.float32):
 
 def step(patcher, name, patches=None, options=None, **more):
     return ALL[name].step(patcher, {"patches": patches or {}, **(options or {})}, **more)
+
+
+def with_epilogues(monkeypatch, least_tokens=64):
+    """Lets a miniature's layers, in float32, take the paths of large ones."""
+    monkeypatch.setattr(epilogues, "LEAST_TOKENS", least_tokens)
+    monkeypatch.setattr(epilogues, "HALVES", (torch.float32,))

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import comfy.ldm.flux.model
 import comfy.ldm.hunyuan_video.model
@@ -51,6 +51,9 @@ class Family:
     @property
     def metadata(self):
         return {"config": json.dumps({"transformer": self.config})} if self.config else {}
+
+    def resized(self, **sizes):
+        return replace(self, sizes=self.sizes | sizes)
 
     def narrow(self, monkeypatch):
         """For both loaders alike."""

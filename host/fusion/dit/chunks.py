@@ -1,6 +1,6 @@
 """A long clip's block, a part at a time: projections and the MLP by tokens, and attention by heads.
 
-Only the stream, q, k and v are then ever whole. Whether it is done depends on the clip's length and on other nodes'
+At most the stream, q, k and v are then whole. Whether it is done depends on the clip's length and on other nodes'
 patches, and never on free memory, so a seed gives the same bytes.
 """
 
@@ -21,7 +21,7 @@ from ..patch import Patch
 from ..refusals import is_untouched
 from ..replacement import Arguments
 from . import linears
-from .steps import Steps
+from .steps import Steps, copy_
 
 MOST_CHUNKS, HEAD_GROUPS = 8, 4
 
@@ -79,12 +79,19 @@ def project_into(outs: Sequence[Tensor], layers: Sequence[Module], x: Tensor) ->
         linears.project_into([out[at : at + 1] for out in outs], layers, x[at : at + 1])
 
 
-def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:
-    """The result takes the place of q. All are [B, S, heads, D], and `host` is the module of the model's code."""
-    edges = sorted({q.shape[2] * group // HEAD_GROUPS for group in range(HEAD_GROUPS + 1)})
+def head_groups(heads: int) -> list[slice]:
+    edges = sorted({heads * group // HEAD_GROUPS for group in range(HEAD_GROUPS + 1)})
+    return [slice(*pair) for pair in itertools.pairwise(edges)]
+
+
+def attend_into(out: Tensor, host: Any, attention: Module, qkv: Sequence[Tensor], options: Arguments) -> None:
+    """All are [B, S, heads, D], and `host` is the module of the model's code."""
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attention)}
-    for start, stop in itertools.pairwise(edges):
-        parts = compat.handed_over(host, *(each[:, :, start:stop].transpose(1, 2) for each in (q, k, v)))
-        q[:, :, start:stop] = host.optimized_attention(*parts, stop - start, **keywords).unflatten(
-            2, (stop - start, -1)
-        )
+    parts = compat.handed_over(host, *(each.transpose(1, 2) for each in qkv))
+    copy_(out, host.optimized_attention(*parts, out.shape[2], **keywords).unflatten(2, out.shape[2:]))
+
+
+def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:
+    """The result takes the place of q."""
+    for at in head_groups(q.shape[2]):
+        attend_into(q[:, :, at], host, attention, [each[:, :, at] for each in (q, k, v)], options)

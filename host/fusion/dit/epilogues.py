@@ -32,7 +32,7 @@ def serves(steps: Steps, layer: Any, x: Tensor) -> bool:
     return large and steps.elementwise and steps.settings.backend != "torch" and is_plain(layer) and is_untouched(layer)
 
 
-def _with_whole_weight(steps: Steps, layer: Any, x: Tensor, use: Callable[[Rows, Tensor | None], T]) -> T | None:
+def with_whole_weight(steps: Steps, layer: Any, x: Tensor, use: Callable[[Rows, Tensor | None], T]) -> T | None:
     """None if the layer is to be called."""
     if not (serves(steps, layer, x) and x.is_contiguous()):
         return None
@@ -58,7 +58,7 @@ def with_gelu(steps: Steps, layer: Any, x: Tensor, plain: int, room: int) -> tup
         out = _activated(steps, x, room, rows(slice(plain, None)), rest)
         return F.linear(x, rows(slice(plain)), first) if plain else x.new_empty(0), out
 
-    return _with_whole_weight(steps, layer, x, use)
+    return with_whole_weight(steps, layer, x, use)
 
 
 def _pairs_gain(x: Tensor) -> bool:
@@ -74,11 +74,11 @@ def with_swiglu(steps: Steps, layers: Sequence[Any], x: Tensor) -> Tensor | None
         return _activated(steps, x, 0, gate, biases[0], value, biases[1])
 
     if len(layers) == 1:
-        return _with_whole_weight(steps, layers[0], x, halves)
+        return with_whole_weight(steps, layers[0], x, halves)
     if not _pairs_gain(x):
         return None
     # Only a decoded weight outlasts the fetching of the next: all else may lie in a buffer that the host reuses.
     if not all(serves(steps, layer, x) and is_packed(layer.weight) and layer.bias is None for layer in layers):
         return None
-    gate, value = (_with_whole_weight(steps, layer, x, lambda rows, _: rows(ALL)) for layer in layers)
+    gate, value = (with_whole_weight(steps, layer, x, lambda rows, _: rows(ALL)) for layer in layers)
     return None if gate is None or value is None else _activated(steps, x, 0, gate, None, value)

@@ -8,10 +8,12 @@ from typing import Any
 
 import comfy.ops
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
 from ....fused.linear.int8_inputs import Activated, Input, Onto
+from ....fused.linear.reference import Rows
 from ...int8.group import Products
 from ...int8.run import CURRENT
 from ...packed.layers import PackedLayer
@@ -74,6 +76,23 @@ def project_into(outs: Sequence[Tensor], layers: Sequence[Any], x: Tensor | Norm
             layer.project_into(out[0], got[0])
         else:
             out.copy_(layer(got))
+
+
+def may_split(steps: Steps, layer: Any, x: Tensor) -> bool:
+    """Whether `columns` is worth trying. An int8 layer multiplies by all of its rows."""
+    return steps.settings.precision == "strict" and (steps.trial or epilogues.serves(steps, layer, x))
+
+
+def columns(steps: Steps, layer: Any, x: Tensor, parts: Sequence[slice]) -> list[Tensor] | None:
+    """Parts of a layer's exact result, each from its own rows of the weight. None if it gives only the whole."""
+
+    def use(rows: Rows, bias: Tensor | None) -> list[Tensor]:
+        return [F.linear(x, rows(at), None if bias is None else bias[at]) for at in parts]
+
+    if steps.trial:
+        return [layer(x)[..., at] for at in parts]
+    # Choosing a kernel for all the tokens would make the whole result.
+    return epilogues.with_whole_weight(steps, layer, x[:1, : steps.chunk_tokens], use)
 
 
 def joined(first: Stream, second: Stream) -> list[Tensor]:

@@ -9,12 +9,13 @@ from comfy_sear.bench import models, weights
 from comfy_sear.bench.sampling import Sampler
 from comfy_sear.dispatch import Settings
 from comfy_sear.host.fusion import dit
-from comfy_sear.host.fusion.dit import chunks
+from comfy_sear.host.fusion.dit import chunks, linears
 from comfy_sear.host.fusion.dit.steps import Steps
 from comfy_sear.host.load import diffusion
+from comfy_sear.ops import linear
 from support import diffusion as families
 from support import error, ops
-from support.blocks import build, step
+from support.blocks import build, step, with_epilogues
 from support.patching import adapt
 from support.vaes import notes
 
@@ -88,6 +89,41 @@ def test_packed_layers_with_patches(name, patch, tmp_path, attended):
         file = weights.random_lora(shapes) if patch == "LoRA" else weights.random_adapter(patch, shapes, 4)
         ours, stock = adapt(ours, file), adapt(stock, file)
     assert error(families.sample(ours, family), families.sample(stock, family)) < 1e-4 and len(attended) == 2
+
+
+@pytest.fixture
+def split(monkeypatch, attended):
+    """The widths of the parts that H3 has projected by themselves, but for the trial's."""
+    with_epilogues(monkeypatch, 2)
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
+    widths, columns = [], linears.columns
+
+    def counted(steps, *args):
+        parts = columns(steps, *args)
+        widths.extend(part.shape[2] for part in parts or () if not steps.trial)
+        return parts
+
+    monkeypatch.setattr(linears, "columns", counted)
+    return widths
+
+
+@pytest.mark.usefixtures("float32_models")
+@pytest.mark.parametrize("patch", [None, "LoKr", "LoRA"])
+@pytest.mark.parametrize("kind", ["dense", "packed"])
+def test_h3_projects_a_group_of_heads_at_a_time(kind, patch, tmp_path, split, attended):
+    family = families.FAMILIES["MiniMax H3"].resized(num_attention_heads=6)
+    path = weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0")
+    stock = families.twin(path, family)
+    ours = dit.fuse(families.twin(path, family) if kind == "dense" else families.load(path))
+    if patch:
+        shapes = {key: shape for key, shape in family.shapes.items() if key.startswith("blocks.")}
+        file = weights.random_lora(shapes) if patch == "LoRA" else weights.random_adapter(patch, shapes, 4)
+        ours, stock = adapt(ours, file), adapt(stock, file)
+    assert error(families.sample(ours, family, steps=1), families.sample(stock, family, steps=1)) < 1e-4
+    # A LoRA's side branch needs the whole layer.
+    by_tokens = (kind, patch) == ("packed", "LoRA")
+    assert split == ([] if by_tokens else [128, 128, 128, 256, 256, 256] * 2) and len(attended) == by_tokens
 
 
 def test_each_weight_is_decoded_once_in_a_step(tmp_path, attended):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from comfy_sear.bench import weights
 from comfy_sear.dispatch import Settings
-from comfy_sear.dispatch.backends import CUDA
 from comfy_sear.fused.linear.dense import Dense
 from comfy_sear.host import spare
 from comfy_sear.host.fusion import dit
@@ -18,6 +17,7 @@ from comfy_sear.host.packed import decoded
 from comfy_sear.ops import dense, linear
 from support import GPU, HALVES, error, noise, ops
 from support import diffusion as families
+from support.blocks import with_epilogues
 from support.loaders import load
 from support.patching import DORA, LOKR, LORA, adapt, sample
 from support.vaes import notes
@@ -31,8 +31,7 @@ def at_any_size(monkeypatch):
     """And with the kernel that a large call takes."""
     monkeypatch.setenv("SEAR_TUNE", "off")
     monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
-    monkeypatch.setattr(epilogues, "LEAST_TOKENS", 4)
-    monkeypatch.setattr(epilogues, "HALVES", (torch.float32,))
+    with_epilogues(monkeypatch, 4)
     monkeypatch.setattr(epilogues, "_pairs_gain", lambda x: True)
     monkeypatch.setattr(decoded, "LEAST_TOKENS", 4)
     monkeypatch.setattr(spare, "SPARE_BYTES", 0)
@@ -82,10 +81,14 @@ def test_a_layer_that_another_pack_has_wrapped_in_a_module_is_called(name, packe
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("name, ending", [("cublas.gelu", "GELU"), ("cuda.wgmma", "GELU"), ("cuda.wgmma", "SwiGLU")])
+@pytest.mark.parametrize(
+    "name, ending",
+    [
+        ("cublas.gelu", "GELU"),
+        *(pytest.param("cuda.wgmma", each, marks=pytest.mark.hopper) for each in ("GELU", "SwiGLU")),
+    ],
+)
 def test_each_candidate_passes_its_check_and_runs(name, ending, dtype, monkeypatch):
-    if name.startswith("cuda") and CUDA.problem():
-        pytest.skip("needs Hopper and NVRTC")
     monkeypatch.setitem(vars(dense.OP), "candidates", (dense.OP.named(name),))
     x, weights, biases = (
         noise(2300, 512, dtype=dtype),

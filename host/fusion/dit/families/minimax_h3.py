@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .....ops.rms_rope import table_fits
 from .... import compat
+from ....packed import at_hand
 from ....packed.tensor import is_packed
 from ...replacement import Arguments
 from .. import chunks, linears
@@ -35,9 +36,30 @@ def attention(steps: Steps, attn: Any, x: Tensor, rope_freqs: Tensor | None, tra
     return attn.out_proj(attended.squeeze(0))
 
 
+def _attended_by_heads(
+    steps: Steps, attn: Any, normed: Tensor, rope_freqs: Tensor, transformer_options: Any
+) -> Tensor | None:
+    """Projects each group of heads only when its turn comes. None if the layer gives only its whole result."""
+    out, size = normed.new_empty((1, len(normed), attn.heads, attn.head_dim)), attn.head_dim
+    with at_hand.kept([attn.qkv_proj], normed, decoded=False):
+        for at in chunks.head_groups(attn.heads):
+            thirds = [slice((i * attn.heads + at.start) * size, (i * attn.heads + at.stop) * size) for i in range(3)]
+            if (qkv := linears.columns(steps, attn.qkv_proj, normed[None], thirds)) is None:
+                return None
+            qkv = [each.unflatten(2, (-1, size)) for each in qkv]
+            steps.normalise_(qkv[0], qkv[1], (attn.q_norm, attn.k_norm), rope_freqs, interleaved=False)
+            chunks.attend_into(out[:, :, at], stock, attn, qkv, transformer_options)
+            del qkv
+    return out[0].flatten(1)
+
+
 def _attended_in_chunks(
     steps: Steps, attn: Any, x: Tensor, normed: Callable[[slice], Tensor], rope_freqs: Tensor, transformer_options: Any
 ) -> Tensor:
+    if linears.may_split(steps, attn.qkv_proj, x[None]):
+        attended = _attended_by_heads(steps, attn, normed(slice(0, len(x))), rope_freqs, transformer_options)
+        if attended is not None:
+            return attended
     qkv = x.new_empty((1, len(x), attn.qkv_proj.out_features))
     with chunks.kept(steps, x, attn.qkv_proj):
         for at in chunks.spans(steps, len(x)):
