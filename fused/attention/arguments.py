@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-AT_ONCE_BYTES = 64 << 20  # of k
+AT_ONCE_BYTES = 32 << 20  # of k. No less than a rehearsal has, whose few heads would not fill the card in rounds
 SCORES_SHARE = 6  # scores that wide_triton.py holds at once, for each value of q
 
 

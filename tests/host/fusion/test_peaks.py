@@ -1,6 +1,8 @@
 """A fused step holds no more memory than one with ComfyUI's own blocks."""
 
 import dataclasses
+import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,15 +11,25 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy.patcher_extension import WrappersMP
 
 from comfy_sear.bench import weights
+from comfy_sear.fused.attention import arguments, int8_triton, libraries
+from comfy_sear.fused.runtime.launch_triton import Launch
 from comfy_sear.host.fusion import dit
-from comfy_sear.host.fusion.attention import OVERRIDE
-from comfy_sear.host.fusion.dit import epilogues
+from comfy_sear.host.fusion.attention import OVERRIDE, calls
+from comfy_sear.host.fusion.dit import chunks, linears
+from comfy_sear.host.fusion.dit.steps import Steps
+from comfy_sear.ops.attention import PLANS
 from support import diffusion as families
+from support.blocks import with_epilogues
 from support.memory import Peak
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("float32_models")]
 KREA = {"features": 256, "heads": 2, "kvheads": 1, "layers": 1, "txtdim": 160, "txtlayers": 2}
-FAMILIES = families.FAMILIES | {"Krea 2": families.Family("Krea2", SingleStreamDiT, KREA, (), 320)}
+# With the real models' proportions.
+FAMILIES = families.FAMILIES | {
+    "Krea 2": families.Family("Krea2", SingleStreamDiT, KREA, (), 320),
+    "Wan": families.FAMILIES["Wan"].resized(ffn_dim=704),
+    "MiniMax H3": families.FAMILIES["MiniMax H3"].resized(hidden_size=384, num_attention_heads=4, ffn_hidden_size=1024),
+}
 # The pictures have about as many tokens for their width as at 1024x1024, so that a decoded weight has its true share.
 LATENTS = {
     "Flux 1": [(1, 16, 32, 48)], "Flux 2": [(1, 128, 16, 24)], "Qwen-Image": [(1, 16, 1, 32, 48)],
@@ -27,9 +39,21 @@ LATENTS = {
 VECTORS = 1.005  # a block holds its modulation for longer than ComfyUI's does
 
 
-def with_epilogues(monkeypatch):
-    monkeypatch.setattr(epilogues, "LEAST_TOKENS", 64)
-    monkeypatch.setattr(epilogues, "HALVES", (torch.float32,))
+def exactly(_, *args, **kwargs):
+    """The CPU's own attention would hold its scores."""
+    return attention_pytorch(*args, **kwargs)
+
+
+def in_8_bits(plan, seen, _, *args, **kwargs):
+    """Holds what the kernels hold, without the minutes that interpreting them would take."""
+    call = calls.to_op(calls.EXACT, given := calls.named(args, kwargs))
+    if call.mask is not None or call.k.shape[1] < plan.keys:
+        return attention_pytorch(*args, **kwargs)
+    with mock.patch.object(Launch, "__call__", lambda *_: seen.append(plan)):
+        out = int8_triton.attention(plan, call)
+    with torch._C.DisableTorchFunction():
+        out.copy_(libraries.by_torch(call))
+    return calls.from_op(out, given)
 
 
 @pytest.fixture
@@ -39,10 +63,9 @@ def models(name, tmp_path, monkeypatch):
     family.narrow(monkeypatch)
     path = weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0", metadata=family.metadata)
 
-    def peak(model):
+    def peak(model, attention=exactly):
         counted, model = Peak(), model.clone()
-        # The CPU's own attention would hold its scores.
-        model.model_options["transformer_options"][OVERRIDE] = lambda _, *a, **k: attention_pytorch(*a, **k)
+        model.model_options["transformer_options"][OVERRIDE] = attention
         families.sample(model, family, steps=1)  # with the trials
         model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "peak", counted.around)
         families.sample(model, family, steps=1)
@@ -68,3 +91,26 @@ def test_a_large_pictures_decoded_weights_fit_in_what_fusion_saves(models, monke
     with_epilogues(monkeypatch)
     ours = peak(dit.fuse(packed))
     assert ours.nbytes < peak(stock).nbytes and "dense" in ours.ops
+
+
+@pytest.mark.parametrize("name", LATENTS)
+def test_8_bit_attention_adds_nothing_to_a_large_steps_peak(bf16_models, models, monkeypatch):
+    monkeypatch.setattr(arguments, "AT_ONCE_BYTES", 0)
+    stock, _, peak = models
+    limit = VECTORS * peak(stock).nbytes
+    for model in (stock, dit.fuse(stock)):
+        for plan in (PLANS["triton.fp8"], PLANS["triton.fp16"]):
+            assert peak(model, functools.partial(in_8_bits, plan, seen := [])).nbytes <= limit and seen
+
+
+@pytest.mark.parametrize("name", ["MiniMax H3"])
+def test_a_long_clip_holds_less_with_its_heads_projected_in_groups(monkeypatch, name, request):
+    monkeypatch.setitem(LATENTS, name, [(1, 24, 4, 52, 52), (1, 32, 2, 8)])
+    monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=585))
+    monkeypatch.setattr(chunks, "is_unobserved", lambda *_: True)  # by the override that these tests set
+    with_epilogues(monkeypatch)
+    stock, packed, peak = request.getfixturevalue("models")
+    limit, by_heads = peak(stock).nbytes, peak(dit.fuse(packed)).nbytes
+    monkeypatch.setattr(linears, "may_split", lambda *_: False)
+    by_tokens = peak(dit.fuse(packed)).nbytes
+    assert by_heads < 0.9 * by_tokens and by_heads < 0.55 * limit
