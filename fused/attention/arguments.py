@@ -40,14 +40,19 @@ class Attention(NamedTuple):
         return Attention(self.q[batch, queries, q_heads], k, v, mask, self.scale, self.baseline)
 
 
+def head_groups(heads: int, count: int) -> list[slice]:
+    """As even as they can be, and fewer if there are fewer heads."""
+    return [slice(*pair) for pair in itertools.pairwise(sorted({heads * i // count for i in range(count + 1)}))]
+
+
 def in_rounds(attend: Callable[[Tensor, Attention], None], call: Attention, rounds: int) -> Tensor:
     """For a kernel that keeps a quantised copy of its inputs: a large call's heads go a share at a time."""
     out, (heads, group) = call.q.new_empty(call.q.shape), (call.k.shape[2], call.q.shape[2] // call.k.shape[2])
     if call.k.nbytes <= AT_ONCE_BYTES:
         attend(out, call)
         return out
-    for first, last in itertools.pairwise(sorted({heads * i // rounds for i in range(rounds + 1)})):
-        attend(out[:, :, first * group : last * group], call.cut(heads=slice(first, last)))
+    for at in head_groups(heads, rounds):
+        attend(out[:, :, at.start * group : at.stop * group], call.cut(heads=at))
     return out
 
 

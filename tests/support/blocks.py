@@ -4,6 +4,7 @@ import torch
 
 from comfy_sear.bench.miniatures import MODELS, Miniature
 from comfy_sear.host.fusion.dit import epilogues
+from comfy_sear.ops import linear
 from support import DEVICE
 
 SHAPES = {"in_channels": 16, "context_in_dim": 48, "hidden_size": 128, "num_heads": 2, "depth": 1}
@@ -18,6 +19,12 @@ def build(name, dtype=torch.float32):
 
 def step(patcher, name, patches=None, options=None, **more):
     return ALL[name].step(patcher, {"patches": patches or {}, **(options or {})}, **more)
+
+
+def decoding_whole_weights(monkeypatch):
+    """Gives a miniature's packed layers the kernel that a large call takes."""
+    monkeypatch.setenv("SEAR_TUNE", "off")
+    monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
 
 
 def with_epilogues(monkeypatch, least_tokens=64):

@@ -5,7 +5,6 @@ patches, and never on free memory, so a seed gives the same bytes.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ....fused.attention.arguments import head_groups
 from ... import compat
 from ...int8.run import CHUNKS
 from ...packed import at_hand
@@ -79,11 +79,6 @@ def project_into(outs: Sequence[Tensor], layers: Sequence[Module], x: Tensor) ->
         linears.project_into([out[at : at + 1] for out in outs], layers, x[at : at + 1])
 
 
-def head_groups(heads: int) -> list[slice]:
-    edges = sorted({heads * group // HEAD_GROUPS for group in range(HEAD_GROUPS + 1)})
-    return [slice(*pair) for pair in itertools.pairwise(edges)]
-
-
 def attend_into(out: Tensor, host: Any, attention: Module, qkv: Sequence[Tensor], options: Arguments) -> None:
     """All are [B, S, heads, D], and `host` is the module of the model's code."""
     keywords = {"skip_reshape": True, "transformer_options": options, **compat.attention_choice(attention)}
@@ -93,5 +88,5 @@ def attend_into(out: Tensor, host: Any, attention: Module, qkv: Sequence[Tensor]
 
 def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:
     """The result takes the place of q."""
-    for at in head_groups(q.shape[2]):
+    for at in head_groups(q.shape[2], HEAD_GROUPS):
         attend_into(q[:, :, at], host, attention, [each[:, :, at] for each in (q, k, v)], options)

@@ -90,7 +90,8 @@ def columns(steps: Steps, layer: Any, x: Tensor, parts: Sequence[slice]) -> list
         return [F.linear(x, rows(at), None if bias is None else bias[at]) for at in parts]
 
     if steps.trial:
-        return [layer(x)[..., at] for at in parts]
+        whole = layer(x)
+        return [whole[..., at] for at in parts]
     # Choosing a kernel for all the tokens would make the whole result.
     return epilogues.with_whole_weight(steps, layer, x[:1, : steps.chunk_tokens], use)
 

@@ -12,10 +12,9 @@ from comfy_sear.host.fusion import dit
 from comfy_sear.host.fusion.dit import chunks, linears
 from comfy_sear.host.fusion.dit.steps import Steps
 from comfy_sear.host.load import diffusion
-from comfy_sear.ops import linear
 from support import diffusion as families
 from support import error, ops
-from support.blocks import build, step, with_epilogues
+from support.blocks import build, decoding_whole_weights, step, with_epilogues
 from support.patching import adapt
 from support.vaes import notes
 
@@ -78,6 +77,12 @@ def packed(name, folder):
     return family, path, dit.fuse_loaded(diffusion.load(str(path), Settings()))
 
 
+def patched(kind, family, *patchers):
+    shapes = {key: shape for key, shape in family.shapes.items() if key.startswith("blocks.")}
+    file = weights.random_lora(shapes) if kind == "LoRA" else weights.random_adapter(kind, shapes, 4)
+    return [adapt(patcher, file) for patcher in patchers]
+
+
 @pytest.mark.usefixtures("float32_models")
 @pytest.mark.parametrize("name", ["Wan", "MiniMax H3"])
 @pytest.mark.parametrize("patch", [None, "LoRA", "LoKr"])
@@ -85,9 +90,7 @@ def test_packed_layers_with_patches(name, patch, tmp_path, attended):
     family, path, ours = packed(name, tmp_path)
     stock = families.twin(path, family)
     if patch:
-        shapes = {key: shape for key, shape in family.shapes.items() if key.startswith("blocks.")}
-        file = weights.random_lora(shapes) if patch == "LoRA" else weights.random_adapter(patch, shapes, 4)
-        ours, stock = adapt(ours, file), adapt(stock, file)
+        ours, stock = patched(patch, family, ours, stock)
     assert error(families.sample(ours, family), families.sample(stock, family)) < 1e-4 and len(attended) == 2
 
 
@@ -95,8 +98,7 @@ def test_packed_layers_with_patches(name, patch, tmp_path, attended):
 def split(monkeypatch, attended):
     """The widths of the parts that H3 has projected by themselves, but for the trial's."""
     with_epilogues(monkeypatch, 2)
-    monkeypatch.setenv("SEAR_TUNE", "off")
-    monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
+    decoding_whole_weights(monkeypatch)
     widths, columns = [], linears.columns
 
     def counted(steps, *args):
@@ -117,9 +119,7 @@ def test_h3_projects_a_group_of_heads_at_a_time(kind, patch, tmp_path, split, at
     stock = families.twin(path, family)
     ours = dit.fuse(families.twin(path, family) if kind == "dense" else families.load(path))
     if patch:
-        shapes = {key: shape for key, shape in family.shapes.items() if key.startswith("blocks.")}
-        file = weights.random_lora(shapes) if patch == "LoRA" else weights.random_adapter(patch, shapes, 4)
-        ours, stock = adapt(ours, file), adapt(stock, file)
+        ours, stock = patched(patch, family, ours, stock)
     assert error(families.sample(ours, family, steps=1), families.sample(stock, family, steps=1)) < 1e-4
     # A LoRA's side branch needs the whole layer.
     by_tokens = (kind, patch) == ("packed", "LoRA")

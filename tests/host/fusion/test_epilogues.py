@@ -14,10 +14,10 @@ from comfy_sear.host.fusion import dit
 from comfy_sear.host.fusion.dit import epilogues
 from comfy_sear.host.load import diffusion
 from comfy_sear.host.packed import decoded
-from comfy_sear.ops import dense, linear
+from comfy_sear.ops import dense
 from support import GPU, HALVES, error, noise, ops
 from support import diffusion as families
-from support.blocks import with_epilogues
+from support.blocks import decoding_whole_weights, with_epilogues
 from support.loaders import load
 from support.patching import DORA, LOKR, LORA, adapt, sample
 from support.vaes import notes
@@ -28,9 +28,7 @@ STEPS = decoded.LEAST_STEPS
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    """And with the kernel that a large call takes."""
-    monkeypatch.setenv("SEAR_TUNE", "off")
-    monkeypatch.setitem(vars(linear.OP), "candidates", (linear.OP.named("triton.decode+cublas"),))
+    decoding_whole_weights(monkeypatch)
     with_epilogues(monkeypatch, 4)
     monkeypatch.setattr(epilogues, "_pairs_gain", lambda x: True)
     monkeypatch.setattr(decoded, "LEAST_TOKENS", 4)

@@ -11,6 +11,7 @@ import comfy.ops
 from comfy_kitchen.tensor import QuantizedTensor
 from torch import Tensor
 
+from .....fused.attention.arguments import head_groups
 from .....ops.rms_rope import table_fits
 from .... import compat
 from ....packed import at_hand
@@ -42,7 +43,7 @@ def _attended_by_heads(
     """Projects each group of heads only when its turn comes. None if the layer gives only its whole result."""
     out, size = normed.new_empty((1, len(normed), attn.heads, attn.head_dim)), attn.head_dim
     with at_hand.kept([attn.qkv_proj], normed, decoded=False):
-        for at in chunks.head_groups(attn.heads):
+        for at in head_groups(attn.heads, chunks.HEAD_GROUPS):
             thirds = [slice((i * attn.heads + at.start) * size, (i * attn.heads + at.stop) * size) for i in range(3)]
             if (qkv := linears.columns(steps, attn.qkv_proj, normed[None], thirds)) is None:
                 return None
