@@ -4,6 +4,7 @@ Each is fetched from the CUDA back end by name. Kitchen's public functions fall 
 and the report would then name a kernel that never ran.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from .transformer.add_norm import AddNorm, summed
 from .transformer.rms_rope import RmsRope
 
 
+@functools.cache
 def _cuda(function: str) -> Callable[..., Any]:
     import comfy_kitchen
 

@@ -6,11 +6,18 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from .arguments import Attention, in_rounds
 
 Kernel = Callable[[Attention], Tensor]
+_CUDA = torch.backends.cuda
+_SWITCHES = {
+    SDPBackend.CUDNN_ATTENTION: (_CUDA.cudnn_sdp_enabled, _CUDA.enable_cudnn_sdp),
+    SDPBackend.FLASH_ATTENTION: (_CUDA.flash_sdp_enabled, _CUDA.enable_flash_sdp),
+    SDPBackend.EFFICIENT_ATTENTION: (_CUDA.mem_efficient_sdp_enabled, _CUDA.enable_mem_efficient_sdp),
+    SDPBackend.MATH: (_CUDA.math_sdp_enabled, _CUDA.enable_math_sdp),
+}
 
 
 def heads_first(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,18 +30,24 @@ def by_torch(call: Attention) -> Tensor:
 
 
 def by_torch_with(backends: list[SDPBackend], call: Attention) -> Tensor:
-    with sdpa_kernel(backends):
+    """As under torch's `sdpa_kernel`, which takes the CPU half as long again as the call."""
+    before = [is_on() for is_on, _ in _SWITCHES.values()]
+    try:
+        for backend, (_, switch) in _SWITCHES.items():
+            switch(backend in backends)
         return by_torch(call)
+    finally:
+        for (_, switch), on in zip(_SWITCHES.values(), before, strict=True):
+            switch(on)
 
 
 def torch_accepts(call: Attention) -> dict[SDPBackend, bool]:
-    cuda = torch.backends.cuda
     checks = {
-        SDPBackend.CUDNN_ATTENTION: cuda.can_use_cudnn_attention,
-        SDPBackend.FLASH_ATTENTION: cuda.can_use_flash_attention,
-        SDPBackend.EFFICIENT_ATTENTION: cuda.can_use_efficient_attention,
+        SDPBackend.CUDNN_ATTENTION: _CUDA.can_use_cudnn_attention,
+        SDPBackend.FLASH_ATTENTION: _CUDA.can_use_flash_attention,
+        SDPBackend.EFFICIENT_ATTENTION: _CUDA.can_use_efficient_attention,
     }
-    params = cuda.SDPAParams(*heads_first(call), call.mask, 0.0, False, call.grouped)
+    params = _CUDA.SDPAParams(*heads_first(call), call.mask, 0.0, False, call.grouped)
     return {backend: call.q.is_cuda and check(params) for backend, check in checks.items()}
 
 

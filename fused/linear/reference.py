@@ -142,7 +142,7 @@ def _in_chunks(dense: Rows, n: int, rows: Tensor, bias: Tensor | None) -> Tensor
 
 def in_one_call(x: Tensor, raw: Tensor) -> bool:
     """Whether torch can take x as it is and W whole. Each view that this saves costs a few microseconds."""
-    return x.is_contiguous() and raw.shape[0] * x.shape[-1] * x.element_size() <= SCRATCH_BYTES
+    return x.is_contiguous() and raw.shape[0] * x.shape[-1] * x.itemsize <= SCRATCH_BYTES
 
 
 def _with_side_branch(y: Tensor, x: Tensor, rows: Tensor, down: Tensor | None, up: Tensor | None) -> Tensor:
@@ -175,9 +175,9 @@ def linear(decode: Decoder, call: Linear) -> Tensor:
 def linear_in_bf16(decode: Decoder, call: Linear) -> Tensor:
     """Lossy: float32 activations, and the product, are rounded to bf16."""
     x, raw, type_name, bias, down, up = call[:6]
-    rows = x.reshape(-1, x.shape[-1])
-    y = linear(decode, Linear(rows.bfloat16(), raw, type_name))
-    return _with_side_branch(y.float() if bias is None else y + bias, x, rows, down, up)
+    y = linear(decode, Linear(x.bfloat16(), raw, type_name))
+    y = y.float() if bias is None else y + bias
+    return y if down is None else _with_side_branch(y.view(-1, len(raw)), x, x.reshape(-1, x.shape[-1]), down, up)
 
 
 def linear_merged(decode_merged: Callable[..., Tensor], call: Linear) -> Tensor:

@@ -169,7 +169,7 @@ def settings_of(params: PackedParams) -> Settings:
 def is_sparse(weight: Any, x: Tensor) -> bool:
     """Only looked into where a kernel could gain from it, since that waits for the GPU."""
     sparsity = weight._params.sparsity
-    if sparsity is None or sparsity.found is False:
+    if sparsity is None or sparsity.found is False or x.dtype is torch.float32:
         return False
     if x.numel() < linear.LEAST_SPARSE_TOKENS * x.shape[-1] or torch.compiler.is_compiling():
         return False
