@@ -46,6 +46,7 @@ class Candidate:
     allocates: bool = True  # False lets a CUDA graph hold it under any allocator
     workspace: float = 1.0  # its peak allocation if it does, in units of `Traits.scratch`
     rounding: str = ""  # lossy candidates that name the same miss their bound on the same inputs
+    hidden_us: float = 0.0  # of its time alone, that it spends beside the kernels ahead of it when it is in use
     arguments: Any = None  # its op fills this in
 
     def __post_init__(self) -> None:

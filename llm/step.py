@@ -1,5 +1,6 @@
 """The decoder on one token, in float32 and over fixed buffers, so that a CUDA graph can hold it."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -8,12 +9,18 @@ from torch import Tensor
 from ..dispatch import DISPATCHER, Settings
 from ..fused.token.attend import SPLITS
 from ..fused.token.experts import route, scratch_sizes
-from ..fused.token.project import Projection
+from ..fused.token.project import MOST_PARTS, PART_STEP, Projection
+from ..gguf import BLOCK_TYPES
 from ..gguf.models.layers import Attention
 from ..ops import attend, experts, prism, project
 from .cache import Cache
 from .decoder import Decoder, Input
 from .model import Group, Matrix, Model
+
+
+def _turn(call: tuple[list[Matrix], Tensor]) -> int:
+    """The smallest goes first, while the larger one's weights are on their way."""
+    return call[1].shape[1]
 
 
 class TokenDecoder(Decoder):
@@ -31,21 +38,39 @@ class TokenDecoder(Decoder):
 
     def multiply(self, group: Group, given: Input, role: str, onto: Tensor | None) -> list[Tensor]:
         x, norm, gate, gelu = given
-        results: list[Tensor] = []
+        calls, results = [], []
         scratch = self.buffer("staged", *x.shape), self.buffer("digits", 4 * x.shape[1], dtype=torch.uint8)
-        for index, matrix in enumerate(group):
-            out = self.buffer(f"{role} {index}", 1, sum(matrix.heights)) if onto is None else onto
-            signs, block, grouped = self.model.rotating(matrix)
+        for index, parts in enumerate(self._together(group)):
+            heights = [height for part in parts for height in part.heights]
+            calls.append((parts, self.buffer(f"{role} {index}", 1, sum(heights)) if onto is None else onto))
+            results += calls[-1][1].split(heights, 1)
+        for (matrix, *others), out in sorted(calls, key=_turn):
             call = Projection(
                 out, x, matrix.on(self.device), matrix.type_name, *scratch, self.model.bias(matrix), onto is not None,
-                norm, self.config.eps, gate, signs, block, grouped, gelu,
+                norm, self.config.eps, gate, *self.model.rotating(matrix), gelu,
+                *(other.on(self.device) for other in others),
             )  # fmt: skip
             if call.signs is None:
                 project.run(self.settings, *call)
             else:
                 prism.run(self.settings, *call, *self._path(call))
-            results += out.split(matrix.heights, 1)
         return results
+
+    def _together(self, group: Group) -> list[list[Matrix]]:
+        """The neighbours that one call can take, of those that the model has left apart."""
+
+        def bare(matrix: Matrix) -> bool:
+            plain = BLOCK_TYPES[matrix.type_name].plain_dtype is not None
+            return not plain and self.model.bias(matrix) is None and self.model.rotating(matrix)[0] is None
+
+        runs = [[group[0]]]
+        for last, matrix in itertools.pairwise(group):
+            fits = len(runs[-1]) < MOST_PARTS and sum(last.heights) % PART_STEP == 0
+            if fits and last.type_name == matrix.type_name and bare(last) and bare(matrix):
+                runs[-1].append(matrix)
+            else:
+                runs.append([matrix])
+        return runs
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, spec: Attention) -> Tensor:
         _, heads, size = queries.shape

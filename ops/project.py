@@ -14,7 +14,7 @@ from ..fused.quant.decode import decode
 from ..fused.runtime import launcher
 from ..fused.token.feed import fed
 from ..fused.token.gemv_tiles import STRIPS
-from ..fused.token.project import TERNARY_TYPES, Projection, TokenPlan, project_
+from ..fused.token.project import PART_STEP, TERNARY_TYPES, Projection, TokenPlan, project_
 from ..gguf.types.blocks import BLOCK_TYPES
 from . import feed
 from .common import (
@@ -37,7 +37,10 @@ TERNARY = " or ".join(TERNARY_TYPES)
 NOT_TERNARY = "a type without a kernel of its own"
 IN_STRIPS = {name: f"{name} in whole strips of {weights}" for name, (weights, _) in STRIPS.items()}
 PLAIN_AND_NORMED = "a plain type, with no feed but a norm over the whole row"
+IN_ONE_PART = "a matrix in one part"
 MOST_PLAIN_ROWS = 1024
+# Among a token's layers on an H100, gemv.cu takes 5 to 7 us less than alone, and Triton's kernels 3.
+FETCHED_AHEAD_US = 3.0
 DENSE_BUFFERS = "contiguous, aligned buffers"
 # Three digits hold 22 bits below each block's largest value, which meets strict even in float32.
 PLANS = {
@@ -66,13 +69,18 @@ def _candidate(name: str, plan: TokenPlan) -> Candidate:
         needs = _needs(IN_STRIPS["PTQ1_0" if plan.ternary else "Q4_K"], **HOPPER, dtypes=(torch.float32,))
     else:
         needs = _needs(*((TERNARY,) if plan.ternary else (NOT_TERNARY, QUANTISED) if plan.digits else (NOT_TERNARY,)))
-    bound = ROW_BOUND if plan.digits == 2 else None
-    return Candidate(name, functools.partial(launch, plan), needs, bound, allocates=False)
+    bound, hidden = ROW_BOUND if plan.digits == 2 else None, FETCHED_AHEAD_US * plan.cuda
+    return Candidate(name, functools.partial(launch, plan), needs, bound, allocates=False, hidden_us=hidden)
 
 
 def describe(call: Projection) -> Traits:
     out, x, raw, type_name, staged, digits, bias, add, *_ = call
-    n, k = raw.shape[0], row_weights(raw, type_name)
+    parts, k = call.parts, row_weights(raw, type_name)
+    n = sum(map(len, parts))
+    for part in parts[1:]:
+        expect("a further part", part, (len(part), raw.shape[1]), torch.uint8)
+    if len(parts) > 1 and (bias is not None or any(len(part) % PART_STEP for part in parts[:-1])):
+        raise ValueError(f"a matrix in parts has no bias, and is divided after multiples of {PART_STEP} rows")
     for name, tensor, width in (("out", out, n), ("x", x, k), ("staged", staged, k)):
         expect(name, tensor, (1, width), x.dtype)
     expect("digits", digits, (4 * k,), torch.uint8)
@@ -84,22 +92,29 @@ def describe(call: Projection) -> Traits:
         QUANTISED: not plain,
         DENSE_BUFFERS: contiguous(out, digits, bias) and aligned(digits),
         PLAIN_AND_NORMED: plain and call.gate is call.signs is None and (call.weight is None or len(call.weight) == k),
+        IN_ONE_PART: len(parts) == 1,
     }
     layout |= {text: name == type_name and k % STRIPS[name][0] == 0 for name, text in IN_STRIPS.items()}
+    shared = tuple(text for text in packed_layout(raw) if all(text in packed_layout(part) for part in parts))
     return Traits(
-        ", ".join([f"{type_name} {n}x{k}", *feed.details(call.feed)]),
+        ", ".join([f"{type_name} {'+'.join(str(len(part)) for part in parts)}x{k}", *feed.details(call.feed)]),
         x.dtype,
-        {**source.sizes, "N": n, "offsets": n * k if plain else raw.numel()},
-        source.layout + packed_layout(raw) + holding(layout),
+        {**source.sizes, "N": n, "offsets": n * k if plain else n * raw.shape[1]},
+        source.layout + shared + holding(layout),
         source.epilogues + present(bias=bias, residual=out if add else None),
         min(n * k * x.element_size(), SCRATCH_BYTES) + torch_temporaries(n * k),
     )
 
 
 def _probe(call: Projection) -> Probe:
-    (columns,) = sample_points(call.raw.shape[:1], 507, call.x.device)
-    x, chunks = fed(call.feed, torch.float64), columns.split(max(1, REFERENCE_CHUNK // call.x.shape[1]))
-    reference = torch.cat([x @ decode(call.raw[chunk], call.type_name, torch.float64).T for chunk in chunks], dim=1)
+    x, step = fed(call.feed, torch.float64), max(1, REFERENCE_CHUNK // call.x.shape[1])
+    products, places, first = [], [], 0
+    for part in call.parts:
+        (rows,) = sample_points(part.shape[:1], 507, x.device)
+        products += [x @ decode(part[chunk], call.type_name, torch.float64).T for chunk in rows.split(step)]
+        places.append(first + rows)
+        first += len(part)
+    reference, columns = torch.cat(products, dim=1), torch.cat(places)
     if call.bias is not None:
         reference += call.bias[columns]
     # Measured with the residual in it, the error of a small update would pass any bound.
@@ -131,7 +146,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Projection]:
 _ROWS = Candidate(
     "triton.rows",
     launcher("token.rows_triton", "project_"),
-    _needs(PLAIN_AND_NORMED, worthwhile={"N": (1, MOST_PLAIN_ROWS)}),
+    _needs(PLAIN_AND_NORMED, IN_ONE_PART, worthwhile={"N": (1, MOST_PLAIN_ROWS)}),
     allocates=False,
 )
 OP = Op(

@@ -173,6 +173,7 @@ class Selection:
         times = self._time([baseline, *passed] if self._status(baseline) == "passed" else passed, open_clock)
         if not times:
             return min(passed, key=lambda candidate: candidate.workspace)
+        times |= {each.name: max(times[each.name] - each.hidden_us, 0) for each in passed if each.hidden_us}
         self._record_times(times)
         best = min(passed, key=lambda candidate: times[candidate.name])
         bar = math.inf if imposed else times.get(baseline.name, math.inf) * (1 - MARGIN)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..linear.gemv_triton import store_digits
-from ..runtime.launch_triton import Launch, await_inputs, prefetch, release_next
+from ..runtime.launch_triton import Launch, await_inputs, release_next
 from .feed import Feed
 from .ternary_triton import store_block_digits
 
@@ -21,13 +21,15 @@ LEAST_TILE = 512
 @triton.jit
 def _hadamard(values: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     COUNT: tl.constexpr = values.shape[0]
-    upper = tl.arange(0, 2)[None, :, None] == 1
+    k = tl.arange(0, COUNT)
     for level in tl.static_range(LEVELS):
-        pairs = tl.reshape(values, (COUNT >> level + 1, 2, 1 << level))
-        # As integers, a pair's sum less one value is exactly the other. Triton does that in registers or by a shuffle.
-        bits = pairs.to(tl.int32, bitcast=True)
-        other = (tl.sum(bits, 1, keep_dims=True) - bits).to(tl.float32, bitcast=True)
-        values = tl.reshape(other + tl.where(upper, -pairs, pairs), (COUNT,))
+        if level < 7:
+            # As integers, a pair's sum less one value is exactly the other. That takes a shuffle at most.
+            bits = tl.reshape(values, (COUNT >> level + 1, 2, 1 << level)).to(tl.int32, bitcast=True)
+            other = tl.reshape(tl.sum(bits, 1, keep_dims=True) - bits, (COUNT,)).to(tl.float32, bitcast=True)
+        else:  # in another warp, where a sum would go through shared memory twice
+            other = tl.gather(values, k ^ 1 << level, 0)
+        values = other + tl.where(k >> level & 1 == 1, -values, values)
     return values
 
 
@@ -79,10 +81,11 @@ def feed_kernel(
     at = (k // HEAD % REPEATS * KEY_HEADS + k // HEAD // REPEATS) * HEAD + k % HEAD if REPEATS else k
     # Not ahead of Triton's products, with which a Bonsai 27B layer then takes 93 us on an H100 in place of 74.
     release_next(CHAINED and RELEASE)
+    # No chained kernel writes these two, so they need not wait.
     if weight is not None:
-        prefetch(weight, first % RUN * 4, TILE * 4, RUN * 4, CHAINED)
+        scales = tl.load(weight + at % RUN)
     if signs is not None:
-        prefetch(signs, first * 4, TILE * 4, K * 4, CHAINED)
+        flips = tl.load(signs + k, mask=k < K, other=0)
     await_inputs(CHAINED)
 
     # Every load comes before the first barrier, so that their latencies overlap.
@@ -92,10 +95,7 @@ def feed_kernel(
         gates = tl.load(gate + row * stride_gate + at, mask=k < K, other=0).to(tl.float32)
     if ADD:
         before = tl.load(out + row * K + k, mask=k < K).to(tl.float32)
-    if signs is not None:
-        flips = tl.load(signs + k, mask=k < K, other=0)
     if weight is not None:
-        scales = tl.load(weight + at % RUN)
         values = _normalised(values, x, eps, K, RUN) * scales
     if gate is not None:
         values *= gates * tl.sigmoid(gates * (1.5957691216 + 0.0713548163 * gates * gates) if GELU else gates)

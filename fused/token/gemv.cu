@@ -7,14 +7,15 @@
 // unit j's two digits and otherwise zeros. So each thread gets the exact integer sums of its own unit, to scale by
 // itself. The order of the float32 sums depends only on K.
 #include "kernel.cuh"
-#include "tile.cuh"  // Blocks, K, ACROSS, DOWN, DEPTH, ROWS and REGISTERS
+#include "tile.cuh"  // Blocks, K, ACROSS, DOWN, DEPTH, ROWS, PARTS and REGISTERS
 
 struct Arguments {
-    TensorMap weights;  // in boxes of eight rows by a strip
+    TensorMap weights[PARTS];  // in boxes of eight rows by a strip
     float *out;
     const char *digits;
     const float *bias;
-    int n, rows, add;  // `rows` of each block, a multiple of 8
+    int ends[PARTS];  // the row after each part
+    int rows, add;    // `rows` of each block, a multiple of 8
 };
 
 struct Sums {
@@ -144,7 +145,7 @@ struct Shared {
 
 // A warp's tiles in the order of their use: down one strip, and then down the one ACROSS further on.
 struct Ring {
-    const TensorMap &map;
+    const Arguments &a;
     const u32 slots;
     const Barrier arrivals;
     const int top, end;  // of the matrix's rows
@@ -162,12 +163,16 @@ struct Ring {
 
     // Weights are read once, so they should push nothing else out of L2.
     DEVICE void copy(int slot, int down) const {
+        int part = 0, first = 0;
+#pragma unroll
+        for (int each = 1; each < PARTS; each++)
+            if (row + down >= a.ends[each - 1]) part = each, first = a.ends[each - 1];
         u64 policy;
         asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                      "[%0], [%1, {%3, %4}], [%2], %5;"
-                     ::"r"(slots + slot * SLOT + down * Blocks::BYTES), "l"(&map), "r"(arrivals[slot].at),
-                     "r"(strip * Blocks::BYTES), "r"(row + down), "l"(policy) : "memory");
+                     ::"r"(slots + slot * SLOT + down * Blocks::BYTES), "l"(a.weights + part), "r"(arrivals[slot].at),
+                     "r"(strip * Blocks::BYTES), "r"(row + down - first), "l"(policy) : "memory");
     }
 
     static DEVICE bool is_elected() {
@@ -181,10 +186,10 @@ extern "C" __global__ void __launch_bounds__(2048 / REGISTERS * 32) gemv(const _
     extern __shared__ __align__(128) char memory[];
     Shared &shared = *reinterpret_cast<Shared *>(memory);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, g = lane / 4, j = lane % 4;
-    const int first = blockIdx.x * a.rows, end = min(first + a.rows, a.n), top = first + warp / ACROSS * 16;
-    const int column = top < end ? warp % ACROSS : STRIPS;
+    const int first = blockIdx.x * a.rows, end = min(first + a.rows, a.ends[PARTS - 1]);
+    const int top = first + warp / ACROSS * 16, column = top < end ? warp % ACROSS : STRIPS;
 
-    Ring ring{a.weights, address(shared.slots[warp]), {address(shared.arrivals[warp])}, top, end, column};
+    Ring ring{a, address(shared.slots[warp]), {address(shared.arrivals[warp])}, top, end, column};
     if (lane < DEPTH) ring.arrivals[lane].start(1);
     asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();

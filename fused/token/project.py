@@ -14,6 +14,7 @@ from ..runtime.arguments import Scratch, Written
 from .feed import UNGROUPED, Feed, Grouped, fed
 
 TERNARY_TYPES = ("PTQ1_0", "PQ2_0")
+MOST_PARTS, PART_STEP = 3, 8  # the rows of each part but the last are a multiple of that
 
 
 class Projection(NamedTuple):
@@ -34,6 +35,12 @@ class Projection(NamedTuple):
     block: int = 0
     grouped: Grouped = UNGROUPED
     gelu: bool = False
+    second: Tensor | None = None  # further rows, of layers that lie apart from the first. None has a bias then
+    third: Tensor | None = None
+
+    @property
+    def parts(self) -> list[Tensor]:
+        return [part for part in (self.raw, self.second, self.third) if part is not None]
 
     @property
     def feed(self) -> Feed:
@@ -55,6 +62,6 @@ class TokenPlan(NamedTuple):
 
 def project_(call: Projection) -> None:
     x = fed(call.feed, torch.float32).to(call.x.dtype)
-    y = linear(decode, Linear(x, call.raw, call.type_name))
+    y = torch.cat([linear(decode, Linear(x, part, call.type_name)) for part in call.parts], 1)
     y = y if call.bias is None else y + call.bias
     call.out.copy_(y + call.out if call.add else y)

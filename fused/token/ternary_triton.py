@@ -34,8 +34,8 @@ def store_block_digits(
     pairs = (out + DIGITS * K).to(tl.pointer_type(tl.int32)) + 2 * block
     # The maximum ignores NaN. Multiplying by zero carries it, and any infinity, into the scale.
     scale += tl.sum(values * 0.0, 1, keep_dims=True)
-    tl.store(pairs, scale.to(tl.int32, bitcast=True), mask=block < K // 128)
-    tl.store(pairs + 1, tl.sum(rounded, 1, keep_dims=True), mask=block < K // 128)
+    terms = tl.where(e == 0, scale.to(tl.int32, bitcast=True), tl.sum(rounded, 1, keep_dims=True))
+    tl.store(pairs + e, terms, mask=(e < 2) & (block < K // 128))  # in the values' own layout, which saves two barriers
     at = e // 16 * (K // 8) + block * 16 + (e % 16 if ORDER == 1 else e % 4 * 4 + e % 16 // 4)
     for digit in tl.static_range(DIGITS):
         tl.store(out + (DIGITS - 1 - digit) * K + at, rounded.to(tl.uint8), mask=block < K // 128)

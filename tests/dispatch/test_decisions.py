@@ -1,3 +1,4 @@
+import dataclasses
 import contextlib
 import itertools
 import random
@@ -25,6 +26,14 @@ def test_the_first_result_comes_from_the_fastest_correct_kernel():
 @pytest.mark.parametrize("us, winner", [(101, "torch"), (98, "torch"), (97.01, "torch"), (96.9, "a")])
 def test_the_baseline_path_stays_unless_another_is_3_percent_faster(us, winner):
     assert Rig(kernel("a", us)).call() == winner
+
+
+@pytest.mark.parametrize("hidden_us, winner", [(0, "a"), (3, "b")])
+def test_time_that_a_kernel_spends_beside_earlier_ones_does_not_count(hidden_us, winner):
+    rig = Rig(kernel("a", 12), kernel("b", 14))
+    first, second = rig.op.candidates
+    rig.op = dataclasses.replace(rig.op, candidates=(first, dataclasses.replace(second, hidden_us=hidden_us)))
+    assert rig.call() == winner
 
 
 def off_by(everywhere, in_the_last_row=0.0):

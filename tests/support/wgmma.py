@@ -103,6 +103,7 @@ if __name__ == "__main__":
             kernel(width - 8, torch.float16)
     for type_name, (weights, nbytes) in STRIPS.items():  # only for the addresses that it touches
         raw, digits = (normal(*shape, dtype=torch.uint8) for shape in ((2401, 13 * nbytes), (4 * 13 * weights,)))
-        gemv_cuda.multiply(normal(1, 2401), digits, 13 * weights, raw, type_name, normal(2401), True)
+        for parts in ([raw], [part.clone() for part in raw.split([1208, 8, 1185])]):
+            gemv_cuda.multiply(normal(1, 2401), digits, 13 * weights, parts, type_name, normal(2401), True)
     torch.cuda.synchronize()
     print("all done")

@@ -26,7 +26,7 @@ def product(call):
 
 @pytest.mark.parametrize("type_name", NAMES)
 def test_it_compiles_to_int8_tensor_core_code_that_fetches_before_it_waits(type_name):
-    tile, _ = divide(type_name, 5120, 6144, 132)
+    tile, _ = divide(type_name, 5120, 6144, 132, parts=3)
     ptx = nvrtc.compiled(nvrtc.texts("token/gemv.cu", tile.header()), "PTX").decode()
     assert set(re.findall(r"mma\.sync\S+", ptx)) == {"mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"}
     ahead = ptx.partition("griddepcontrol.wait")[0]
@@ -64,6 +64,18 @@ def test_it_gives_float64s_product_and_writes_nothing_else(type_name, n, k, opti
     update, expected = out.double() - (call.out if call.add else 0), product(call)
     assert error(update, expected) < BOUND and (update - expected).abs().max() < 10 * BOUND * expected.abs().max()
     assert (padded[:, :64] == 7).all() and (padded[:, -64:] == 7).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("type_name", NAMES)
+@pytest.mark.parametrize("heights", [(4096, 1024, 1021), (8, 8, 1), (12296, 12288)])
+def test_a_matrix_in_parts_gives_the_bits_of_the_whole(type_name, heights):
+    whole, kernel = project.sized(MAKE, type_name, sum(heights), 1024, run=1024), project.OP.named(NAMES[type_name])
+    parts = dict(zip(("raw", "second", "third"), map(torch.clone, whole.raw.split(heights)), strict=False))
+    kernel.run(*whole._replace(out=(out := whole.out.clone()), **parts))
+    kernel.run(*whole)
+    assert torch.equal(out, whole.out)
 
 
 @pytest.mark.gpu

@@ -90,6 +90,20 @@ def test_project(name, type_name, k, options):
     assert (padded[:, 11:] == 7).all()
 
 
+@pytest.mark.parametrize("name, type_name", [("torch", "Q4_K"), ("triton.gemv", "Q6_K"), ("triton.ternary", "PTQ1_0")])
+def test_a_matrix_in_parts_gives_the_product_of_the_whole(name, type_name):
+    whole = project.sized(MAKE, type_name, 29, 256, run=256, add=True)
+    expected, (first, second, third) = product(whole), (part.clone() for part in whole.raw.split([16, 8, 5]))
+    project.OP.named(name).run(*whole._replace(raw=first, second=second, third=third))
+    assert error(whole.out, expected) < 5e-6
+
+
+def test_parts_that_the_copy_engine_could_not_tell_apart_are_refused():
+    whole = project.sized(MAKE, "Q4_K", 16, 256)
+    with pytest.raises(ValueError, match="multiples of 8 rows"):
+        project.run(Settings(), *whole._replace(raw=whole.raw[:4], second=whole.raw[4:]))
+
+
 @pytest.mark.parametrize("type_name", ["PTQ1_0", "PQ2_0"])
 def test_the_ternary_kernel_takes_any_bytes_and_scales(type_name):
     call = project.sized(MAKE, type_name, 8, 384)._replace(raw=awkward_blocks(BLOCK_TYPES[type_name], 8, 3).to(DEVICE))
