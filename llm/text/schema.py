@@ -1,23 +1,28 @@
 """Holds a text to a JSON schema, through llguidance."""
 
+import importlib.metadata
 import json
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
 from .tokenizer import Tokenizer
 
 # A model that may write any white space can go on doing so until max_length.
+OLDEST = "1.9"  # of llguidance. Other packages bring earlier ones, which take only one end token
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def _llguidance() -> Any:
+    remedy = "install it with ComfyUI's Python (python -m pip install -U llguidance), or leave json_schema empty"
     try:
         import llguidance
     except ImportError as error:
-        remedy = "install it with ComfyUI's Python (python -m pip install llguidance), or leave json_schema empty"
         raise ValueError(f"json_schema needs the llguidance package: {remedy}.") from error
+    if Version(found := importlib.metadata.version("llguidance")) < Version(OLDEST):
+        raise ValueError(f"json_schema needs llguidance {OLDEST} or later, and this is {found}: {remedy}.")
     return llguidance
 
 

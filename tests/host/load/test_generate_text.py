@@ -114,9 +114,15 @@ def test_a_schema_that_cannot_be_kept_is_an_error(clip, inputs, message):
         write(clip, **inputs)
 
 
+def test_an_llguidance_that_is_too_old_is_named(clip, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.6.1")
+    with pytest.raises(ValueError, match=r"1\.9 or later, and this is 1\.6\.1.*pip install -U llguidance"):
+        write(clip, json_schema="{}")
+
+
 def test_without_llguidance_only_a_schema_is_refused(clip, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(ValueError, match="pip install llguidance"):
+    with pytest.raises(ValueError, match="pip install -U llguidance"):
         write(clip, json_schema="{}")
     assert write(clip, json_schema=" \n") == write(clip)
 
