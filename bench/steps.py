@@ -58,13 +58,18 @@ class _Suite:
         contender = Contender(f"Q4_K, {precision}", self._loaded(precision), precision, fused=True)
         return contender.model, self._comparison.row(self._work._replace(rounds=0), contender)
 
-    def _without(self, sampler: Sampler, model: Any, target: Any, name: str, value: Any) -> list[Run]:
-        """A run as Sear is, and one with this attribute replaced. Each follows a short one, which may tune."""
-        runs = []
-        for each in (vars(target)[name], value):
+    def _without(
+        self, sampler: Sampler, model: Any, target: Any, name: str, value: Any, rounds: int = 1
+    ) -> tuple[list[Run], list[Run]]:
+        """Runs as Sear is, and in turn with this attribute replaced. A short one of each goes first, which may tune."""
+        values, runs = (vars(target)[name], value), (list[Run](), list[Run]())
+        for each in values:
             with mock.patch.object(target, name, each):
                 sampler.sample(model, 2)
-                runs.append(sampler.run(model))
+        for turn in range(2 * rounds):
+            side = (turn + 1) // 2 % 2  # each goes first as often as the other
+            with mock.patch.object(target, name, values[side]):
+                runs[side].append(sampler.run(model))
         return runs
 
     def checks(self) -> Rows:
@@ -73,7 +78,7 @@ class _Suite:
             print(f"{row.work} has no 8-bit attention on this card, so the row for its checks is left out.")
             return
         sampler = dataclasses.replace(self._work.sampler, timed_steps=steps - 1)
-        ours, without = (run.whole_ms for run in self._without(sampler, model, Layer, "is_due", False))
+        ours, without = (run.whole_ms for (run,) in self._without(sampler, model, Layer, "is_due", False))
         yield dataclasses.replace(
             row, work=f"{row.work}, {steps} steps", baseline="no layer checks", ours_ms=ours, baseline_ms=without,
             max_ratio=1.02, ceiling_ms=steps * (row.ceiling_ms or 0), baseline_peak_gib=None,
@@ -96,8 +101,10 @@ class _Suite:
     def in_chunks(self) -> Rows:
         """The peak is compared with stock's."""
         model, row = self._checked("strict")
-        sampler = dataclasses.replace(self._work.sampler, timed_steps=1 if self._job.miniature else 5)
-        ours, whole = (run.step_ms for run in self._without(sampler, model, chunks, "is_long", lambda *_: False))
+        sampler = dataclasses.replace(self._work.sampler, timed_steps=1 if self._job.miniature else 4)
+        # At its power limit, an H100 varies by 3% from one step to the next.
+        runs = self._without(sampler, model, chunks, "is_long", lambda *_: False, 1 if self._job.miniature else 4)
+        ours, whole = (statistics.mean(run.step_ms for run in each) for each in runs)
         yield dataclasses.replace(
             row, work=f"{row.work}, in chunks", baseline="whole blocks", ours_ms=ours, baseline_ms=whole,
             max_ratio=1.02, max_peak_gib=row.baseline_peak_gib and 0.55 * row.baseline_peak_gib,

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ....fused.attention.arguments import head_groups
+from ....fused.runtime.card import multiprocessors
 from ... import compat
 from ...int8.run import CHUNKS
 from ...packed import at_hand
@@ -23,7 +24,7 @@ from ..replacement import Arguments
 from . import linears
 from .steps import Steps, copy_
 
-MOST_CHUNKS, HEAD_GROUPS = 8, 4
+PARTS, HEAD_GROUPS = 4, 4  # a chunk is at most that share of a clip, whose k and v are freed before its MLP
 
 
 class Chunking(NamedTuple):
@@ -56,16 +57,17 @@ def applies(steps: Steps, block: Module, tokens: int, attention: Module, **argum
     return isinstance(patch, Patch) and patch.admits(arguments)
 
 
-def spans(steps: Steps, tokens: int) -> list[slice]:
-    count, tile = min(-(-tokens // steps.chunk_tokens), MOST_CHUNKS), max(steps.chunk_tokens // 32, 1)
-    length = -(-tokens // (count * tile)) * tile
+def spans(steps: Steps, x: Tensor) -> list[slice]:
+    """With 64 tokens for each multiprocessor, a GEMM's tiles fill whole waves. Otherwise an H100 loses up to 8%."""
+    tokens, wave = x.shape[-2], max(steps.chunk_tokens // 128 * multiprocessors(x.device), 1)
+    length = max(max(steps.chunk_tokens, -(-tokens // PARTS)) // wave, 1) * wave
     return [slice(start, min(start + length, tokens)) for start in range(0, tokens, length)]
 
 
 @contextlib.contextmanager
 def kept(steps: Steps, x: Tensor, *layers: Module) -> Iterator[None]:
     """For the chunks of `x`. Under `fast` a layer's own kernel may be int8, which reads the packed weight."""
-    token = CHUNKS.set(len(spans(steps, x.shape[-2])))
+    token = CHUNKS.set(len(spans(steps, x)))
     try:
         with at_hand.kept(list(layers), x, decoded=steps.settings.precision == "strict"):
             yield
@@ -86,7 +88,7 @@ def attend_into(out: Tensor, host: Any, attention: Module, qkv: Sequence[Tensor]
     copy_(out, host.optimized_attention(*parts, out.shape[2], **keywords).unflatten(2, out.shape[2:]))
 
 
-def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments) -> None:
+def attend_(host: Any, attention: Module, q: Tensor, k: Tensor, v: Tensor, options: Arguments, groups: int) -> None:
     """The result takes the place of q."""
-    for at in head_groups(q.shape[2], HEAD_GROUPS):
+    for at in head_groups(q.shape[2], groups):
         attend_into(q[:, :, at], host, attention, [each[:, :, at] for each in (q, k, v)], options)

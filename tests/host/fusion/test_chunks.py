@@ -4,6 +4,7 @@ import functools
 
 import comfy.model_management
 import pytest
+import torch
 
 from comfy_sear.bench import models, weights
 from comfy_sear.bench.sampling import Sampler
@@ -28,9 +29,9 @@ def attended(monkeypatch):
     monkeypatch.setattr(dit, "Steps", functools.partial(Steps, chunk_tokens=2))
     seen, attend_ = [], chunks.attend_
 
-    def counted(host, attention, q, *args):
+    def counted(host, attention, q, *args, **keywords):
         seen.extend([q.shape] * (q.shape[1] > 7))
-        attend_(host, attention, q, *args)
+        attend_(host, attention, q, *args, **keywords)
 
     monkeypatch.setattr(chunks, "attend_", counted)
     return seen
@@ -48,10 +49,13 @@ def test_it_gives_comfyuis_result(name, attended):
 
 
 @pytest.mark.parametrize("tokens", [32769, 37838, 75600, 300_000])
-def test_the_spans_cover_the_clip_evenly(tokens):
-    spans = chunks.spans(Steps(Settings(), True, True), tokens)
+@pytest.mark.parametrize("processors", [28, 132, 170])
+def test_the_spans_cover_the_clip_in_whole_waves(tokens, processors, monkeypatch):
+    monkeypatch.setattr(chunks, "multiprocessors", lambda _: processors)
+    spans = chunks.spans(Steps(Settings(), True, True), torch.empty(tokens, 0))
     assert [span.start for span in spans] == [0, *(span.stop for span in spans[:-1])] and spans[-1].stop == tokens
-    assert 5 <= len(spans) <= 8 and spans[-1].stop - spans[-1].start > 0.7 * spans[0].stop and spans[0].stop % 256 == 0
+    assert 4 <= len(spans) <= 8 and spans[0].stop % (64 * processors) == 0
+    assert spans[0].stop <= max(tokens / 4 + 1, 8192, 64 * processors)
 
 
 @pytest.mark.parametrize("kind", ["hook", "forward", "patch", "override"])

@@ -63,11 +63,11 @@ def _attended_in_chunks(
             return attended
     qkv = x.new_empty((1, len(x), attn.qkv_proj.out_features))
     with chunks.kept(steps, x, attn.qkv_proj):
-        for at in chunks.spans(steps, len(x)):
+        for at in chunks.spans(steps, x):
             chunks.project_into([qkv[:, at]], [attn.qkv_proj], normed(at)[None])
     q, k, v = qkv.unflatten(2, (3, attn.heads, -1)).unbind(2)
     steps.normalise_(q, k, (attn.q_norm, attn.k_norm), rope_freqs, interleaved=False)
-    chunks.attend_(stock, attn, q, k, v, transformer_options)
+    chunks.attend_(stock, attn, q, k, v, transformer_options, chunks.HEAD_GROUPS)
     return q[0].flatten(1)
 
 
@@ -101,7 +101,7 @@ def block(
     keywords = {"rope_freqs": rope_freqs, "transformer_options": transformer_options}
     fits = rope_freqs is not None and table_fits(rope_freqs, (1, len(x), attn.heads, attn.head_dim))
     if chunked := fits and chunks.applies(steps, block, len(x), attn, x=x, **keywords):
-        spans = chunks.spans(steps, len(x))
+        spans = chunks.spans(steps, x)
         attended = _attended_in_chunks(steps, attn, x, partial(modulated, block.norm1, *rows[:2]), **keywords)
         with chunks.kept(steps, x, attn.out_proj):
             for at in spans:

@@ -38,7 +38,7 @@ def attention(steps: Steps, attn: Any, x: Tensor, freqs: Tensor, transformer_opt
 
 def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor, across: Arguments) -> Tensor:
     """`across` has the cross-attention's keywords."""
-    attn, spans, modulated = block.self_attn, chunks.spans(steps, x.shape[1]), steps.modulated
+    attn, spans, modulated = block.self_attn, chunks.spans(steps, x), steps.modulated
     frames = stock.repeat_e(torch.arange(table.shape[1], device=x.device).view(1, -1, 1), x).flatten()
 
     def row(i: int, at: slice) -> Tensor:
@@ -52,7 +52,7 @@ def _in_chunks(steps: Steps, block: Any, x: Tensor, table: Tensor, freqs: Tensor
             del y
     q, k, v = (each.unflatten(2, (attn.num_heads, -1)) for each in (out, k, v))
     steps.normalise_(q, k, (attn.norm_q, attn.norm_k), freqs)
-    chunks.attend_(stock, attn, q, k, v, across["transformer_options"])
+    chunks.attend_(stock, attn, q, k, v, across["transformer_options"], groups=2)
     del k, v
     with chunks.kept(steps, x, attn.o, *block.cross_attn.children(), *block.ffn.children()):
         for at in spans:
