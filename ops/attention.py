@@ -39,6 +39,7 @@ from .examples import Inputs
 
 BOUND = Bound(row=6e-2, overall=3e-2)
 NEAR = "inputs that span less than 2³¹ elements"
+POSITIVE = "a positive scale, and no input that is only repeated"
 MASK_UNGROUPED = "no mask, if heads are grouped"
 ACCEPTED = {
     SDPBackend.CUDNN_ATTENTION: "a call that torch lets cuDNN take",
@@ -77,6 +78,7 @@ def _describe(call: Attention) -> Traits:
     properties = {
         UNIT_STEP: unit_step(q, k, v),
         ALIGNED: aligned(q, k, v) and all(step % 8 == 0 for x in (q, k, v) for step in x.stride()[:3]),
+        POSITIVE: call.scale > 0 and all(min(x.stride()) > 0 for x in (q, k, v)),
         MASK_UNGROUPED: mask is None or not call.grouped,
         # Other people's kernels may count in 32 bits, so such calls are tried apart.
         NEAR: all(size * step <= INT32_MAX for x in (q, k, v) for size, step in zip(x.shape, x.stride(), strict=True)),
@@ -170,7 +172,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Attention]:
         q, k, v = make.noise(1, 2048 + size, 3, heads, d, dtype=torch.bfloat16).unbind(2)
         return Attention(q, k, v, None, d**-0.5)
 
-    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40), "a VAE": sized(1, 384)}
+    return {"Flux": sized(24, 128), "SD 1.5": sized(32, 40), "SDXL": sized(10, 64), "a VAE": sized(1, 384)}
 
 
 def _empty_result(call: Attention) -> Tensor:
@@ -241,6 +243,20 @@ OP = Op(
             launcher("attention.wide_triton", "attention"),
             replace(_EXACT, capability=TENSOR_CORES, dtypes=HALVES, at_least={"head size": 320}, layout=(UNIT_STEP,)),
             workspace=2 + 1.5 * SCORES_SHARE,
+        ),
+        Candidate(
+            "triton.flash",
+            launcher("attention.flash_triton", "attention"),
+            replace(
+                _EXACT,
+                capability=(9, 0),
+                only_that_generation=True,
+                shared_memory=112 << 10,
+                dtypes=HALVES,
+                at_least={"head size": 64},
+                at_most={**_EXACT.at_most, "head size": 64, "heads in all": 65535},
+                layout=(UNIT_STEP, ALIGNED, POSITIVE),
+            ),
         ),
         _by_torch("sdpa.flash", SDPBackend.FLASH_ATTENTION),
         # No mask: a query that has all of its keys masked would be NaN, and a made-up call might not show that.
