@@ -83,7 +83,7 @@ FAMILIES = {
         },
         (22, 768, 1344),
         (3.0, 2.0),
-        1,
+        1.25,  # for four tiles at a time
     ),
     "flux2": Family(
         "Flux 2",

@@ -9,7 +9,7 @@ from .adapter import Fusion
 
 # Of ComfyUI's estimate. `comfy-sear bench vae` holds each family's peak to it.
 SHARE = 0.6
-AS_STOCK = ("MiniMax H3",)  # whose decoder needs as much as ComfyUI's
+AS_STOCK = ("MiniMax H3",)  # whose decoder needs a little more than ComfyUI's, within its estimate
 
 
 class _Estimate:

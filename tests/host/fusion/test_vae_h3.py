@@ -66,9 +66,9 @@ def test_the_rotation_table_is_built_once_per_decode(stock):
 
 @pytest.mark.parametrize(
     "height, width, free, batches",
-    [(2, 20, 9e9, [2]), (2, 30, 9e9, [2, 1]), (18, 30, 9e9, [2, 2, 2]), (2, 20, 5e8, [1, 1])],
+    [(2, 20, 9e9, [2]), (2, 30, 9e9, [3]), (18, 30, 9e9, [4, 2]), (2, 20, 5e8, [1, 1])],
 )
-def test_tiles_are_decoded_in_pairs_where_memory_allows(stock, height, width, free, batches, monkeypatch):
+def test_tiles_are_decoded_in_groups_where_memory_allows(stock, height, width, free, batches, monkeypatch):
     monkeypatch.setattr(DISPATCHER, "hooks", HostHooks(scratch_budget=lambda device: free))
     latent, seen = noise(1, 24, 1, height, width).cpu(), []
     expected = stock.decode(latent)

@@ -32,8 +32,8 @@ KNOWN = (
     *(stock.TemporalIsolatedGroupNorm, comfy.ops.disable_weight_init.RMSNorm),
     *(stock.TransformerBlock, stock.Attention, stock.FeedForward),
 )
-FINISHED_FRAMES = 4
-PAIR_BYTES = 1 << 30  # free memory under which tiles stay single; a pair of the host's needs about a fifth of it
+FINISHED_FRAMES, TOGETHER = 4, 4
+GROUP_BYTES = 1 << 30  # free memory under which tiles stay single; a group of the host's needs about a quarter of it
 
 
 def family(model: Any) -> str | None:
@@ -53,7 +53,7 @@ def replacements(model: Any, fusion: Fusion) -> Iterator[Replacement]:
     if (fusion.norm or fusion.rope) and hasattr(model, "decoder"):
         if not compat.fills_output(model):
             yield whole(_decode, NetworkTrial((2, 2, 2)), method="decode", apart=("encoder",))
-        yield whole(_decode_in_pairs, NetworkTrial((1, 2, 20)), method="tiled_decode", apart=("encoder",))
+        yield whole(_decode_in_groups, NetworkTrial((1, 2, 20)), method="tiled_decode", apart=("encoder",))
         trial, forward = NetworkTrial((2, 3, 4), entry((1, 16))), _Decoder(fusion).forward
         yield Replacement("decoder", stock.ViT3DDecoder, forward, trial, ("transformer_blocks",), known=KNOWN)
 
@@ -176,27 +176,29 @@ def _place(tile: Tensor) -> tuple[Any, ...]:
     return tile.data_ptr(), tile.shape, tile.stride()
 
 
-def _decode_in_pairs(model: Any, z: Tensor, **rest: Any) -> Any:
-    """The host's tile loop, in which a tile is decoded together with the one that will follow it.
+def _decode_in_groups(model: Any, z: Tensor, **rest: Any) -> Any:
+    """The host's tile loop, in which a tile is decoded together with those that will follow it.
 
-    One tile at a time leaves a fast GPU waiting for the CPU, and more than two would need more memory than stock.
+    With fewer than four, an H100 waits for the CPU. Four take 90 MiB more than ComfyUI's own decode does.
     """
     ratio = model.vae_ratio
     rows, columns = (
         [slice(start // ratio, (start + length) // ratio) for start, length in zip(*spans[:2], strict=True)]
         for spans in (model.split_tiles(size * ratio) for size in z.shape[-2:])
     )
-    roomy = current_run().trial or (len(z) == 1 and DISPATCHER.hooks.scratch_budget(z.device) >= PAIR_BYTES)
+    roomy = current_run().trial or (len(z) == 1 and DISPATCHER.hooks.scratch_budget(z.device) >= GROUP_BYTES)
     tiles = [z[..., row, column] for row in rows for column in columns] if roomy else []
-    partners = {_place(a): b for a, b in zip(tiles[::2], tiles[1::2], strict=False) if a.shape == b.shape}
+    groups = (tiles[at : at + TOGETHER] for at in range(0, len(tiles), TOGETHER))
+    followers = {_place(first): [each for each in rest if each.shape == first.shape] for first, *rest in groups}
     waiting: dict[tuple[Any, ...], Tensor] = {}
 
     def decode(tile: Tensor) -> Any:
         if _place(tile) in waiting:
             return waiting.pop(_place(tile))
-        if (partner := partners.get(_place(tile))) is None:
+        if not (others := followers.get(_place(tile))):
             return model._decode_pixels(tile)
-        pixels, waiting[_place(partner)] = model._decode_pixels(torch.cat([tile, partner])).split(1)
+        pixels, *later = model._decode_pixels(torch.cat([tile, *others])).split(1)
+        waiting.update(zip(map(_place, others), later, strict=True))
         return pixels
 
     return stock.MiniMaxH3VideoVAE.tiled_decode(StandIn(model, _decode_pixels=decode), z, **rest)
