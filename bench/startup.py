@@ -4,6 +4,7 @@ Each figure is a prompt's time less that of the same prompt after /free, which l
 kernel ready. A prompt with Sear's kernels off goes first, since stock ComfyUI also pays for starting CUDA's libraries.
 """
 
+import functools
 import json
 import shutil
 import time
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 import safetensors.torch
 
+from ..dispatch import PRECISIONS
 from ..headless.client import Workflow
 from ..headless.scratch_install import Server
 from . import language_models, measure, models, vaes, weights
@@ -39,7 +41,7 @@ def _ending(result: str) -> Workflow:
     }
 
 
-def _flux(job: measure.Job, folder: Path) -> Case:
+def _flux(precision: str, job: measure.Job, folder: Path) -> Case:
     shapes = models.flux(job.miniature)
     for name in ("diffusion_models", "vae"):
         (folder / name).mkdir(parents=True)
@@ -47,10 +49,11 @@ def _flux(job: measure.Job, folder: Path) -> Case:
     safetensors.torch.save_file(vaes.weights(vaes.FAMILIES["sd"], False), folder / "vae/flux.safetensors")
 
     def workflow(backend: str, height: int) -> Workflow:
-        sampling = {"seed": 0, "steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+        sampling = {"seed": 0, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1.0}
+        sampling["steps"] = 20 if precision == "fast" and backend != "torch" else 4  # or few layers would be in int8
         text = {"positive": ["text", 0], "negative": ["text", 0]}
         return {
-            "model": _node("SearLoadDiffusionModel", unet_name="flux.gguf", backend=backend),
+            "model": _node("SearLoadDiffusionModel", unet_name="flux.gguf", precision=precision, backend=backend),
             "vae": _node("SearLoadVAE", vae_name="flux.safetensors", backend=backend),
             "text": _node("SearBenchConditioning", width=shapes["txt_in.weight"][1], tokens=512),
             "blank": _node("EmptySD3LatentImage", width=side, height=height, batch_size=1),
@@ -60,7 +63,8 @@ def _flux(job: measure.Job, folder: Path) -> Case:
         }
 
     side = 128 if job.miniature else 1024
-    return Case("Flux.1 image and VAE", workflow, (side, side - 16), 30)
+    name, most = ("Flux.1 image and VAE", 30) if precision == "strict" else ("Flux.1 image and VAE, fast", 45)
+    return Case(name, workflow, (side, side - 16), most)
 
 
 def _bonsai(job: measure.Job, folder: Path) -> Case:
@@ -75,7 +79,7 @@ def _bonsai(job: measure.Job, folder: Path) -> Case:
             **_ending("text"),
         }
 
-    return Case("Bonsai 2 27B text", workflow, (200, 193, 257, 130), 60)
+    return Case("Bonsai 2 27B text", workflow, (200, 193, 257, 130), 45)
 
 
 def _timed(server: Server, workflow: Workflow) -> tuple[float, str, list[dict[str, Any]]]:
@@ -117,7 +121,8 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
     if job.device.type != "cuda":
         print("Nothing is compiled or tuned without a GPU, so the startup suite is left out.")
         return
-    for make in (_flux, _bonsai):
+    makers: list[Callable[[measure.Job, Path], Case]] = [functools.partial(_flux, each) for each in PRECISIONS]
+    for make in (*makers, _bonsai):
         base = job.scratch / "startup"
         case = make(job, base / "models")
         measure.release_models()

@@ -30,7 +30,7 @@ NODES = Path(__file__).with_name("server_nodes.py")
 MANAGERS = {"dynamic VRAM": (), "classic": ("--disable-dynamic-vram",)}
 BASELINES = {"fp8": "fp8_e4m3fn", "fp8 fast": "fp8_e4m3fn_fast"}  # the second also multiplies in fp8
 SHARE, SHARE_TOLERANCE = 0.5, 0.05
-MOST_SHARE = 0.75  # which holds all but the modulation
+MOST_SHARE, ALL = 0.75, 1.1  # the first holds all but the modulation
 # fp8 has no scales here, and rounds coarsely. Unrelated outputs differ by more than 1.
 MAX_FP8_ERROR = 0.5
 TIMED_STEPS = 8
@@ -103,11 +103,14 @@ def _row(name: str, manager: str, ours: Steps, theirs: Steps, resident: Steps, l
     )  # fmt: skip
 
 
-def _mostly_loaded(manager: str, ours: Steps, resident: Steps) -> measure.Row:
+def _mostly_loaded(manager: str, ours: Steps, whole: Steps, resident: Steps) -> measure.Row:
+    """`whole` is from the same server, with VRAM for all of the file and little more."""
     work = f"Flux.1 step, {MOST_SHARE:.0%} of Q4_K, {manager}"
     _check_ours(work, ours, resident.result, MOST_SHARE)
+    if whole.resident_bytes < 0.995 * whole.model_bytes:
+        raise measure.WrongResult(f"{work}: its baseline was not fully loaded")
     return measure.Row(
-        work, "fully loaded", ours.step_ms, resident.step_ms, 0.0, None, ours.peak_gib, resident.peak_gib,
+        work, "fully loaded", ours.step_ms, whole.step_ms, 0.0, None, ours.peak_gib, whole.peak_gib,
         max_ratio=1.05, ops=ours.ops, cases=[ours.memory()], ceiling_ms=resident.step_ms,
     )  # fmt: skip
 
@@ -118,7 +121,8 @@ def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes
         reserve, half = 0, int(SHARE * resident.model_bytes)
         if not job.miniature:
             # The managers set aside different amounts for activations, so a first run finds the limit that leaves half.
-            reserve = max(torch.cuda.mem_get_info(job.device)[0] - half - measure.GIB, 0)
+            free, total = torch.cuda.mem_get_info(job.device)  # dynamic VRAM's limit ignores other processes
+            reserve = max((free if MANAGERS[manager] else total) - half - measure.GIB, 0)
             trial = steps(server, loader, **sizes | {"timed_steps": 1, "reserve": reserve})
             reserve = max(reserve + trial.resident_bytes - half, 0)
         ours = steps(server, loader, reserve=reserve, **sizes)
@@ -126,8 +130,9 @@ def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes
             print("Dynamic VRAM is not available here, so its rows are left out.")
             return
         if not job.miniature:
-            more = int((MOST_SHARE - SHARE) * resident.model_bytes)
-            yield _mostly_loaded(manager, steps(server, loader, reserve=max(reserve - more, 0), **sizes), resident)
+            limits = (max(reserve - int((share - SHARE) * resident.model_bytes), 0) for share in (MOST_SHARE, ALL))
+            most, whole = (steps(server, loader, reserve=limit, **sizes) for limit in limits)
+            yield _mostly_loaded(manager, most, whole, resident)
         for name, dtype in BASELINES.items():
             stock = {"class_type": "UNETLoader", "inputs": {"unet_name": "flux.safetensors", "weight_dtype": dtype}}
             theirs = steps(server, [stock], reserve=reserve, **sizes)
@@ -145,7 +150,7 @@ def run(job: measure.Job) -> Iterator[measure.Row]:
 
     # The servers find this run's choices in the cache, so streaming has to give the same bytes.
     DISPATCHER.forget()
-    with mock.patch.object(spare, "SPARE_BYTES", math.inf):  # as on a card that holds the file and no more
+    with mock.patch.object(spare, "SPARE_BYTES", math.inf):  # it keeps no weights, but may replay
         resident = timed(dit.fuse_loaded(diffusion.load(str(path), Settings())), **sizes)
     measure.release_models()
     if job.device.type == "cuda":

@@ -45,10 +45,10 @@ class TokenDecoder(Decoder):
             calls.append((parts, self.buffer(f"{role} {index}", 1, sum(heights)) if onto is None else onto))
             results += calls[-1][1].split(heights, 1)
         for (matrix, *others), out in sorted(calls, key=_turn):
+            signs, block, grouped = self.model.rotating(matrix)
             call = Projection(
                 out, x, matrix.on(self.device), matrix.type_name, *scratch, self.model.bias(matrix), onto is not None,
-                norm, self.config.eps, gate, *self.model.rotating(matrix), gelu,
-                *(other.on(self.device) for other in others),
+                norm, self.config.eps, gate, signs, block, grouped, gelu, *(other.on(self.device) for other in others),
             )  # fmt: skip
             if call.signs is None:
                 project.run(self.settings, *call)

@@ -31,8 +31,10 @@ def test_the_demo_rebuilds_a_photograph(tmp_path):
     assert np.abs(photo - skimage.data.astronaut().reshape(256, 2, 256, 2, 3).mean((1, 3))).max() <= 1
     assert 22 < skimage.metrics.peak_signal_noise_ratio(photo, rebuilt) < 40
     if GPU:
-        on_triton = {op["op"] for op in report["ops"] if op["chosen"].startswith("triton")}
-        assert on_triton == {op["op"] for op in report["ops"]}
+        ours = [(op["op"], v) for op in report["ops"] for v in op["candidates"] if v["name"].startswith("triton")]
+        assert {op for op, verdict in ours if verdict["status"] in ("chosen", "passed")} >= set(DIFFUSION_OPS)
+        # At the demo's sizes, a library's kernel may win the others.
+        assert {op for op, verdict in ours if verdict["status"] == "chosen"} >= {"linear", "norm_pad"}
 
 
 def test_the_demo_without_the_download(tmp_path):

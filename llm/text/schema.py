@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from .tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ def _llguidance() -> Any:
         import llguidance
     except ImportError as error:
         raise ValueError(f"json_schema needs the llguidance package: {remedy}.") from error
-    if Version(found := importlib.metadata.version("llguidance")) < Version(OLDEST):
+    if TorchVersion(found := importlib.metadata.version("llguidance")) < OLDEST:
         raise ValueError(f"json_schema needs llguidance {OLDEST} or later, and this is {found}: {remedy}.")
     return llguidance
 
