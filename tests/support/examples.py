@@ -16,7 +16,7 @@ _FOUND = [importlib.import_module(f"{ops.__name__}.{each.name}") for each in pkg
 MODULES = {module.OP.name: module for module in _FOUND if hasattr(module, "OP")}
 # Those that any diffusion model and VAE reach, and all whose examples take a dtype.
 DIFFUSION_OPS = ["decode", "linear", "norm_pad", "conv3d", "rms_rope", "add_norm", "activate", "gated_add"]
-DTYPE_OPS = [*DIFFUSION_OPS, "patch"]
+DTYPE_OPS = [*DIFFUSION_OPS, "patch", "spread_add"]
 
 
 class Inputs:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ....fused.conv.channels_last import empty_clip
 from ....fused.conv.conv3d import Conv
 from ....fused.conv.norm_pad import BORDERS
-from ....ops import attention, conv3d, norm_pad
+from ....ops import attention, conv3d, norm_pad, spread_add
 from ..attention.calls import torch_is_patched
 from ..replacement import Replacement, Trial
 from ..run import current_run
@@ -95,6 +95,7 @@ class Network:
     def __init__(self, fusion: Fusion, front: str = "zeros", border: str | None = None, causal: bool = True) -> None:
         """`front` precedes a clip: zeros, or its `edge` frame. `border` is for layers that do not pad themselves."""
         self._norm_pad, self._conv3d = runner(norm_pad, fusion, fusion.norm), runner(conv3d, fusion, fusion.conv)
+        self.spread_add = runner(spread_add, fusion, fusion.norm)
         self._exact = fusion.settings._replace(precision="strict")
         self._may_attend = fusion.conv and fusion.settings.backend != "torch" and not current_run().trial
         self._front, self._border, self._causal = front, border, causal

@@ -1,6 +1,7 @@
 """Times a fused network against the host's, where that may have fused kernels of its own, or the input is small."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -23,6 +24,8 @@ from .adapter import Fusion
 
 HOST, OURS = "ComfyUI", "Sear"
 GAIN, ROUNDS = 0.97, 3  # the host keeps a tie
+# A small input's time is the CPU's, which can vary by a third from one moment to the next.
+SMALL_GAIN, SMALL_ROUNDS = 0.93, 15
 DEVICES = ("cuda",)  # elsewhere Sear has no kernels, and fuses only to be tested
 # Of the part of the input that is timed, in pixels: enough to keep a GPU busy, and a few seconds on a slow one.
 IMAGE_SIDE, CLIP_SIDE, CLIP_FRAMES = 768, 384, 9
@@ -59,11 +62,14 @@ def _microseconds(method: Method, x: Tensor, device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-def _verdicts(host: Method, ours: Method, x: Tensor, device: torch.device) -> list[Verdict]:
+def _verdicts(host: Method, ours: Method, x: Tensor, device: torch.device, small: bool) -> list[Verdict]:
     timers = {name: partial(_microseconds, method, x, device) for name, method in ((HOST, host), (OURS, ours))}
-    compare(timers, 1)  # compiles and tunes
-    times = compare(timers, ROUNDS)
-    chosen = OURS if times[OURS] < GAIN * times[HOST] else HOST
+    for timer in timers.values():
+        timer()  # compiles and tunes
+    rounds = [compare(timers, 1) for _ in range(SMALL_ROUNDS if small else ROUNDS)]
+    times = {name: statistics.median(each[name] for each in rounds) for name in timers}
+    share = statistics.median(each[OURS] / each[HOST] for each in rounds)
+    chosen = OURS if share < (SMALL_GAIN if small else GAIN) else HOST
     return [Verdict(name, "chosen" if name == chosen else "passed", "", us=us) for name, us in times.items()]
 
 
@@ -95,7 +101,7 @@ def refusal(
         if verdicts is None:
             try:
                 with bare():
-                    verdicts = _verdicts(host, ours, x, device)
+                    verdicts = _verdicts(host, ours, x, device, is_small(entry, x))
             except Exception as error:
                 if not comfy.model_management.is_oom(error):
                     raise

@@ -1,6 +1,7 @@
 """Every VAE adapter gives ComfyUI's own result after an edit to ComfyUI, or a patch from another pack."""
 
 import functools
+import itertools
 import json
 import pkgutil
 import re
@@ -204,6 +205,12 @@ class TestAHostThatMayBeFaster:
         fused(case.stock).decode(case.latent)
         assert (calls() > count) == (status == "fused") and "decoder" in notes(status)
         assert "vae" in {entry["op"] for entry in DISPATCHER.saved(DEVICE)["saved"]}
+
+    @pytest.mark.parametrize("share, winner", [(1.2, "ComfyUI"), (0.95, "ComfyUI"), (0.9, "Sear")])
+    def test_a_busy_spell_of_the_cpu_does_not_decide_for_a_small_input(self, share, winner, monkeypatch):
+        times = {"host": itertools.chain([2.0] * 5, itertools.repeat(1.0)), "ours": itertools.repeat(share)}
+        monkeypatch.setattr(race, "_microseconds", lambda method, *_: next(times[method]))
+        assert race.winner(race._verdicts("host", "ours", None, DEVICE, small=True)) == winner
 
     def test_known_code_and_a_back_end_that_the_user_chose_are_not_timed(self, case, monkeypatch):
         monkeypatch.setattr(race, "_verdicts", None)

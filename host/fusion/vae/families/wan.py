@@ -147,13 +147,5 @@ class _Run(Network):
 
     def _up_level(self, level: Any, x: Tensor) -> Tensor:
         y, spread = self._through(level.upsamples, x), level.avg_shortcut
-        (b, _, t, h, w), in_time, in_space = x.shape, spread.factor_t, spread.factor_s
-        # Each channel is repeated and then unfolded. As a view, that is [B, T, in time, H, in space, W, in space, C].
-        repeated = x.movedim(1, -1)[..., None].expand(-1, -1, -1, -1, -1, spread.repeats)
-        cells = repeated.reshape(b, t, h, w, -1, in_time, in_space, in_space).permute(0, 1, 5, 2, 6, 3, 7, 4)
-        places = y.movedim(1, -1).view(b, -1, h, in_space, w, in_space, y.shape[1])
-        if self.begins(spread):  # the first frame keeps only its last copy
-            places[:, 0] += cells[:, 0, -1]
-            places, cells = places[:, 1:], cells[:, 1:]
-        places.view(cells.shape).add_(cells)
+        self.spread_add(y, x, spread.factor_t)
         return y
