@@ -15,6 +15,12 @@ from support.examples import DIFFUSION_OPS, MODULES
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # Kernels for these have no less shared memory than for sm_86, and the same instructions, apart from the copy engine's.
 LIKE_86 = {80: "first", 89: "first", 120: "recent"}
+FOR_HOPPER_ALONE = {"flash_kernel"}
+
+
+def in_the_source():
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fused").rglob("*_triton.py"))
+    return set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
 
 
 def compiled_for(sm, folder, scope="all"):
@@ -30,6 +36,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     assert {kernel["case"] for kernel in kernels if kernel["op"] == "decode"} == set(BLOCK_TYPES)
     if sm == 90:
         assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
+        assert {kernel["kernel"] for kernel in kernels} == in_the_source()
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
     everything = {candidate.name for candidate in linear.OP.candidates if candidate.backend == "triton"}
     everything.remove("triton.bf16+cublas")  # it only decodes
@@ -40,8 +47,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
 @pytest.mark.parametrize("sm", LIKE_86)
 def test_one_configuration_of_each_kernel_compiles_and_fits(sm, tmp_path):
     kernels = compiled_for(sm, tmp_path, LIKE_86[sm])
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fused").rglob("*_triton.py"))
-    assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
+    assert {kernel["kernel"] for kernel in kernels} == in_the_source() - FOR_HOPPER_ALONE
     assert (sm == 120) == ({"triton.fused_tma_64", "triton.tma_128x192"} <= {k["candidate"] for k in kernels})
     assert_sound(kernels, sm)
 

@@ -43,6 +43,7 @@ for name in MODULES.keys() - {"linear", "conv3d", "prism", "attention", "dense"}
     check(MODULES[name].OP, example(name)[1])
 for name in ("triton.fp8", "triton.fp16"):
     check(attention.OP, attention.example(MAKE).cut(slice(1)), name)
+check(attention.OP, attention.Attention(*MAKE.noise(3, 1, 70, 1, 64, dtype=torch.float16), None, 0.125), "triton.flash")
 check(project.OP, project.sized(MAKE, "PTQ1_0", 4, 128))
 check(project.OP, project.sized(MAKE, "BF16", 4, 128, run=128), "triton.rows")
 x, weight = (MAKE.noise(*shape, dtype=torch.float16) for shape in ((1, 32, 1, 4, 5), (16, 32, 1, 3, 3)))
