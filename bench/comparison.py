@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import comfy.model_management
@@ -72,14 +72,14 @@ def first_run(sampler: Sampler, model: Any) -> Run:
     return roomy._replace(first_peak_gib=tight.first_peak_gib, peak_gib=tight.peak_gib, spare_gib=roomy.peak_gib)
 
 
-def in_turn(sampler: Sampler, models: Mapping[str, Any], rounds: int) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in models}
+def in_turn(run: Callable[[Any], Run], sides: Mapping[str, Any], rounds: int) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in sides}
 
     def timer(name: str) -> float:
-        runs[name].append(sampler.run(models[name]))
+        runs[name].append(run(sides[name]))
         return runs[name][-1].step_ms
 
-    compare({name: functools.partial(timer, name) for name in models}, rounds)
+    compare({name: functools.partial(timer, name) for name in sides}, rounds)
     return runs
 
 
@@ -134,7 +134,7 @@ class Comparison:
             measure.check_against_stock(name, run.prediction, stock.run.prediction, errors[1], precision)
         ops, times, run_ratio = ops_used(), {"ours": run.step_ms, "stock": stock.run.step_ms}, None
         if rounds := min(work.rounds, 1) if self._job.miniature else work.rounds:
-            runs = in_turn(work.sampler, {"ours": model, "stock": self.stock}, rounds)
+            runs = in_turn(work.sampler.run, {"ours": model, "stock": self.stock}, rounds)
             times = {key: statistics.median(each.step_ms for each in own) for key, own in runs.items()}
             whole = (a.whole_ms / b.whole_ms for a, b in zip(*runs.values(), strict=True))
             run_ratio = None if work.sampler.planned_steps else statistics.median(whole)

@@ -23,7 +23,7 @@ from ..host import int8
 from ..host.fusion.dit import chunks
 from ..ops import int8_linear
 from . import measure, peers, weights
-from .comparison import Comparison, Contender, first_run
+from .comparison import Comparison, Contender, first_run, in_turn
 from .sampling import Run, Sampler, adapted, exact_twin
 from .workloads import WORKLOADS, Workload
 
@@ -62,15 +62,17 @@ class _Suite:
         self, sampler: Sampler, model: Any, target: Any, name: str, value: Any, rounds: int = 1
     ) -> tuple[list[Run], list[Run]]:
         """Runs as Sear is, and in turn with this attribute replaced. A short one of each goes first, which may tune."""
-        values, runs = (vars(target)[name], value), (list[Run](), list[Run]())
-        for each in values:
+        own = vars(target)[name]
+        for each in (own, value):
             with mock.patch.object(target, name, each):
                 sampler.sample(model, 2)
-        for turn in range(2 * rounds):
-            side = (turn + 1) // 2 % 2  # each goes first as often as the other
-            with mock.patch.object(target, name, values[side]):
-                runs[side].append(sampler.run(model))
-        return runs
+
+        def run(each: Any) -> Run:
+            with mock.patch.object(target, name, each):
+                return sampler.run(model)
+
+        runs = in_turn(run, {"ours": own, "without": value}, rounds)
+        return runs["ours"], runs["without"]
 
     def checks(self) -> Rows:
         (model, row), steps = self._checked("fast"), 2 if self._job.miniature else 20

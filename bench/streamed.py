@@ -117,16 +117,17 @@ def _mostly_loaded(manager: str, ours: Steps, whole: Steps, resident: Steps) -> 
 
 def _served(job: measure.Job, base: Path, manager: str, resident: Steps, **sizes: int) -> Iterator[measure.Row]:
     loader = [{"class_type": "SearLoadDiffusionModel", "inputs": {"unet_name": "flux.gguf"}}]
+    dynamic = manager == "dynamic VRAM"
     with Server(base, MANAGERS[manager], [NODES]) as server:
         reserve, half = 0, int(SHARE * resident.model_bytes)
         if not job.miniature:
             # The managers set aside different amounts for activations, so a first run finds the limit that leaves half.
             free, total = torch.cuda.mem_get_info(job.device)  # dynamic VRAM's limit ignores other processes
-            reserve = max((free if MANAGERS[manager] else total) - half - measure.GIB, 0)
+            reserve = max((total if dynamic else free) - half - measure.GIB, 0)
             trial = steps(server, loader, **sizes | {"timed_steps": 1, "reserve": reserve})
             reserve = max(reserve + trial.resident_bytes - half, 0)
         ours = steps(server, loader, reserve=reserve, **sizes)
-        if ours.dynamic != (manager == "dynamic VRAM"):
+        if ours.dynamic != dynamic:
             print("Dynamic VRAM is not available here, so its rows are left out.")
             return
         if not job.miniature:

@@ -8,7 +8,7 @@ from ..dispatch.op import Candidate, Needs, Op, Probe, Traits
 from ..fused.quant.decode import Decode, decode
 from ..fused.runtime import launcher
 from ..gguf.types.blocks import BLOCK_TYPES, CHUNK_WEIGHTS
-from .common import ALIGNED, aligned, holding, sample_points, up_to
+from .common import ALIGNED, aligned, contiguous, holding, sample_points, up_to
 from .examples import Inputs
 
 DENSE_ROWS = "contiguous packed rows"
@@ -23,8 +23,8 @@ def row_weights(raw: Tensor, type_name: str) -> int:
     return kind.weights(raw.shape[1])
 
 
-def packed_layout(raw: Tensor) -> tuple[str, ...]:
-    return holding({DENSE_ROWS: raw.is_contiguous(), ALIGNED: aligned(raw)})
+def packed_layout(*raws: Tensor) -> tuple[str, ...]:
+    return holding({DENSE_ROWS: contiguous(*raws), ALIGNED: aligned(*raws)})
 
 
 def torch_temporaries(weights: int) -> int:

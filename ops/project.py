@@ -95,12 +95,11 @@ def describe(call: Projection) -> Traits:
         IN_ONE_PART: len(parts) == 1,
     }
     layout |= {text: name == type_name and k % STRIPS[name][0] == 0 for name, text in IN_STRIPS.items()}
-    shared = tuple(text for text in packed_layout(raw) if all(text in packed_layout(part) for part in parts))
     return Traits(
         ", ".join([f"{type_name} {'+'.join(str(len(part)) for part in parts)}x{k}", *feed.details(call.feed)]),
         x.dtype,
         {**source.sizes, "N": n, "offsets": n * k if plain else n * raw.shape[1]},
-        source.layout + shared + holding(layout),
+        source.layout + packed_layout(*parts) + holding(layout),
         source.epilogues + present(bias=bias, residual=out if add else None),
         min(n * k * x.element_size(), SCRATCH_BYTES) + torch_temporaries(n * k),
     )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.launch_triton import Launch, Tiles, await_inputs
+from ..runtime.launch_triton import Launch, await_inputs, tiles_of
 from .arguments import Attention
 
 D = tl.constexpr(64)
@@ -64,13 +64,9 @@ def flash_kernel(
 _launch = Launch(flash_kernel, QUERIES=QUERIES, KEYS=KEYS, num_warps=4, num_stages=3, maxnreg=128)
 
 
-def _tiles(x: Tensor, rows: int) -> Tiles:
-    return Tiles(x, list(x.shape), list(x.stride()), [1, rows, 1, D.value])
-
-
 def attention(call: Attention) -> Tensor:
     (batch, queries, heads, _), (_, keys, k_heads, _) = call.q.shape, call.k.shape
-    out, operands = call.q.new_empty(call.q.shape), map(_tiles, call[:3], (QUERIES, KEYS, KEYS))
-    grid = -(-queries // QUERIES), batch * heads
+    operands = (tiles_of(x, 1, rows, 1, D.value) for x, rows in zip(call[:3], (QUERIES, KEYS, KEYS), strict=True))
+    out, grid = call.q.new_empty(call.q.shape), (-(-queries // QUERIES), batch * heads)
     _launch(grid, out, *operands, call.scale / math.log(2), queries, keys, heads, heads // k_heads)
     return out

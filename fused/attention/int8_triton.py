@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.bytes_triton import PTX
-from ..runtime.launch_triton import Launch, Tiles, await_inputs
+from ..runtime.launch_triton import Launch, await_inputs, tiles_of
 from .arguments import Attention, Plan, in_rounds, padded
 from .quantize_triton import as_operand, head_of, operand_order, quantize, strides
 
@@ -164,15 +164,12 @@ def _launch(plan: Plan, d: int) -> Launch:
     )  # fmt: skip
 
 
-def _tiles(codes: Tensor, rows: int) -> Tiles:
-    return Tiles(codes, list(codes.shape), list(codes.stride()), [rows, codes.shape[1]])
-
-
 def _attend(plan: Plan, out: Tensor, call: Attention) -> None:
     (batch, queries, heads, d), (_, keys, k_heads, _) = out.shape, call.k.shape
     operands: list[Any] = list(quantize(plan, out, call))
     if plan.tma:
-        operands[:2] = _tiles(operands[0], plan.keys), _tiles(operands[1], padded(d))
+        k, v = operands[:2]
+        operands[:2] = tiles_of(k, plan.keys, k.shape[1]), tiles_of(v, padded(d), v.shape[1])
     grid = -(-queries // plan.queries), batch * heads
     _launch(plan, d)(grid, out, *operands, queries, keys, heads, heads // k_heads, *strides(out)[:2])
 

@@ -68,6 +68,10 @@ class Tiles(TensorDescriptor):
         pass  # Triton's checks take as long as the launch
 
 
+def tiles_of(x: Tensor, *tile: int) -> Tiles:
+    return Tiles(x, list(x.shape), list(x.stride()), list(tile))
+
+
 class _Variant(NamedTuple):
     run: Callable[..., None]
     current_stream: Callable[[int], int]

@@ -10,8 +10,8 @@ from torch.torch_version import TorchVersion
 
 from .tokenizer import Tokenizer
 
-# A model that may write any white space can go on doing so until max_length.
 OLDEST = "1.9"  # of llguidance. Other packages bring earlier ones, which take only one end token
+# A model that may write any white space can go on doing so until max_length.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import torch
 import torch.nn.functional as F
 
-from comfy_sear.dispatch import Settings, gates
+from comfy_sear.dispatch import Settings, gates, policy
 from comfy_sear.dispatch.environment import describe_device
 from comfy_sear.fused.attention.arguments import Attention, padded
 from comfy_sear.fused.attention.made_up import trained_like
@@ -91,3 +91,9 @@ def offer(monkeypatch, *candidates):
     chosen = [OP.named(each) if isinstance(each, str) else each for each in candidates]
     fitted = (dataclasses.replace(gates.at_any_size(each), arguments=Attention) for each in chosen)
     monkeypatch.setitem(vars(OP), "candidates", tuple(fitted))
+
+
+def errors_of(call, *names):
+    """Of these candidates, against float64."""
+    expected = exact(call).flatten(0, 2)
+    return [policy.measure(OP.named(name).kernel(call).flatten(0, 2), expected) for name in names]

@@ -58,7 +58,7 @@ def applies(steps: Steps, block: Module, tokens: int, attention: Module, **argum
 
 
 def spans(steps: Steps, x: Tensor) -> list[slice]:
-    """With 64 tokens for each multiprocessor, a GEMM's tiles fill whole waves. Otherwise an H100 loses up to 8%."""
+    """With 64 tokens for each multiprocessor, a GEMM's tiles fill whole waves."""
     tokens, wave = x.shape[-2], max(steps.chunk_tokens // 128 * multiprocessors(x.device), 1)
     length = max(max(steps.chunk_tokens, -(-tokens // PARTS)) // wave, 1) * wave
     return [slice(start, min(start + length, tokens)) for start in range(0, tokens, length)]

@@ -7,23 +7,16 @@ from comfy_sear.dispatch import Settings, policy
 from comfy_sear.fused.attention.arguments import Attention
 from comfy_sear.ops import attention
 from support import GPU, HALVES, assert_triton_ran, noise, ops
-from support.attention import exact, offer
+from support.attention import errors_of, offer
 
 NAME = "triton.flash"
-
-
-def errors(call):
-    return (
-        policy.measure(attention.OP.named(name).kernel(call).flatten(0, 2), exact(call).flatten(0, 2))
-        for name in (NAME, "torch")
-    )
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("sharpness, offset", [(0.01, 0), (1, 0), (30, 1000)], ids=["flat", "noise", "sharp and large"])
 def test_it_is_as_exact_as_torch_on_ragged_views(sharpness, offset, dtype):
     q, k, v = noise(2, 1797 if GPU else 261, 3, 3, 64, dtype=dtype).unbind(3)
-    ours, torchs = errors(Attention(q[:, 3:] * sharpness, k, v + offset, None, 0.125))
+    ours, torchs = errors_of(Attention(q[:, 3:] * sharpness, k, v + offset, None, 0.125), NAME, "torch")
     assert policy.violation(ours, torchs, None) is None
 
 
@@ -32,7 +25,7 @@ def test_grouped_heads_first_and_keys_that_end_anywhere(keys):
     q, (k, v) = noise(1, 4, 70, 64, dtype=torch.float16), noise(2, 1, 2, keys + 9, 64, dtype=torch.float16, seed=1)
     k[:, :, keys:] = v[:, :, keys:] = torch.nan
     call = Attention(*(x.transpose(1, 2) for x in (q, k[:, :, :keys], v[:, :, :keys])), None, 0.2)
-    assert next(errors(call)).l2 < 5e-4
+    assert errors_of(call, NAME)[0].l2 < 5e-4
 
 
 @pytest.mark.parametrize("scale, repeated, taken", [(0.125, False, True), (-0.125, False, False), (0.125, True, False)])

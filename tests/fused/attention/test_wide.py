@@ -7,7 +7,7 @@ from comfy_sear.dispatch import Settings, policy
 from comfy_sear.fused.attention.arguments import Attention
 from comfy_sear.ops import attention
 from support import GPU, HALVES, assert_triton_ran, noise, ops
-from support.attention import exact, offer
+from support.attention import errors_of, offer
 
 NAME = "triton.softmax+cublas"
 
@@ -18,10 +18,7 @@ def test_it_is_as_exact_as_torch_in_several_chunks_of_ragged_views(sharpness, of
     q, k, v = noise(2, 4203, 3, 1, 320, dtype=dtype).unbind(2)
     call = Attention(q[:, : 1300 if GPU else 131] * sharpness, k, v + offset, None, 320**-0.5)
     call = call if GPU else call.cut(batch=slice(1, 2))
-    ours, torchs = (
-        policy.measure(attention.OP.named(name).kernel(call).flatten(0, 2), exact(call).flatten(0, 2))
-        for name in (NAME, "torch")
-    )
+    ours, torchs = errors_of(call, NAME, "torch")
     assert policy.violation(ours, torchs, None) is None
 
 

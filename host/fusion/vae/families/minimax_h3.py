@@ -189,7 +189,7 @@ def _decode_in_groups(model: Any, z: Tensor, **rest: Any) -> Any:
     roomy = current_run().trial or (len(z) == 1 and DISPATCHER.hooks.scratch_budget(z.device) >= GROUP_BYTES)
     tiles = [z[..., row, column] for row in rows for column in columns] if roomy else []
     groups = (tiles[at : at + TOGETHER] for at in range(0, len(tiles), TOGETHER))
-    followers = {_place(first): [each for each in rest if each.shape == first.shape] for first, *rest in groups}
+    followers = {_place(first): [each for each in more if each.shape == first.shape] for first, *more in groups}
     waiting: dict[tuple[Any, ...], Tensor] = {}
 
     def decode(tile: Tensor) -> Any:
