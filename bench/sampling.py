@@ -21,7 +21,7 @@ from torch import Tensor
 from ..dispatch import Settings
 from ..gguf import GGUFFile
 from ..host import spare
-from ..host.fusion.forward import run as replay
+from ..host.fusion.forward import room
 from ..host.load import common, diffusion
 from . import measure, models, weights
 
@@ -115,7 +115,7 @@ class Sampler:
 @contextlib.contextmanager
 def nothing_to_spare() -> Iterator[None]:
     """As on a card that has room for the model and its activations, and none for kept weights or a CUDA graph."""
-    with mock.patch.object(spare, "SPARE_BYTES", math.inf), mock.patch.object(replay, "SPARE_BYTES", math.inf):
+    with mock.patch.object(spare, "SPARE_BYTES", math.inf), mock.patch.object(room, "SPARE_BYTES", math.inf):
         yield
 
 

@@ -46,6 +46,16 @@ def uncollected() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def waits_are(mode: str) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 def _leaving_nothing(run: Callable[[], Any]) -> None:
     """Under cudaMallocAsync, freeing a tensor of a graph that has never run ends the process."""
     try:

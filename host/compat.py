@@ -133,9 +133,14 @@ def paged(modules: Iterable[Any]) -> list[Any]:
     return sorted((module for module in modules if hasattr(module, "_v")), key=lambda module: module._v[1])
 
 
+def paged_bytes(modules: Sequence[Any], last: Any) -> int:
+    """Of modules in `paged`'s order, up to and including this one."""
+    return int(sum(last._v[1:]) - modules[0]._v[1])
+
+
 def paged_within(modules: Sequence[Any], nbytes: float) -> list[Any]:
     """Of modules in `paged`'s order, those in so many bytes at the start. Dynamic VRAM evicts from the end."""
-    return [module for module in modules if sum(module._v[1:]) - modules[0]._v[1] <= nbytes]
+    return [module for module in modules if paged_bytes(modules, module) <= nbytes]
 
 
 def was_paged_in(module: Any) -> bool:

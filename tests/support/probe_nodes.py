@@ -91,14 +91,15 @@ class Replaying:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("MODEL",), "on": ("BOOLEAN", {})}, "optional": {"cancel": ("BOOLEAN", {})}}
+        optional = {"cancel": ("BOOLEAN", {}), "full": ("BOOLEAN", {})}
+        return {"required": {"model": ("MODEL",), "on": ("BOOLEAN", {})}, "optional": optional}
 
     @classmethod
     def IS_CHANGED(cls, **_):
         return float("nan")
 
-    def run(self, model, on, cancel=False):
-        """Whatever the clock says. `cancel` presses Cancel as the next recording begins."""
+    def run(self, model, on, cancel=False, full=False):
+        """Whatever the clock says. `cancel` presses Cancel as the next recording begins. `full` is for the card."""
         run = next(module for name, module in sys.modules.items() if name.endswith(".host.fusion.forward.run"))
         settled = run.Residence.settled
 
@@ -108,6 +109,7 @@ class Replaying:
             return settled(residence)
 
         run.Residence.settled = cancelling if cancel else settled
+        run.Room.is_ample = lambda *_: not full
         verdict = next(module for name, module in sys.modules.items() if name.endswith(".host.fusion.forward.verdict"))
         verdict.Verdict.is_short, verdict.Verdict.pays = True, lambda _, replays: replays > 1
         comfy.model_management.args.disable_cuda_graphs = not on

@@ -88,16 +88,13 @@ class Forwards:
         steps = len(options["sample_sigmas"]) - 1
         latent = next((x.shape for x in tree_leaves(args[:1]) if isinstance(x, torch.Tensor)), None)
         keeping = decoded.around(latent, steps) if decoded and latent else contextlib.nullcontext()
-        with keeping, schedule.following(executor.original, args, kwargs, options) as looks_up:
+        with keeping, schedule.following(executor.original, args, kwargs, options):
             if run is None or torch.is_autocast_enabled() or "multigpu_thread_device" in options:
                 return executor(*args, **kwargs)
-            if looks_up:
-                with run.unreplayed(latent, options["sigmas"]) if latent else contextlib.nullcontext():
-                    return executor(*args, **kwargs)
             override = override_in(options)
             inputs = Inputs(args, kwargs, options["sigmas"].device, override)
             attention = override.run if override else None
-            return run.result_of(Call(executor, inputs, attention, INT8.get(), options["sigmas"], steps))
+            return run.result_of(Call(executor, inputs, attention, INT8.get(), schedule, options["sigmas"], steps))
 
 
 def install(patcher: Any, modulations: Sequence[Modulations] | None, notes: Notes) -> None:

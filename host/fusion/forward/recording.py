@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ....dispatch.graphs import waits_are
 from ....dispatch.replay import Counted, Replay
 from .inputs import Inputs
-from .rehearsal import Rehearsal, waits_are
+from .rehearsal import Rehearsal
 
 
 class Recording:
@@ -38,12 +39,16 @@ class Recording:
         self.replay = Replay(self._given[0].device, work, addresses, counted)
         self._result, self._state, self._last = result, rehearsal.state(), torch.cuda.Event()
 
-    def result_for(self, inputs: Inputs) -> Any:
-        """None if the weights have moved, or another pack has changed anything."""
+    def take(self, inputs: Inputs) -> bool:
+        """False if the weights have moved."""
         if not self.replay.is_valid():
-            return None
+            return False
         for buffer, tensor in zip(self._given, inputs.tensors, strict=True):
             buffer.copy_(tensor)
+        return True
+
+    def result(self) -> Any:
+        """For the inputs that were taken last. None if another pack has changed anything."""
         self.replay.launch()
         unchanged = self._state.is_unchanged()  # takes milliseconds, in which the GPU works
         # Or the sampler would queue all its steps at once, and neither its progress bar nor Cancel would be true.

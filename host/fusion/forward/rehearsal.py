@@ -48,16 +48,6 @@ def namespaces(modules: list[Module]) -> list[Mapping[Any, Any]]:
 
 
 @contextlib.contextmanager
-def waits_are(mode: str) -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode(mode)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-@contextlib.contextmanager
 def _tracing(entered: Callable[[FrameType], None]) -> Iterator[None]:
     """Shows it the frame of each function that this thread calls, at least once."""
     monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12, where a trace function slows every line
@@ -106,7 +96,8 @@ class Rehearsal:
         # What the collector frees runs its own code, which is no part of the call.
         with graphs.uncollected(), warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
-            with waits_are("warn") if device.type == "cuda" else contextlib.nullcontext(), _tracing(self._entered):
+            waits = graphs.waits_are("warn") if device.type == "cuda" else contextlib.nullcontext()
+            with waits, _tracing(self._entered):
                 yield
         self._waited = any("synchronizing CUDA operation" in str(each.message) for each in raised)
         self._kept_state = not state.is_unchanged()

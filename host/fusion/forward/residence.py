@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -36,6 +36,11 @@ class Residence:
                 self._pages, self._at_hand = state, dict.fromkeys(loaded if pages is not None else ())
             with at_hand.using(self._at_hand):
                 yield pages is not None
+
+    def extent(self, unused: Collection[Any]) -> int | None:
+        """How many bytes `held` must take to cover all other layers than these. None if one of them is streamed."""
+        last = next((module for module in reversed(self._paged) if module not in unused), None)
+        return compat.paged_bytes(self._paged, last) if last is not None and compat.was_paged_in(last) else None
 
     def settled(self) -> set[int]:
         """While held, the addresses of the packed weights that are complete on the card."""

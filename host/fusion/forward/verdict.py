@@ -36,6 +36,7 @@ class Verdict:
     rehearsal: Clock
     obstacle: str | None = None
     may_not_recur: bool = False  # a recording went unused, so from then on a kind of call must come twice first
+    cannot_share: bool = False  # on a full card, ordinary calls took the graph's memory too often
     recording_s: float = 0.0
     release_s: float = 0.0
     gain_s: float | None = None  # of one replay, once one has given the same bytes as the call

@@ -18,15 +18,15 @@ from comfy_sear.bench import weights
 from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
 from comfy_sear.fused.linear import ahead
 from comfy_sear.headless.scratch_install import WorkflowError
-from comfy_sear.host import int8, spare
+from comfy_sear.host import compat, int8, spare
 from comfy_sear.host.fusion import dit, forward
-from comfy_sear.host.fusion.forward import run, verdict
+from comfy_sear.host.fusion.forward import room, run, verdict
 from comfy_sear.host.int8 import group
 from comfy_sear.host.load import diffusion
 from support import DEVICE, assert_triton_ran, noise, ops
 from support import diffusion as families
 from support.int8 import everywhere
-from support.patching import DORA, LOKR, LORA, SHAPES, adapt, sample
+from support.patching import DORA, LOKR, LORA, SHAPES, adapt, sample, tensors
 from support.workflows import ProbedServer, node, sampler, with_lora
 
 pytestmark = pytest.mark.gpu
@@ -108,6 +108,33 @@ def test_one_lora_after_another(ours):
         assert replays(model, lambda model=model: sample(model, STEPS)), reason()
         results.append(sample(model, STEPS))
     assert torch.equal(results[0], results[-1]) and len({result.sum().item() for result in results}) == 4
+
+
+@pytest.mark.parametrize("name", ["Flux 1", "Qwen-Image"])
+def test_modulation_that_is_looked_up_is_an_input(name, tmp_path, monkeypatch):
+    family = families.FAMILIES[name]
+    family.narrow(monkeypatch)
+    model = loaded(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0"))
+    monkeypatch.setattr(compat, "is_streamed", lambda *_: True)
+    assert replays(model, lambda: families.sample(model, family, steps=STEPS)) == STEPS - 2, reason()
+
+
+@pytest.mark.parametrize("name, count", [("euler", STEPS - 2), ("dpm_2", STEPS - 2), ("heun", 2 * STEPS - 3)])
+def test_modulation_with_a_patch_to_merge_and_a_sampler_that_asks_for_other_sigmas(ours, name, count):
+    stem = "diffusion_model.double_blocks.0.img_mod.lin"
+    model = adapt(ours, tensors(stem, lokr_w1=(4, 4), lokr_w2=(384, 64)))
+    assert replays(model, lambda: sample(model, STEPS, sampler=name)) == count, reason()
+
+
+def test_on_a_full_card_calls_that_often_take_the_graphs_memory_end_the_replays(ours, monkeypatch):
+    monkeypatch.setattr(room.Room, "is_ample", lambda *_: False)
+    monkeypatch.setattr(room.Room, "may_be_shared", lambda *_: True)
+    monkeypatch.setattr(run.Residence, "extent", lambda *_: 0)
+    monkeypatch.setattr(compat, "is_streamed", lambda *_: True)
+    assert replays(ours, lambda: sample(ours, 20)) == 18
+    expected = eagerly(lambda: sample(ours, 20, sampler="dpm_2"))
+    for count in (run.FREE_TURNS + 1, 0):
+        assert torch.equal(sample(ours, 20, sampler="dpm_2"), expected) and forward.replays(ours) == count
 
 
 def test_hooks_that_change_during_the_run_and_with_the_prompt(ours):
@@ -250,7 +277,7 @@ def test_a_capture_that_cuda_ends_leaves_torch_usable():
 
 
 def test_a_replay_that_differs_is_never_used(ours, monkeypatch):
-    monkeypatch.setattr(run.Recording, "result_for", lambda self, inputs: torch.zeros_like(self._result))
+    monkeypatch.setattr(run.Recording, "result", lambda self: torch.zeros_like(self._result))
     assert replays(ours, lambda: sample(ours, STEPS)) == 0 and reason() == "a replay does not give the same bytes"
 
 
@@ -299,6 +326,8 @@ def test_in_a_server(flags, tmp_path, packed_file):
             for _ in range(2):
                 result, line = sampled(model, True, side)
                 assert torch.equal(result, expected) and "calls replayed as a CUDA graph" in line, line
+            result, line = sampled(model, True, side, full=True)
+            assert torch.equal(result, expected) and ("calls replayed as a CUDA graph" in line) == (not flags), line
             server.free()
 
 

@@ -1,6 +1,7 @@
 """Modulation that is computed for all steps at once gives each step's own bytes, and its weights stay off the card."""
 
 import collections
+import contextlib
 
 import comfy.hooks
 import comfy.sample
@@ -81,6 +82,55 @@ def test_a_long_run_holds_the_results_of_only_so_many_steps(packed_file, monkeyp
 def test_a_sampler_that_asks_for_other_sigmas(packed_file):
     model = loaded(packed_file)
     assert fetches(model, lambda: sample(model, STEPS, sampler="dpm_2")) == STEPS  # once, and at each middle
+
+
+@pytest.fixture
+def prepared(monkeypatch):
+    """Each call that looks its modulation up is prepared as for a graph. Has its addresses, or None, for each."""
+    following, result, calls = schedule.Schedule.following, schedule.Schedule.result, []
+
+    @contextlib.contextmanager
+    def preparing(own, *arguments):
+        with following(own, *arguments):
+            if own.unused:
+                calls.append([] if own.prepare() else None)
+            yield
+
+    def noted(own, *arguments):
+        found = result(own, *arguments)
+        if calls[-1] is not None:
+            calls[-1] += [tensor.data_ptr() for tensor in schedule._tensors(found)]
+        return found
+
+    monkeypatch.setattr(schedule.Schedule, "following", preparing)
+    monkeypatch.setattr(schedule.Schedule, "result", noted)
+    monkeypatch.setattr(compat, "has_cuda_graphs", lambda _: False)
+    return calls
+
+
+@pytest.mark.parametrize("name, references", [("Flux 1", 0), ("Qwen-Image", 0), ("Qwen-Image", 1)])
+def test_prepared_results_lie_at_the_same_addresses_on_each_step(name, references, prepared, tmp_path, monkeypatch):
+    family = families.FAMILIES[name]
+    family.narrow(monkeypatch)
+    model = loaded(weights.write_gguf(tmp_path / "model.gguf", family.shapes, "Q8_0"))
+    given = {"reference_latents": [noise(1, 16, 1, 4, 4).cpu()]} if references else {}
+    assert fetches(model, lambda: families.sample(model, family, steps=STEPS, **given)) == 1
+    assert prepared[1] and prepared == [None, *[prepared[1]] * (STEPS - 1)]
+
+
+def test_a_timestep_that_another_node_has_changed_is_not_prepared_for(packed_file, prepared):
+    def sooner(apply, given):
+        return apply(given["input"], given["timestep"] * (1 if given["timestep"][0] > 0.8 else 0.99), **given["c"])
+
+    model = loaded(packed_file)
+    model.set_model_unet_function_wrapper(sooner)
+    assert fetches(model, lambda: sample(model, STEPS)) > 1 and prepared[1] and prepared[-1] is None
+
+
+def test_a_vector_that_is_not_the_prepared_one_gets_its_own_result(packed_file, prepared, monkeypatch):
+    model, embed = loaded(packed_file), comfy.ldm.flux.model.timestep_embedding
+    monkeypatch.setattr(comfy.ldm.flux.model, "timestep_embedding", lambda t, n: embed(t * (t > 0.8), n))
+    assert fetches(model, lambda: sample(model, STEPS)) > 1 and prepared[-1] not in (None, prepared[1])
 
 
 def test_hooks_may_change_it_from_step_to_step(packed_file):
