@@ -45,10 +45,12 @@ PLANS = {
     "triton.gather_narrow": Plan(128, 192, 16, warps=4, shared_kb=48, most_stages=3),
     "triton.gather_k64": Plan(128, 128, 64, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_k32": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4),
+    "triton.gather_256x96": Plan(256, 96, 32, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_fp16_sum": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4, fp16_sum=True),
 }
 WORTHWHILE = {
     "triton.tma_256x96": {"output channels": (1, 96)},
+    "triton.gather_256x96": {"input channels": (32, math.inf), "output channels": (65, 96)},
     "triton.gather_narrow": {"input channels": (1, 16)},
 }
 
