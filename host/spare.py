@@ -78,7 +78,14 @@ class Spare:
 
     def _close(self) -> int:
         self._closed = True
-        return sum(give_back() for give_back in self.owners)
+        return self._free(self.owners)
+
+    def _free(self, owners: Sequence[GiveBack]) -> int:
+        """Dynamic VRAM takes torch's cache for memory in use, and would evict the model as the next run refills it."""
+        freed = sum(give_back() for give_back in owners)
+        if freed and self._patcher.is_dynamic():
+            torch.cuda.empty_cache()
+        return freed
 
     def _partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> Any:
         freed = self._close()
@@ -87,7 +94,7 @@ class Spare:
         return freed + self._unload(device_to, memory_to_free - freed, *args, **kwargs)
 
     def leave(self, give_back: GiveBack) -> None:
-        give_back()
+        self._free([give_back])
         self.owners.remove(give_back)
         if not self.owners and vars(self._patcher).get("partially_unload") == self._partially_unload:
             del self._patcher.partially_unload

@@ -68,7 +68,7 @@ class Forwards:
                 self._notes.add(PART, None, f"{run.replays} of {run.calls} calls replayed")
             elif run.obstacle:
                 self._notes.add(PART, Refusal(run.obstacle), quiet=True)
-        if decoded is not None:  # last, so that freeing the graphs leaves this memory in torch's cache
+        if decoded is not None:  # last, so that freeing the graphs can leave this memory in torch's cache
             decoded.end()
 
     def last(self, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """A block's activation in its GEMM, and weights that stay decoded for a run."""
 
+from types import SimpleNamespace
+
 import comfy.hooks
 import comfy.model_management
 import pytest
@@ -122,6 +124,21 @@ def test_a_short_run_keeps_nothing_and_a_longer_one_only_until_it_ends(packed_fi
     owners = []
     sample(ours, STEPS, callback=lambda *_: owners.append(ours.partially_unload.__self__.owners[0].__self__))
     assert freed[-1] and not owners[0]._kept and "partially_unload" not in vars(ours)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("early", [False, True], ids=["at the end", "for another model"])
+def test_under_dynamic_vram_they_do_not_stay_in_torchs_cache(dynamic, early, packed_file, freed, monkeypatch):
+    def after(step, *_):
+        if step == 4:
+            monkeypatch.setattr(ours, "is_dynamic", lambda: dynamic)
+            monkeypatch.setattr(spare, "torch", SimpleNamespace(_C=torch._C, cuda=cuda))
+            assert not early or ours.partially_unload(ours.offload_device, 1)
+
+    ours, emptied = load(packed_file), []
+    cuda = SimpleNamespace(empty_cache=lambda: emptied.append(sum(freed)))
+    sample(ours, STEPS, callback=after)
+    assert sum(freed) and emptied == [sum(freed)] * dynamic
 
 
 @pytest.mark.parametrize("cause", ["another model", "no room"])
