@@ -19,7 +19,9 @@ def demo(folder, **environment):
     assert [line.split(":")[0] for line in lines] == ["Model", "Picture", "Text", "Kernels", "The whole kernel report"]
     report = json.loads((folder / "out/report.json").read_text())
     assert {op["op"] for op in report["ops"]} == {*DIFFUSION_OPS, "attention"}
-    assert {block["status"] for block in report["blocks"]} == {"fused"}
+    # On a GPU, so small a VAE is timed against ComfyUI's own, and may lose.
+    raced = [block for block in report["blocks"] if GPU and "ms fused by Sear" in (block["reason"] or "")]
+    assert {block["status"] for block in report["blocks"] if block not in raced} == {"fused"}
     assert not [v for op in report["ops"] for v in op["candidates"] if v["status"] == "raised"]
     return lines, report
 
