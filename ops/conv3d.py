@@ -48,7 +48,7 @@ PLANS = {
     "triton.gather_256x96": Plan(256, 96, 32, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_fp16_sum": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4, fp16_sum=True),
 }
-WORTHWHILE = {
+WORTHWHILE: dict[str, dict[str, tuple[float, float]]] = {
     "triton.tma_256x96": {"output channels": (1, 96)},
     "triton.gather_256x96": {"input channels": (32, math.inf), "output channels": (65, 96)},
     "triton.gather_narrow": {"input channels": (1, 16)},

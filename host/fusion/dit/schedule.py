@@ -70,8 +70,9 @@ class Schedule:
         self._places: dict[Hashable, tuple[dict[Module, Any], list[Tensor]]] = {}
         self._prepared: _Prepared | None = None
         self._patches, self._calls = None, 0
-        self.unused: Collection[Module] = ()  # the layers whose results this call looks up
+        self.unused: Collection[Module] = ()  # the layers whose results this call would look up
         self.prepared: Hashable = None  # says where `prepare` has put those
+        self.served: set[Module] = set()  # from there, so far. A block that is not fused calls its layers
 
     @contextlib.contextmanager
     def following(
@@ -91,7 +92,7 @@ class Schedule:
             yield
         finally:
             _CURRENT.reset(token)
-            self._call, self.unused = ({}, {}), ()
+            self._call, self.unused, self.served = ({}, {}), (), set()
             self._found = self._prepared = self.prepared = None
 
     def prepare(self) -> bool:
@@ -123,6 +124,7 @@ class Schedule:
         if not (layers and is_untouched(module)):
             return module(vector[rows])
         if self._prepared is not None and module in self._prepared.results and self._is_prepared_for(vector):
+            self.served.update(layers)
             return self._prepared.results[module]
         if self._found is None or self._found[0] is not vector:
             self._found = vector, *self._find(vector)

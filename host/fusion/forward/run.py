@@ -186,7 +186,7 @@ class Run:
         if recording is not None and verdict.is_short and not kind.is_due and self._may_pay(kind, verdict, call):
             # Dynamic VRAM waits for the GPU whenever it is short of memory, which no capture survives.
             earlier.synchronize()
-            pinned = math.inf if ample else self._residence.extent(call.schedule.unused)
+            pinned = math.inf if ample else self._residence.extent(call.schedule.served)
             if pinned is not None and (not ample or self._room.is_ample(call.latent)):
                 with self._residence.held(pinned) as still_held:
                     if still_held:

@@ -118,6 +118,21 @@ def test_prepared_results_lie_at_the_same_addresses_on_each_step(name, reference
     assert prepared[1] and prepared == [None, *[prepared[1]] * (STEPS - 1)]
 
 
+def test_a_graph_would_still_read_the_layers_of_a_block_that_is_not_fused(packed_file, prepared, monkeypatch):
+    model, following, called = loaded(packed_file), schedule.Schedule.following, []
+    block = model.model.diffusion_model.single_blocks[0]
+    block.pre_norm.register_forward_hook(lambda *_: None)
+
+    @contextlib.contextmanager
+    def noting(own, *arguments):
+        with following(own, *arguments):
+            yield
+            called.append(set(own.unused) - own.served)
+
+    monkeypatch.setattr(schedule.Schedule, "following", noting)
+    assert fetches(model, lambda: sample(model, STEPS)) == STEPS and called[-1] == {block.modulation.lin}
+
+
 def test_a_timestep_that_another_node_has_changed_is_not_prepared_for(packed_file, prepared):
     def sooner(apply, given):
         return apply(given["input"], given["timestep"] * (1 if given["timestep"][0] > 0.8 else 0.99), **given["c"])
