@@ -47,7 +47,10 @@ def uncollected() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def waits_are(mode: str) -> Iterator[None]:
+def waits_are(mode: str, device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode(mode)
     try:

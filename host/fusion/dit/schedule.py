@@ -99,6 +99,8 @@ class Schedule:
         """Puts this call's results where a CUDA graph finds them. False if it looks any up, and they are not known."""
         if not self.unused or self._prepared is not None:
             return True
+        if not self._may_foresee():
+            return False
         timestep = list(self._call[0].values())[1]
         for like in {table.stacked.shape[1:]: table.vectors[0] for table in self._tables}.values():
             vector = self._foreseen(timestep, like)
@@ -141,7 +143,7 @@ class Schedule:
         assert self._prepared is not None
         if self._prepared.vector is vector or (vector.is_cuda and torch.cuda.is_current_stream_capturing()):
             return True
-        with graphs.waits_are("default") if vector.is_cuda else contextlib.nullcontext():
+        with graphs.waits_are("default", vector.device):
             same = torch.equal(self._prepared.vector, vector)
         self._prepared = self._prepared._replace(vector=vector) if same else None
         return same
@@ -164,22 +166,26 @@ class Schedule:
             return self._tables[-1], 0
         return None, 0
 
+    def _may_foresee(self) -> bool:
+        """That calls the layers around the blocks once more, which another pack's code must not notice."""
+        children = self._model.diffusion_model.children()
+        return all(is_untouched(child) for child in children if not isinstance(child, torch.nn.ModuleList))
+
     def _foreseen(self, timestep: Tensor, like: Tensor) -> Tensor | None:
-        network = self._model.diffusion_model
-        around = (child for child in network.children() if not isinstance(child, torch.nn.ModuleList))
-        if self._family is None or not all(map(is_untouched, around)):
-            return None
+        assert self._family is not None  # or there would be no layers to look up
         try:
-            return self._family.vector(network, self._call[0], timestep, like)
+            return self._family.vector(self._model.diffusion_model, self._call[0], timestep, like)
         except (AttributeError, KeyError, TypeError):  # in a ComfyUI that makes the vector another way
             return None
 
     def _vectors(self, vector: Tensor, sigmas: Tensor) -> list[Tensor]:
         """For these sigmas, of which the first has given `vector`. Empty where they cannot be foreseen."""
+        if len(sigmas) == 1 or not self._may_foresee():
+            return []
         batch, sampling = len(next(iter(self._call[0].values()))), self._model.model_sampling
         vectors: list[Tensor] = []
         with DISPATCHER.unrecorded(vector.device):
-            for sigma in sigmas if len(sigmas) > 1 else ():
+            for sigma in sigmas:
                 foreseen = self._foreseen(sampling.timestep(sigma.repeat(batch)).float(), vector)
                 if foreseen is None or not (vectors or torch.equal(foreseen, vector)):
                     return []

@@ -28,15 +28,15 @@ class Recording:
         counted: Iterable[Counted],
     ) -> None:
         """`like` is the rehearsal's result. All that the graph allocates, it frees, so graphs can share memory."""
-        result = tree_map_only(Tensor, torch.empty_like, like)
+        result, device = tree_map_only(Tensor, torch.empty_like, like), self._given[0].device
 
         def work() -> None:
             args, kwargs = self._arguments.pop()  # the network may leave tensors in them
-            with waits_are("error"):  # which a capture survives, unlike the wait
+            with waits_are("error", device):  # which a capture survives, unlike the wait
                 for buffer, part in zip(tree_leaves(result), tree_leaves(run(*args, **kwargs)), strict=True):
                     buffer.copy_(part)
 
-        self.replay = Replay(self._given[0].device, work, addresses, counted)
+        self.replay = Replay(device, work, addresses, counted)
         self._result, self._state, self._last = result, rehearsal.state(), torch.cuda.Event()
 
     def take(self, inputs: Inputs) -> bool:

@@ -96,8 +96,7 @@ class Rehearsal:
         # What the collector frees runs its own code, which is no part of the call.
         with graphs.uncollected(), warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
-            waits = graphs.waits_are("warn") if device.type == "cuda" else contextlib.nullcontext()
-            with waits, _tracing(self._entered):
+            with graphs.waits_are("warn", device), _tracing(self._entered):
                 yield
         self._waited = any("synchronizing CUDA operation" in str(each.message) for each in raised)
         self._kept_state = not state.is_unchanged()
