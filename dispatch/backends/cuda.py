@@ -4,6 +4,7 @@ import functools
 from typing import TYPE_CHECKING
 
 from .record import Backend, Problem, installed_version, load, pip_install
+from .triton import COMPILE_TOGETHER
 
 if TYPE_CHECKING:
     import torch
@@ -63,5 +64,6 @@ CUDA = Backend(
     _problem,
     lambda: f"Update the GPU's driver, and install the NVRTC that matches torch: {_install()}",
     _self_test,
+    precompile=COMPILE_TOGETHER,
     capability=HOPPER,
 )

@@ -33,6 +33,7 @@ class Backend:
     remedy: Callable[[], str]  # for one that has no problem, but whose kernel raised or was wrong
     self_test: Callable[["torch.device"], float]  # runs one small kernel, and gives its relative error
     # For one that compiles at run time: compiles the kernels of these calls side by side, and launches none.
+    # Back ends that name the same function compile beside each other too.
     precompile: Callable[[Sequence[Callable[[], object]]], None] | None = None
     # Never gates a kernel, which may be in a cache. But no choice is saved in which one failed meanwhile.
     compiler_problem: Callable[[], Problem | None] = lambda: None

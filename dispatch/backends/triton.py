@@ -11,6 +11,7 @@ from .pytorch import TORCH
 from .record import Backend, Problem, load, pip_install
 from .self_test import rms_rope_error
 
+COMPILE_TOGETHER = launcher("runtime.launch_triton", "compile_together")
 # torch's Windows wheels do not name their Triton, as the Linux ones do.
 TRITON_FOR_TORCH = {
     "2.8": "3.4",
@@ -116,7 +117,7 @@ TRITON = Backend(
     _problem,
     _remedy,
     lambda device: rms_rope_error(launcher("transformer.rms_rope_triton", "rms_rope_"), device),
-    precompile=launcher("runtime.launch_triton", "compile_together"),
+    precompile=COMPILE_TOGETHER,
     compiler_problem=_compiler_problem,
     mismatch=_mismatch,
     interpreted=lambda: os.environ.get("TRITON_INTERPRET") == "1",

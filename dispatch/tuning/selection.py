@@ -119,11 +119,11 @@ class Selection:
             return
         self._hooks.check_cancel()
         self._show("compiling")
-        for backend in backends.TABLE.values():
-            if backend.precompile and (own := [candidate for candidate in kernels if candidate.library is backend]):
-                with contextlib.suppress(Exception):
-                    call = self._inputs.fresh()
-                    backend.precompile([functools.partial(candidate.kernel, call) for candidate in own])
+        for precompile in dict.fromkeys(filter(None, (candidate.library.precompile for candidate in kernels))):
+            with contextlib.suppress(Exception):
+                call = self._inputs.fresh()
+                own = (candidate for candidate in kernels if candidate.library.precompile is precompile)
+                precompile([functools.partial(candidate.kernel, call) for candidate in own])
 
     def _fits(self, candidate: Candidate) -> bool:
         """A candidate is also tried if it needs less than the torch path, which the real call would otherwise take."""

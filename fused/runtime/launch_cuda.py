@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from . import nvrtc
+from .compiling import COMPILERS
 from .nvrtc import checked
 
 _TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32"}
@@ -60,9 +62,11 @@ class Kernel:
         self._source, self._name, self._header = source, name, header
         self._threads, self._shared_bytes = threads, shared_bytes
         self._functions: dict[int, Any] = {}
+        self._ahead: Future[bytes] | None = None  # gives None if it has failed
 
     def _load(self, device: int) -> Any:
-        module = checked(driver.cuModuleLoadData(nvrtc.binary(self._source, self._header)))
+        code = (self._ahead and self._ahead.result()) or nvrtc.binary(self._source, self._header)
+        module = checked(driver.cuModuleLoadData(code))
         function = checked(driver.cuModuleGetFunction(module, self._name.encode()))
         most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(driver.cuFuncSetAttribute(function, most, self._shared_bytes))
@@ -72,6 +76,10 @@ class Kernel:
         self, device: torch.device, blocks: int, maps: Sequence[bytes], tensors: Sequence[Tensor | None], *numbers: int
     ) -> None:
         """The struct has the tensor maps, a pointer for each tensor, and then the numbers as `int`."""
+        if compilers := COMPILERS.get():
+            if not (self._functions or self._ahead):
+                self._ahead = compilers.submit(nvrtc.binary, self._source, self._header)
+            return
         _enter(device.index)
         function = self._functions.get(device.index) or self._load(device.index)
         pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)

@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import contextvars
 import copy
 import os
 from collections.abc import Callable, Sequence
@@ -18,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import card
 from .bytes_triton import PTX
+from .compiling import COMPILERS
 
 
 @triton.jit
@@ -81,7 +81,6 @@ class _Variant(NamedTuple):
 
 
 _SKIPPED = _Variant(lambda *_: None, int, (), [], None)
-_rehearsing = contextvars.ContextVar("rehearsing", default=False)
 MAX_COMPILERS = 8
 
 
@@ -101,17 +100,17 @@ class _Compilers(ThreadPoolExecutor):
 
 
 def compile_together(calls: Sequence[Callable[[], object]]) -> None:
-    """Compile the kernels of these calls on several cores. They run meanwhile, but launch nothing."""
+    """Compile the kernels of these calls on several cores, CUDA's too. They run meanwhile, but launch nothing."""
     if not (PTX.value and hasattr(triton, "AsyncCompileMode")):
         return
-    token = _rehearsing.set(True)
-    try:
-        with _Compilers(min(os.cpu_count() or 1, MAX_COMPILERS)) as pool, triton.AsyncCompileMode(pool):
+    with _Compilers(min(os.cpu_count() or 1, MAX_COMPILERS)) as pool, triton.AsyncCompileMode(pool):
+        token = COMPILERS.set(pool)
+        try:
             for call in calls:
                 with contextlib.suppress(Exception):  # the real call will report it
                     call()
-    finally:
-        _rehearsing.reset(token)
+        finally:
+            COMPILERS.reset(token)
 
 
 def _loaded(compiled: Any, constants: list[Any]) -> _Variant:
@@ -170,7 +169,7 @@ class Launch:
         device = tensor.get_device()
         found = (device, *key)
         run, stream, handles, constants, _ = self._variants.get(found) or self._compile(found, args)
-        if not _rehearsing.get():  # a kernel that did run could take the output of one that did not for addresses
+        if not COMPILERS.get():  # a kernel that did run could take the output of one that did not for addresses
             run(*grid, 1, stream(device), *handles, *values, *constants)
 
     def _compile(self, key: tuple[Any, ...], args: tuple[Any, ...]) -> _Variant:
@@ -179,7 +178,7 @@ class Launch:
         for function in (self._kernel, *constants.values()):
             _hash_callees_first(function)
         compiled = self._kernel.warmup(*args, grid=(1,), launch_pdl=chained, **constants)
-        if _rehearsing.get():
+        if COMPILERS.get():
             return _SKIPPED
         if self._own_shared:
             compiled = _with_more_shared(compiled, self._own_shared)

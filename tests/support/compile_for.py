@@ -107,7 +107,7 @@ def main(sm, shared_memory, scope):
         for case, op, call in calls(size, scope != "all"):
             for candidate in op.candidates:
                 refusal = gates.refusal(candidate, [], op.describe(call), card, Settings("fast"))
-                if refusal or not candidate.library.precompile:
+                if refusal or candidate.backend != "triton":
                     continue
                 candidate.kernel(call)
                 if op.name == "decode" and case == "Q4_K":  # the stage of a CUDA kernel
