@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ from .examples import Inputs
 
 EPILOGUES = ("bias", "residual")
 UNIT_STRIDE = "stride 1 in space"
+DOUBLED = "a clip to upsample"
 
 # Those of up to 99 KB fit GeForce cards.
 PLANS = {
@@ -48,6 +50,7 @@ PLANS = {
     "triton.gather_256x96": Plan(256, 96, 32, warps=4, shared_kb=99, most_stages=4),
     "triton.gather_fp16_sum": Plan(128, 192, 32, warps=4, shared_kb=99, most_stages=4, fp16_sum=True),
 }
+DOUBLED_PLAN = Plan(128, 128, 64, warps=4, shared_kb=99, most_stages=4)
 WORTHWHILE: dict[str, dict[str, tuple[float, float]]] = {
     "triton.tma_256x96": {"output channels": (1, 96)},
     "triton.gather_256x96": {"input channels": (32, math.inf), "output channels": (65, 96)},
@@ -73,6 +76,13 @@ def _triton(name: str, plan: Plan) -> Candidate:
     return Candidate(name, kernel, needs, ROW_BOUND if plan.fp16_sum else None)
 
 
+def _doubled(name: str, kernel: Callable[[Conv], torch.Tensor], **needs: Any) -> Candidate:
+    """See cells_triton.py. fp16 has no wider type to hold the sums of its weights."""
+    limits = {"input voxels": INT32_MAX // 2, "elements of a frame": INT32_MAX // 2, "weights": INT32_MAX // 2}
+    needs |= {"at_most": limits, "layout": (DENSE_VECTORS, DOUBLED), "epilogues": ("bias", "upsampling")}
+    return Candidate(name, kernel, Needs(dtypes=(torch.bfloat16,), **needs), workspace=2)
+
+
 def _describe(call: Conv) -> Traits:
     x, weight, bias, residual, stride = call[:5]
     (b, c, t, h, w), n, taps = x.shape, weight.shape[0], tuple(weight.shape[2:])
@@ -81,11 +91,14 @@ def _describe(call: Conv) -> Traits:
         expect("a carried frame", frame, (b, c, 1, h, w), x.dtype)
     if min(*stride, t) < 1 or min(call.zeros, call.repeats) < 0 or min(size := call.output_size) < 1:
         raise ValueError(f"cannot convolve {list(x.shape)} with kernel {list(taps)} and stride {list(stride)}")
+    if call.doubled and (residual is not None or max(stride[1:]) > 1 or taps[1:] != (3, 3)):
+        raise ValueError("a doubled clip takes a 3x3 kernel with stride 1 in space, and no residual")
     expect("bias", bias, (n,), x.dtype)
     expect("residual", residual, (b, n, *size), x.dtype)
-    voxels, frames = b * math.prod(size), call.zeros + len(call.carried) + t + call.repeats
+    voxels, (frames, height, width) = b * math.prod(size), call.input_size
     around = holding({"zeros": call.zeros > 0, "carried": bool(call.carried), "repeats": call.repeats > 0})
-    reach = max(b * max(clip.stride(0) // c, t * h * w) for clip in (x, *call.carried))
+    reach = max(b * max(clip.stride(0) // c, frames * h * w) for clip in (x, *call.carried))
+    largest = max(voxels * n, b * c * frames * height * width)
     return Traits(
         ", ".join((f"{c} to {n} channels, kernel {taps}, stride {tuple(stride)}", *around, up_to(voxels, "voxel"))),
         x.dtype,
@@ -93,7 +106,7 @@ def _describe(call: Conv) -> Traits:
             "input channels": c,
             "output channels": n,
             "input voxels": reach,
-            "elements of a frame": h * w * max(c, n),
+            "elements of a frame": height * width * max(c, n),
             "weights": weight.numel(),
             "kernel side": max(taps[1:]),
         },
@@ -101,12 +114,13 @@ def _describe(call: Conv) -> Traits:
             {
                 "channels-last input": x.stride(1) == 1,
                 UNIT_STRIDE: max(stride[1:]) == 1,
+                DOUBLED: call.doubled,
                 ALIGNED: aligned(x, bias, residual, *call.carried),
                 DENSE_VECTORS: contiguous(bias),
             }
         ),
-        present(bias=bias, residual=residual),
-        (max(voxels * n, b * c * frames * h * w) + x.numel() * (x.stride(1) != 1) + weight.numel()) * x.element_size(),
+        present(bias=bias, residual=residual) + ("upsampling",) * call.doubled,
+        (largest + x.numel() * (x.stride(1) != 1) + weight.numel()) * x.element_size(),
     )
 
 
@@ -115,6 +129,7 @@ def _probe(call: Conv) -> Probe:
     b, t, h, w = points = sample_points((len(x), *call.output_size), 64, x.device)
     taps = torch.meshgrid(*(torch.arange(size, device=x.device) for size in weight.shape[2:]), indexing="ij")
     frame, *place = (at[:, None] * step + tap.flatten() for at, step, tap in zip(points[1:], stride, taps, strict=True))
+    place = [(at + 1) // 2 for at in place] if call.doubled else place
     patches = x.new_zeros((*frame.shape, x.shape[1]), dtype=torch.float64)
     for piece in call.pieces():
         values = piece.movedim(1, -1)[b[:, None], frame.clamp(0, piece.shape[2] - 1), place[0], place[1]]
@@ -133,6 +148,8 @@ def _probe(call: Conv) -> Probe:
 def _part(share: float, call: Conv) -> Conv:
     rows, step = middle(call.output_size[1], share), call.stride[1]
     sources = slice(rows.start * step, (rows.stop - 1) * step + call.weight.shape[3])
+    if call.doubled:  # whole cells
+        sources = slice(sources.start // 2, (sources.stop + 3) // 2)
     clips: dict[str, Any] = {name: strip(getattr(call, name), sources) for name in ("x", "older", "newer")}
     return call._replace(residual=strip(call.residual, rows), **clips)
 
@@ -151,6 +168,7 @@ def _variants(make: Inputs, size: int) -> dict[str, Conv]:
         "fp16": Conv(x, weight, bias, older=x[:, :, :1], newer=x[:, :, :1]),
         "bf16": Conv(x[:, :96].bfloat16(), weight[:96, :96].bfloat16(), bias[:96].bfloat16(), zeros=2),
         "narrow": Conv(x[:, :16], weight[:192, :16], bias[:192], None, (1, 2, 2)),
+        "doubled": Conv(x.bfloat16(), weight[:96].bfloat16(), bias[:96].bfloat16(), doubled=True),
     }
 
 
@@ -171,11 +189,23 @@ OP = Op(
                 epilogues=EPILOGUES,
             ),
         ),
+        _doubled(
+            "cuda.doubled",
+            launcher("conv.conv3d_cuda", "doubled"),
+            multiples={"input channels": 32, "output channels": 16},
+            **HOPPER,
+        ),
+        _doubled(
+            "triton.doubled",
+            functools.partial(launcher("conv.conv3d_triton", "doubled"), DOUBLED_PLAN),
+            capability=TENSOR_CORES,
+            shared_memory=DOUBLED_PLAN.shared_kb << 10,
+        ),
         *(_triton(name, plan) for name, plan in PLANS.items()),
         Candidate(
             "cudnn.channels_last",
             conv3d_channels_last,
-            Needs(epilogues=EPILOGUES, autograd=True),
+            Needs(epilogues=(*EPILOGUES, "upsampling"), autograd=True),
             workspace=2,
         ),
         Candidate(

@@ -2,16 +2,22 @@
 //
 // A block of 64 rows is 8 x 8 pixels, and a tile is a rectangle of blocks. A step fetches that rectangle with its halo,
 // for one frame and some channels, and every tap in space reads it from shared memory at its own offset.
+//
+// If DOUBLED, it makes the four convolutions of cells_triton.py. They have N columns each, which no tile straddles,
+// and `out` is seen as [clips x frames, H, 2, W, 2 N].
 #include "main_loop.cuh"
+
+constexpr bool DOUBLED = TERMS == 2;  // the second is the gain
 
 struct Conv {
     TensorMap x, older, newer, columns[1], out, residual;
     const u16* bias;
+    const float* gain;
     int tiles, column_tiles, frames, pairs, tiles_across, across_bits;  // a tile is 2 ** across_bits blocks wide
     int C, N, T, KT, step_t, zeros, front, has_residual;  // `front` is the frames before x's first
 
     struct Tile {
-        int column, w, h, t, batch, first_kt, steps;
+        int column, w, h, t, batch, first_kt, steps, down, across;  // the last two are within a cell
     };
     struct Row {};
 
@@ -24,15 +30,16 @@ struct Conv {
     DEVICE Tile tile(int index, int rank) const {
         const int t = index / column_tiles % frames, rest = index / column_tiles / frames;
         const int place = rest % pairs * CLUSTER + rank, first_kt = min(max(zeros - t * step_t, 0), KT - 1);
-        return {index % column_tiles * WIDTH, place % tiles_across * (8 << across_bits),
-                place / tiles_across * height(), t, rest / pairs, first_kt, (KT - first_kt) * chunks()};
+        const int column = index % column_tiles * WIDTH, pixel = DOUBLED ? column / N : 0;
+        return {column, place % tiles_across * (8 << across_bits), place / tiles_across * height(), t, rest / pairs,
+                first_kt, (KT - first_kt) * chunks(), pixel / 2, pixel % 2};
     }
 
     DEVICE u32 load_rows(Tile tile, int step, u32 to, Barrier done) const {
         const int kt = tile.t * step_t + tile.first_kt + step / chunks(), frame = kt - front;
         const TensorMap& source = frame >= 0 ? x : frame == -1 ? newer : older;
         const int t = kt < zeros ? -1 : min(max(frame, 0), T - 1);
-        load(to, source, At5{step % chunks() * (DEPTH / 2), tile.w, tile.h, t, tile.batch}, done);
+        load(to, source, At5{step % chunks() * (DEPTH / 2), tile.w + tile.across, tile.h + tile.down, t, tile.batch}, done);
         return pitch() * (height() + TAPS / TAPS_ACROSS - 1) * DEPTH;
     }
     DEVICE At2 columns_at(Tile tile, int step, int tap) const {
@@ -42,16 +49,21 @@ struct Conv {
     DEVICE u32 tap_offset(int tap) const { return (tap / TAPS_ACROSS * pitch() + tap % TAPS_ACROSS) * DEPTH; }
     DEVICE u32 group_stride() const { return pitch() * DEPTH; }
     DEVICE At5 out_at(Tile tile, int block, int panel) const {
-        return {tile.column + PANEL * panel, tile.w + corner(block).a, tile.h + corner(block).b, tile.t, tile.batch};
+        const int column = tile.column + PANEL * panel, w = tile.w + corner(block).a, h = tile.h + corner(block).b;
+        if constexpr (DOUBLED) return {column - tile.down * 2 * N, w, tile.down, h, tile.batch * frames + tile.t};
+        return {column, w, h, tile.t, tile.batch};
     }
 
-    DEVICE float term(Tile tile, int, int column) const {
-        return bias ? widened(bias[min(tile.column + column, N - 1)]) : 0;
+    DEVICE float term(Tile tile, int which, int column) const {
+        const int n = min(tile.column + column - (2 * tile.down + tile.across) * N, N - 1);
+        return which ? gain[n] : bias ? widened(bias[n]) : 0;
     }
     DEVICE Row row(Tile, int) const { return {}; }
     DEVICE void finish(Tile, Results<Row>& results) const {
-        auto value = [](float sum, Row, const float* terms, float residual) { return sum + terms[0] + residual; };
-        if (has_residual) results.write<true>(value);
+        auto value = [](float sum, Row, const float* terms, float residual) {
+            return (DOUBLED ? sum * terms[TERMS - 1] : sum) + terms[0] + residual;
+        };
+        if (!DOUBLED && has_residual) results.write<true>(value);
         else results.write<false>(value);
     }
 };

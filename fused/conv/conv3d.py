@@ -3,8 +3,12 @@
 x [B, C, T, H, W], weight [N, C, KT, KH, KW], bias [N], residual shaped like the result, which is channels-last.
 The frames convolved are, in order: `zeros` frames of zeros, the single frames `older` and `newer` where given, x, and
 `repeats` more of x's last. So a causal convolution needs no concatenation, whatever stands in front of its chunk.
+
+If `doubled`, those frames are yet to be upsampled in space: each pixel stands for 2 x 2, and their border of one pixel
+stays one pixel wide.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,16 +31,23 @@ class Conv(NamedTuple):
     newer: Tensor | None = None
     zeros: int = 0
     repeats: int = 0
+    doubled: bool = False
 
     @property
     def carried(self) -> list[Tensor]:
         return [frame for frame in (self.older, self.newer) if frame is not None]
 
     @property
-    def output_size(self) -> list[int]:
+    def input_size(self) -> tuple[int, int, int]:
+        """Of all that is convolved."""
         _, _, t, h, w = self.x.shape
-        sizes = (self.zeros + len(self.carried) + t + self.repeats, h, w)
-        return [(a - taps) // step + 1 for a, taps, step in zip(sizes, self.weight.shape[2:], self.stride, strict=True)]
+        frames = self.zeros + len(self.carried) + t + self.repeats
+        return (frames, 2 * h - 2, 2 * w - 2) if self.doubled else (frames, h, w)
+
+    @property
+    def output_size(self) -> list[int]:
+        axes = zip(self.input_size, self.weight.shape[2:], self.stride, strict=True)
+        return [(size - taps) // step + 1 for size, taps, step in axes]
 
     def empty_output(self) -> Tensor:
         return empty_clip(self.x, len(self.x), len(self.weight), *self.output_size)
@@ -50,14 +61,17 @@ class Conv(NamedTuple):
     def joined(self, last: bool) -> Tensor:
         """All the frames in one tensor, channels last or first."""
         pieces = self.pieces()
-        if len(pieces) == 1:
+        if len(pieces) == 1 and not self.doubled:
             return channels_last(self.x) if last else self.x.contiguous()
         b, c, _, h, w = self.x.shape
-        shape, start = (b, c, sum(piece.shape[2] for piece in pieces), h, w), 0
-        whole = empty_clip(self.x, *shape) if last else self.x.new_empty(shape)
-        for piece in pieces:
-            whole[:, :, start : start + piece.shape[2]] = piece
-            start += piece.shape[2]
+        whole = empty_clip(self.x, b, c, *self.input_size) if last else self.x.new_empty((b, c, *self.input_size))
+        for piece, end in zip(pieces, itertools.accumulate(piece.shape[2] for piece in pieces), strict=True):
+            place = whole[:, :, end - piece.shape[2] : end]
+            if not self.doubled:
+                place.copy_(piece)
+                continue
+            for down, across in itertools.product((0, 1), (0, 1)):
+                place[..., down::2, across::2] = piece[..., down : down + h - 1, across : across + w - 1]
         return whole
 
 

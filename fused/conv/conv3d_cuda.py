@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.card import multiprocessors
 from ..runtime.launch_cuda import Kernel, tensor_map
 from ..wgmma.launch import launch
-from ..wgmma.tiles import CLUSTER, Tile, waves, width_for
+from ..wgmma.tiles import CLUSTER, Tile, waves, widest_divisor, width_for
 from .channels_last import channels_last, dense_frames
 from .conv3d import Conv
 
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     blocks_across: int
     tiles_across: int
     pairs: int  # of tiles, in one frame
+    column_tiles: int
 
 
 def _box(blocks: int, across: int, taps: tuple[int, int]) -> tuple[int, int]:
@@ -34,25 +35,28 @@ def _arrangements(blocks: int) -> list[int]:
 
 
 @functools.cache
-def tile_for(dtype: torch.dtype, inputs: int, width: int, blocks: int, taps: tuple[int, int]) -> Tile:
+def _tile(dtype: torch.dtype, inputs: int, width: int, blocks: int, taps: tuple[int, int], doubled: bool) -> Tile:
     boxes = (_box(blocks, across, taps) for across in _arrangements(blocks))
     tile = Tile("dense", dtype, width, blocks, 128, taps=taps, halo=max(h * w for h, w in boxes) - 128 * blocks)
+    tile = tile._replace(terms=2, operands=torch.float16) if doubled else tile
     return tile if -inputs % 64 < 32 and tile.stages >= LEAST_STAGES else tile._replace(depth=64)
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_for(dtype: torch.dtype, weight: tuple[int, ...], out: tuple[int, ...], processors: int) -> Layout:
+def layout_for(
+    dtype: torch.dtype, weight: tuple[int, ...], out: tuple[int, ...], processors: int, doubled: bool = False
+) -> Layout:
     """The one that ends soonest, in which a tile of half the rows takes a little more than half the time."""
-    (b, n, t, h, w), width, options = out, width_for(out[1]), []
+    (b, n, t, h, w), taps, width, options = out, (weight[3], weight[4]), width_for(out[1]), []
+    if doubled:
+        n, h, w, taps, width = 4 * n, h // 2, w // 2, (2, 2), widest_divisor(n)
     for blocks in (each for each in (2, 1) if each * width <= 2 * MOST_SUMS):
+        tile = _tile(dtype, weight[1], width, blocks, taps, doubled)
         for across in _arrangements(blocks):
             tiles_across, down = -(-w // (8 * across)), -(-h * across // (16 * blocks))
-            pairs, tile = (
-                -(-tiles_across * down // CLUSTER),
-                tile_for(dtype, weight[1], width, blocks, (weight[3], weight[4])),
-            )
-            time = waves(b * t * pairs * -(-n // width), processors) * (blocks + 0.25)
-            options.append((time, Layout(tile, across, tiles_across, pairs)))
+            pairs, column_tiles = -(-tiles_across * down // CLUSTER), -(-n // width)
+            time = waves(b * t * pairs * column_tiles, processors) * (blocks + 0.25)
+            options.append((time, Layout(tile, across, tiles_across, pairs, column_tiles)))
     return min(options, key=lambda option: option[0])[1]
 
 
@@ -63,22 +67,36 @@ def _in_reading_order(weight: Tensor, chunk: int) -> Tensor:
     return out
 
 
-def conv3d(call: Conv) -> Tensor:
-    x, out = dense_frames(call.x), call.empty_output()
-    (b, n, frames), (c, t), device = out.shape[:3], x.shape[1:3], x.device
-    tile, across, tiles_across, pairs = layout_for(x.dtype, call.weight.shape, out.shape, multiprocessors(device))
-    chunk, column_tiles, carried = tile.depth // 2, -(-n // tile.width), [dense_frames(each) for each in call.carried]
-    filters = _in_reading_order(call.weight, chunk)
-    residual = out if call.residual is None else channels_last(call.residual)
+def _launch(call: Conv, layout: Layout, frames: int, filters: Tensor, gain: Tensor | None, ends: list[bytes]) -> None:
+    """`ends` are the maps of the result and the residual."""
+    (tile, across, tiles_across, pairs, column_tiles), (b, c, t) = layout, call.x.shape[:3]
+    chunk, (n, _, kt), carried = tile.depth // 2, call.weight.shape[:3], call.carried
     box = 1, 1, *_box(tile.blocks, across, tile.taps), chunk
-    clips = [tensor_map(clip.permute(0, 2, 3, 4, 1), *box) for clip in (x, *carried)]
-    maps = [
-        clips[0], *[clips[0], *clips][-2:], tensor_map(filters, tile.width // CLUSTER, chunk),
-        *(tensor_map(clip.permute(0, 2, 3, 4, 1), 1, 1, 8, 8, tile.panel) for clip in (out, residual)),
-    ]  # fmt: skip
+    inputs = [dense_frames(clip) for clip in (call.x, *carried)]  # a map alone would not keep a copy alive
+    clips = [tensor_map(clip.permute(0, 2, 3, 4, 1), *box) for clip in inputs]
+    maps = [clips[0], *[clips[0], *clips][-2:], tensor_map(filters, tile.width // CLUSTER, chunk), *ends]
     launch(
-        "conv/conv3d.cu", "conv", tile, device, maps, [call.bias], b * pairs * frames * column_tiles, column_tiles,
-        frames, pairs, tiles_across, across.bit_length() - 1, c, n, t, call.weight.shape[2], call.stride[0], call.zeros,
+        "conv/conv3d.cu", "conv", tile, filters.device, maps, [call.bias, gain], b * pairs * frames * column_tiles,
+        column_tiles, frames, pairs, tiles_across, across.bit_length() - 1, c, n, t, kt, call.stride[0], call.zeros,
         call.zeros + len(carried), call.residual is not None,
     )  # fmt: skip
+
+
+def conv3d(call: Conv) -> Tensor:
+    out = call.empty_output()
+    layout = layout_for(out.dtype, call.weight.shape, out.shape, multiprocessors(out.device))
+    residual, panel = out if call.residual is None else channels_last(call.residual), layout.tile.panel
+    outputs = [tensor_map(clip.permute(0, 2, 3, 4, 1), 1, 1, 8, 8, panel) for clip in (out, residual)]
+    _launch(call, layout, out.shape[2], _in_reading_order(call.weight, layout.tile.depth // 2), None, outputs)
+    return out
+
+
+def doubled(call: Conv) -> Tensor:
+    from .cells_triton import cells  # the other convolutions need no Triton
+
+    out = call.empty_output()
+    layout = layout_for(out.dtype, call.weight.shape, out.shape, multiprocessors(out.device), True)
+    (x, filters, gain), (_, n, frames, h, w) = cells(call, layout.tile.depth // 2), out.shape
+    output = tensor_map(out.permute(0, 2, 3, 4, 1).view(-1, h // 2, 2, w // 2, 2 * n), 1, 8, 1, 8, layout.tile.panel)
+    _launch(Conv(x, call.weight, call.bias, None, call.stride), layout, frames, filters, gain, [output, output])
     return out

@@ -8,6 +8,7 @@ A tile lies within one frame, so each step reads from one of x, `older` and `new
   contiguous run of KW x C values, so even a 3-channel input fills most of a K step.
 - With TMA (sm_90 and later, spatial stride 1), it views a clip as [voxels, C], where each tap is a constant row offset
   that the copy engine can fetch. It computes every position of the padded frame and drops those outside the output.
+- Given a `gain`, it makes the four convolutions of cells_triton.py, without TMA. The sizes are then those of one.
 """
 
 import functools
@@ -18,6 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.launch_triton import Launch, Tiles, await_inputs
+from .cells_triton import cells
 from .channels_last import channels_last, dense_frames
 from .conv3d import Conv
 from .conv3d_plans import Plan, Tiling
@@ -65,6 +67,7 @@ def _filters(
 @triton.jit
 def _finish(
     total: tl.tensor,
+    gain: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     has_residual: tl.tensor,
@@ -78,6 +81,8 @@ def _finish(
     at = pixel[:, None] * N + n[None, :]
     valid = keep[:, None] & (n[None, :] < N)
     y = total.to(tl.float32)
+    if gain is not None:
+        y *= tl.load(gain + n, mask=n < N)[None, :]
     if bias is not None:
         y += tl.load(bias + n, mask=n < N).to(tl.float32)[None, :]
     # A run-time branch: a second variant of the kernel would cost a second compile.
@@ -99,6 +104,7 @@ def conv_kernel(
     weight0: tl.tensor,
     weight1: tl.tensor,
     weight2: tl.tensor,
+    gain: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -137,6 +143,15 @@ def conv_kernel(
     # Columns run fastest and then frames: a tile's input serves all of those, and stays in L2 meanwhile.
     n_tiles = tl.cdiv(N, N0 + N1 + N2)
     tile, first_n = tl.program_id(0) // n_tiles, tl.program_id(0) % n_tiles * (N0 + N1 + N2)
+    if gain is not None:
+        down, across, tile = tile >> 1 & 1, tile & 1, tile >> 2
+        shift, part = (down * W + across) * C, (2 * down + across) * N * KT * KH * KW * C
+        x += shift
+        weight0 += part
+        if N1:
+            weight1 += part
+        if N2:
+            weight2 += part
     t, first, batch = tile % out_t, tile // out_t % tiles * ROWS, tile // (out_t * tiles)
     position, k = first + tl.arange(0, ROWS), tl.arange(0, DEPTH)[None, :]
     if not TMA:
@@ -183,12 +198,14 @@ def conv_kernel(
     else:
         pixel, keep = position, position < out_h * out_w
     done = (batch * out_t + t).to(tl.int64) * (out_h * out_w) * N
+    if gain is not None:
+        pixel, done = 2 * (pixel + (pixel // out_w + down) * out_w) + across, 4 * done
     residual, out = residual + done, out + done
-    _finish(total0, bias, residual, has_residual, out, pixel, keep, first_n, N)
+    _finish(total0, gain, bias, residual, has_residual, out, pixel, keep, first_n, N)
     if N1:
-        _finish(total1, bias, residual, has_residual, out, pixel, keep, first_n + N0, N)
+        _finish(total1, gain, bias, residual, has_residual, out, pixel, keep, first_n + N0, N)
     if N2:
-        _finish(total2, bias, residual, has_residual, out, pixel, keep, first_n + N0 + N1, N)
+        _finish(total2, gain, bias, residual, has_residual, out, pixel, keep, first_n + N0 + N1, N)
 
 
 @triton.jit(do_not_specialize=["stride_c", "taps"])
@@ -255,8 +272,20 @@ def conv3d(plan: Plan, call: Conv) -> Tensor:
     tiles = -(-positions // tiling.rows)
     residual = out if call.residual is None else channels_last(call.residual)
     _launch(tiling, kw * c % tiling.depth == 0)(
-        (b * out_t * tiles * tiling.across, 1), *[*operands, None, None][:6], call.bias, residual, out,
+        (b * out_t * tiles * tiling.across, 1), *[*operands, None, None][:6], None, call.bias, residual, out,
         int(call.residual is not None), *batch_rows, call.zeros, call.zeros + len(carried), tiles,
         n, c, t, h, w, out_t, out_h, out_w, kt, kh, kw, *call.stride,
+    )  # fmt: skip
+    return out
+
+
+def doubled(plan: Plan, call: Conv) -> Tensor:
+    (n, c, kt), out = call.weight.shape[:3], call.empty_output()
+    (x, filters, gain), tiling = cells(call, c), plan.tiling(c, n)
+    (b, _, t, h, w), out_t = x.shape, out.shape[2]
+    tiles, weights = -(-(h - 2) * (w - 2) // tiling.rows), [*[filters] * len(tiling.widths), None, None][:3]
+    _launch(tiling, 2 * c % tiling.depth == 0)(
+        (4 * b * out_t * tiles * tiling.across, 1), x, x, x, *weights, gain, call.bias, out, out, 0, t * h * w, 0, 0,
+        0, 0, tiles, n, c, t, h, w, out_t, h - 2, w - 2, kt, 2, 2, *call.stride,
     )  # fmt: skip
     return out

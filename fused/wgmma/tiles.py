@@ -10,6 +10,11 @@ SHARED_BYTES, MOST_STAGES = 227 << 10, 10
 HALVES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
+def widest_divisor(columns: int, widest: int = WIDEST) -> int:
+    """`columns` is a multiple of 16, and so is the result."""
+    return max(width for width in range(16, widest + 1, 16) if columns % width == 0)
+
+
 @functools.cache
 def width_for(columns: int, widest: int = WIDEST) -> int:
     """A tile is one instruction: all the columns, padded to a multiple of 16, or else their widest divisor.
@@ -17,7 +22,7 @@ def width_for(columns: int, widest: int = WIDEST) -> int:
     A divisor under 64 would leave the tensor cores waiting for their operands, so there the last tile is padded.
     """
     padded = -(-columns // 16) * 16
-    divisor = max(width for width in range(16, widest + 1, 16) if padded % width == 0)
+    divisor = widest_divisor(padded, widest)
     return divisor if divisor >= min(padded, 64) else -(-padded // (16 * -(-padded // widest))) * 16
 
 
@@ -25,7 +30,7 @@ class Tile(NamedTuple):
     """Two warpgroups each take `blocks` x 64 rows by `width` columns."""
 
     kind: Literal["dense", "int8", "sparse"]
-    dtype: torch.dtype  # of the result, and of operands that are not int8
+    dtype: torch.dtype  # of the result
     width: int
     blocks: int
     depth: int  # bytes of each column in a stage: 64 or 128
@@ -33,6 +38,7 @@ class Tile(NamedTuple):
     taps: tuple[int, int] = (1, 1)
     halo: int = 0  # rows that a step fetches beside its own
     paired: bool = False  # whether each result is made from two columns
+    operands: torch.dtype | None = None  # if they are neither int8 nor of the result's dtype
 
     @property
     def rows(self) -> int:
@@ -87,7 +93,7 @@ class Tile(NamedTuple):
         """
 
     def _instruction(self, selector: int) -> str:
-        count, half = self.width // 2, HALVES[self.dtype]
+        count, half = self.width // 2, HALVES[self.operands or self.dtype]
         kept = f"%{count + 3}, {selector}"
         form, last = {
             "dense": (f"sync.aligned.m64n{self.width}k16.f32.{half}.{half}", "p, 1, 1, 0, 0"),

@@ -35,7 +35,7 @@ def test_every_admitted_kernel_compiles_and_fits(sm, tmp_path):
     assert {kernel["op"] for kernel in kernels} == set(MODULES) - {"dense"}  # test_tiles.py compiles for CUDA
     assert {kernel["case"] for kernel in kernels if kernel["op"] == "decode"} == set(BLOCK_TYPES)
     if sm == 90:
-        assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == set(PLANS)
+        assert {kernel["candidate"] for kernel in kernels if kernel["op"] == "conv3d"} == {*PLANS, "triton.doubled"}
         assert {kernel["kernel"] for kernel in kernels} == in_the_source()
     names = {kernel["candidate"] for kernel in kernels if kernel["op"] == "linear"}
     everything = {candidate.name for candidate in linear.OP.candidates if candidate.backend == "triton"}

@@ -83,19 +83,33 @@ def sparse(m, dtype, n=328, k=192):
     _check(whole, out, x.double() @ weight.double().T + bias)
 
 
+def _convolved(kernel, call, expected):
+    like = call.empty_output()
+    whole = torch.full((like.numel() + 2048,), GUARD, dtype=like.dtype, device="cuda")
+    out = whole.as_strided(like.shape, like.stride(), 1024)
+    with mock.patch.object(Conv, "empty_output", lambda _: out):
+        kernel(call)
+    _check(whole, out, expected)
+
+
 def conv(n, dtype, c=72, size=(3, 21, 43)):
     x, older = channels_last(normal(2, c, size[0] + 1, *size[1:], dtype=dtype)).split((size[0], 1), 2)
     weight, bias = normal(n, c, 3, 3, 3, dtype=dtype) / (27 * c) ** 0.5, normal(n, dtype=dtype)
     expected = F.conv3d(F.pad(torch.cat([older, x], 2).double(), (0, 0, 0, 0, 1, 0)), weight.double(), bias.double())
     before = channels_last(normal(*expected.shape, dtype=dtype))
-    whole = torch.full((before.numel() + 2048,), GUARD, dtype=dtype, device="cuda")
-    out = whole.as_strided(before.shape, before.stride(), 1024)
-    with mock.patch.object(Conv, "empty_output", lambda _: out):
-        conv3d_cuda.conv3d(Conv(x, weight, bias, before, newer=older, zeros=1))
-    _check(whole, out, expected + before)
+    _convolved(conv3d_cuda.conv3d, Conv(x, weight, bias, before, newer=older, zeros=1), expected + before)
 
 
-KERNELS = {"dense": dense, "swiglu": swiglu, "int8": int8, "sparse": sparse, "conv": conv}
+def doubled(n, _, c=96, size=(2, 21, 43)):
+    """Its widths are whole multiples of 16, and it is for bf16 alone."""
+    n, dtype = n + -n % 16, torch.bfloat16
+    x, bias = channels_last(normal(2, c, *size, dtype=dtype)), normal(n, dtype=dtype)
+    weight, larger = normal(n, c, 1, 3, 3, dtype=dtype) / (9 * c) ** 0.5, F.interpolate(x, scale_factor=(1, 2, 2))
+    expected = F.conv3d(larger[..., 1:-1, 1:-1].double(), weight.double(), bias.double())
+    _convolved(conv3d_cuda.doubled, Conv(x, weight, bias, doubled=True), expected)
+
+
+KERNELS = {"dense": dense, "swiglu": swiglu, "int8": int8, "sparse": sparse, "conv": conv, "doubled": doubled}
 
 if __name__ == "__main__":
     for kernel in KERNELS.values():

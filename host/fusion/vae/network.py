@@ -109,6 +109,10 @@ class Network:
         """Whether each convolution's last frame has to wait for the next chunk."""
         return self.more and not self._causal
 
+    def _padding(self, conv: Any) -> tuple[int, ...]:
+        height, width = [taps // 2 for taps in conv.kernel_size[-2:]] if self._border else conv.padding[-2:]
+        return width, width, height, height
+
     def prepare(
         self,
         conv: Any,
@@ -118,9 +122,7 @@ class Network:
         upsample: tuple[int, int, int] = (1, 1, 0),
     ) -> Tensor:
         """x as `convolve` takes it: normalised, activated, upsampled, and padded in space."""
-        if pad is None:
-            height, width = [taps // 2 for taps in conv.kernel_size[-2:]] if self._border else conv.padding[-2:]
-            pad = (width, width, height, height)
+        pad = pad or self._padding(conv)
         if not x.shape[2] or (norm is None and not any(pad) and upsample == (1, 1, 0)):
             return x
         border = self._border or conv.padding_mode
@@ -128,7 +130,13 @@ class Network:
         return prepared
 
     def convolve(
-        self, conv: Any, x: Tensor, residual: Tensor | None = None, lead: int | None = None, keep: int | None = None
+        self,
+        conv: Any,
+        x: Tensor,
+        residual: Tensor | None = None,
+        lead: int | None = None,
+        keep: int | None = None,
+        doubled: bool = False,
     ) -> Tensor:
         """`lead` overrides how many frames precede the clip, and `keep` how many are carried to the next chunk."""
         taps, stride = (1, *conv.kernel_size)[-3], (1, *conv.stride)[-3:]
@@ -140,14 +148,15 @@ class Network:
         if self.more and taps > 1:
             self._carry(conv, carried, x, keep or zeros + len(carried) + x.shape[2] - count * stride[0])
         if not count:
-            plane = [(x.shape[axis] - conv.kernel_size[axis]) // stride[axis] + 1 for axis in (-2, -1)]
+            sides = [2 * side - 2 if doubled else side for side in x.shape[3:]]
+            plane = [(sides[axis] - conv.kernel_size[axis]) // stride[axis] + 1 for axis in (-2, -1)]
             return empty_clip(x, len(x), conv.out_channels, 0, *plane)
         with parameters(conv, x) as (weight, bias):
             weight = weight if weight.dim() == 5 else weight[:, :, None]
             if zeros and count == 1:  # like the host, leave out the taps that meet only zeros
                 weight, zeros = weight[:, :, zeros:], 0
             older, newer = [None, None, *carried][-2:]
-            y: Tensor = self._conv3d(*Conv(x, weight, bias, residual, stride, older, newer, zeros, repeats))
+            y: Tensor = self._conv3d(*Conv(x, weight, bias, residual, stride, older, newer, zeros, repeats, doubled))
         return y
 
     def _before_clip(self, x: Tensor, taps: int, lead: int | None) -> tuple[int, list[Tensor]]:
@@ -161,6 +170,13 @@ class Network:
 
     def layer(self, conv: Any, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
         return self.convolve(conv, self.prepare(conv, x, norm), residual)
+
+    def upsampling_layer(self, conv: Any, x: Tensor, in_time: int = 1, dropped: int = 0) -> Tensor:
+        """Twice the height and width, and then the convolution. Where it can, that reads the clip as it is."""
+        plain = conv.kernel_size[-2:] == (3, 3) and conv.stride[-2:] == (1, 1) and self._padding(conv) == (1, 1, 1, 1)
+        doubled = plain and (self._border or conv.padding_mode) != "reflect" and x.dtype != torch.float16
+        x = self.prepare(conv, x, upsample=(in_time, 1 if doubled else 2, dropped))
+        return self.convolve(conv, x, doubled=doubled)
 
     def residual_block(self, x: Tensor, first: tuple[Norm, Any], second: tuple[Norm, Any], shortcut: Any) -> Tensor:
         """Each step is a norm and a convolution. `shortcut` is a convolution or None."""

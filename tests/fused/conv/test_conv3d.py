@@ -13,6 +13,7 @@ from comfy_sear.ops.conv3d import OP, PLANS
 from support import DEVICE, GPU, HALVES, error, noise, slow
 
 CANDIDATES = {candidate.name: candidate for candidate in (OP.baseline, *OP.candidates)}
+del CANDIDATES["cuda.doubled"], CANDIDATES["triton.doubled"]  # see test_doubled.py
 EXACT = [name for name, c in CANDIDATES.items() if not c.lossy]
 LOSSY = [name for name, c in CANDIDATES.items() if c.lossy and (GPU or c.backend == "triton")]
 OURS = [*PLANS, "cuda.wgmma"]

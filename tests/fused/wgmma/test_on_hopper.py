@@ -1,5 +1,6 @@
 """The CUDA kernels against float64, at every width that is one instruction."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,9 @@ import torch
 from comfy_sear.dispatch import graphs
 from comfy_sear.fused.linear import gemm_cuda
 from comfy_sear.fused.linear.dense import Dense
+from comfy_sear.fused.runtime import nvrtc
+from comfy_sear.fused.runtime.launch_triton import compile_together
+from comfy_sear.fused.wgmma import launch
 from support import DEVICE, ROOT, copy_pack, error, wgmma
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -46,6 +50,9 @@ def test_each_width_on_ragged_sizes_between_guards(name, width):
         ("conv", 512, {"c": 128, "size": (2, 66, 66)}),
         ("conv", 320, {"c": 160, "size": (2, 10, 1202)}),
         ("conv", 160, {"c": 32, "size": (2, 1202, 10)}),
+        ("doubled", 512, {"c": 128, "size": (1, 66, 66)}),
+        ("doubled", 96, {"c": 192, "size": (2, 133, 110)}),
+        ("doubled", 272, {"c": 64}),
     ],
 )
 def test_each_block_takes_several_tiles(name, columns, more):
@@ -63,6 +70,18 @@ def test_a_cuda_graph_replays_it_and_another_thread_can_start_it():
     thread.start()
     thread.join()
     assert error(out, expected(weight, weight)) < 2.5e-4
+
+
+def test_a_kernel_that_is_compiled_ahead_is_launched_only_afterwards(monkeypatch):
+    threads, binary = [], nvrtc.binary
+    monkeypatch.setattr(nvrtc, "binary", lambda *args: threads.append(threading.current_thread()) or binary(*args))
+    launch._kernel.cache_clear()
+    x, weight = wgmma.normal(2, 96, 96, dtype=torch.float16)
+    call = functools.partial(gemm_cuda.dense, Dense(out := torch.zeros_like(x), x, weight))
+    compile_together([call, call])
+    assert not out.any()
+    call()
+    assert error(out, expected(x, weight)) < 2.5e-4 and len(threads) == 1 and threading.main_thread() not in threads
 
 
 def test_the_far_end_of_more_than_2_31_elements():

@@ -18,12 +18,18 @@ def conv_tile(n, inputs=96, taps=(3, 3)):
     return conv3d_cuda.layout_for(HALF, (n, inputs, 3, *taps), (1, n, 4, 480, 832), 132).tile
 
 
+def doubled_tile(n):
+    weight, out = (n + -n % 16, 192, 1, 3, 3), (1, n + -n % 16, 4, 480, 832)
+    return conv3d_cuda.layout_for(torch.bfloat16, weight, out, 132, True).tile
+
+
 def blank(m, n):
     return torch.empty((m, n), dtype=HALF, device="meta")
 
 
 KERNELS = {
     "conv": ("conv/conv3d.cu", conv_tile, "sync.aligned.m64n{}k16.f32.f16.f16"),
+    "doubled": ("conv/conv3d.cu", doubled_tile, "sync.aligned.m64n{}k16.f32.f16.f16"),
     "dense": (
         "linear/gemm.cu",
         lambda n: gemm_cuda.dense_tile(blank(1 << 20, n)),

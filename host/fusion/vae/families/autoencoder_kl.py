@@ -105,6 +105,5 @@ class _Run(Resnets):
             if hasattr(level, "upsample"):
                 conv, in_time = inner(level.upsample.conv), int(_factors(level.upsample)[0])
                 dropped = in_time - 1 if self.network.begins(conv) else 0  # the first frame is not repeated
-                h = self.network.prepare(conv, h, upsample=(in_time, 2, dropped))
-                h = self.network.convolve(conv, h)
+                h = self.network.upsampling_layer(conv, h, in_time, dropped)
         return self.layer(decoder.conv_out, h, decoder.norm_out)

@@ -119,7 +119,7 @@ class _Run(Network):
     def _resize(self, before: Any, conv: Any, x: Tensor) -> Tensor:
         if isinstance(before, torch.nn.ZeroPad2d):
             return self.convolve(conv, self.prepare(conv, x, pad=before.padding))
-        return self.convolve(conv, self.prepare(conv, x, upsample=(1, 2, 0)))
+        return self.upsampling_layer(conv, x)
 
     def _double_frames(self, conv: Any, x: Tensor) -> Tensor:
         """The first frame stays as it is, and the convolution never sees it."""
