@@ -39,6 +39,9 @@ class Residence:
 
     def extent(self, unused: Collection[Any]) -> int | None:
         """How many bytes `held` must take to cover all other layers than these. None if one of them is streamed."""
+        if not self._paged:
+            weights = (each for m in self._casting if m not in unused for each in m._parameters.values())
+            return 0 if all(each is None or each.device == self.device for each in weights) else None
         last = next((module for module in reversed(self._paged) if module not in unused), None)
         return compat.paged_bytes(self._paged, last) if last is not None and compat.was_paged_in(last) else None
 

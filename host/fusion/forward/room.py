@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import comfy.model_management
 import torch
 
 from ....dispatch import graphs
@@ -20,6 +21,11 @@ class Room:
         self._shared = self._lent = False
         self.turns = 0  # how often an ordinary call has taken the memory back
 
+    @property
+    def _evicts(self) -> bool:
+        """Whether weights leave the card for any allocation that needs their place, as under dynamic VRAM."""
+        return bool(self._patcher.is_dynamic())
+
     def _free(self) -> float:
         return torch.cuda.mem_get_info(self._device)[0] - compat.reserved_bytes()
 
@@ -32,9 +38,12 @@ class Room:
         return self._free() >= self._wanted(latent) + ahead.SCRATCH_BYTES
 
     def may_be_shared(self, latent: Sequence[int]) -> bool:
-        """Only cudaMallocAsync frees a graph's memory and keeps the graph. Dynamic VRAM serves what runs in between."""
-        if not self._patcher.is_dynamic() or torch.cuda.get_allocator_backend() == "native":
+        """Only cudaMallocAsync frees a graph's memory and keeps the graph."""
+        if torch.cuda.get_allocator_backend() == "native":
             return False
+        if not self._evicts:
+            free = comfy.model_management.get_free_memory(self._device)
+            return bool(free >= self._patcher.model.memory_required(latent) + MARGIN_BYTES)
         return bool(max(self._free(), 0) + self._patcher.loaded_size() >= self._wanted(latent))
 
     @contextlib.contextmanager
@@ -45,12 +54,21 @@ class Room:
         yield
         del margin
 
-    def for_graph(self) -> None:
+    @contextlib.contextmanager
+    def for_graph(self) -> Iterator[None]:
+        """Around a replay. The graph keeps its memory only if weights can make way for what runs between calls."""
         if self._shared and not self._lent:
             self._lent = True
             torch.cuda.empty_cache()
+        yield
+        if self._lent and not self._evicts:
+            self._take_back()
 
     def for_call(self) -> None:
         if self._lent:
-            self._lent, self.turns = False, self.turns + 1
-            graphs.give_back(self._device)
+            self.turns += 1
+            self._take_back()
+
+    def _take_back(self) -> None:
+        self._lent = False
+        graphs.give_back(self._device)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import comfy.model_management
@@ -186,13 +186,22 @@ class Run:
         if recording is not None and verdict.is_short and not kind.is_due and self._may_pay(kind, verdict, call):
             # Dynamic VRAM waits for the GPU whenever it is short of memory, which no capture survives.
             earlier.synchronize()
-            pinned = math.inf if ample else self._residence.extent(call.schedule.served)
-            if pinned is not None and (not ample or self._room.is_ample(call.latent)):
-                with self._residence.held(pinned) as still_held:
-                    if still_held:
-                        kind.recording, kind.pinned_bytes = None, pinned
-                        self._record(kind, verdict, call, recording, rehearsal, result)
+            with self._held_to_record(kind, call, ample) as held:
+                if held:
+                    self._record(kind, verdict, call, recording, rehearsal, result)
         return result
+
+    @contextlib.contextmanager
+    def _held_to_record(self, kind: _Kind, call: Call, ample: bool) -> Iterator[bool]:
+        """Gives whether the memory and the weights are still there after the rehearsal."""
+        pinned = math.inf if ample else self._residence.extent(call.schedule.served)
+        if pinned is None or (ample and not self._room.is_ample(call.latent)):
+            yield False
+            return
+        with self._residence.held(pinned) as held:
+            if held:
+                kind.recording, kind.pinned_bytes = None, pinned
+            yield held
 
     def _record(
         self, kind: _Kind, verdict: Verdict, call: Call, recording: Recording, rehearsal: Rehearsal, like: Any
@@ -236,12 +245,12 @@ class Run:
         return result
 
     def _launched(self, kind: _Kind, recording: Recording) -> Any:
-        self._room.for_graph()
-        try:
-            result = recording.result()
-        except RuntimeError as error:  # under cudaMallocAsync, a graph gets its memory as it is launched
-            kind.obstacle = f"it could not be replayed ({summary(error)})"
-            return None
+        with self._room.for_graph():
+            try:
+                result = recording.result()
+            except RuntimeError as error:  # under cudaMallocAsync, a graph gets its memory as it is launched
+                kind.obstacle = f"it could not be replayed ({summary(error)})"
+                return None
         if result is None:
             kind.note_change()
         return result
@@ -255,7 +264,7 @@ class Run:
             result = self._launched(kind, recording) if recording.replay.is_valid() else None
         if result is None:
             return expected
-        with timed(self._device) as again:
+        with timed(self._device) as again, self._room.for_graph():
             recording.replay.launch()
         if not all(map(torch.equal, tree_leaves(result), tree_leaves(expected))):
             verdict.obstacle = "a replay does not give the same bytes"

@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from comfy_sear.bench import weights
-from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs
+from comfy_sear.dispatch import DISPATCHER, Settings, each_layer, graphs, replay
 from comfy_sear.fused.linear import ahead
 from comfy_sear.headless.scratch_install import WorkflowError
 from comfy_sear.host import compat, int8, spare
@@ -126,11 +126,25 @@ def test_modulation_with_a_patch_to_merge_and_a_sampler_that_asks_for_other_sigm
     assert replays(model, lambda: sample(model, STEPS, sampler=name)) == count, reason()
 
 
-def test_on_a_full_card_calls_that_often_take_the_graphs_memory_end_the_replays(ours, monkeypatch):
+@pytest.fixture
+def full_card(monkeypatch):
     monkeypatch.setattr(room.Room, "is_ample", lambda *_: False)
     monkeypatch.setattr(room.Room, "may_be_shared", lambda *_: True)
-    monkeypatch.setattr(run.Residence, "extent", lambda *_: 0)
     monkeypatch.setattr(compat, "is_streamed", lambda *_: True)
+
+
+def test_on_a_full_card_without_dynamic_vram_a_graph_keeps_no_memory_between_calls(ours, full_card, monkeypatch):
+    assert replays(ours, lambda: sample(ours, 20)) == 18
+    events, launch, give_back = [], replay.Replay.launch, graphs.give_back
+    monkeypatch.setattr(replay.Replay, "launch", lambda self: events.append("launch") or launch(self))
+    monkeypatch.setattr(graphs, "give_back", lambda device: events.append("give back") or give_back(device))
+    ours.set_model_sampler_post_cfg_function(lambda given: events.append("between") or given["denoised"])
+    sample(ours, 20)
+    assert events[2:-1] == ["launch", "give back", "between"] * 18
+
+
+def test_on_a_full_card_calls_that_often_take_the_graphs_memory_end_the_replays(ours, full_card, monkeypatch):
+    monkeypatch.setattr(room.Room, "_evicts", True)
     assert replays(ours, lambda: sample(ours, 20)) == 18
     expected = eagerly(lambda: sample(ours, 20, sampler="dpm_2"))
     for count in (run.FREE_TURNS + 1, 0):
@@ -327,7 +341,8 @@ def test_in_a_server(flags, tmp_path, packed_file):
                 result, line = sampled(model, True, side)
                 assert torch.equal(result, expected) and "calls replayed as a CUDA graph" in line, line
             result, line = sampled(model, True, side, full=True)
-            assert torch.equal(result, expected) and ("calls replayed as a CUDA graph" in line) == (not flags), line
+            replayed = "calls replayed as a CUDA graph" in line
+            assert torch.equal(result, expected) and replayed == ("--disable-cuda-malloc" not in flags), line
             server.free()
 
 

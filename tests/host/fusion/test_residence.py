@@ -62,3 +62,11 @@ def test_a_graph_needs_every_layer_on_the_card_but_for_those_whose_results_are_l
     assert residence.extent(layers[6:]) == 6 * PAGE
     with residence.held(residence.extent(layers[4:])):
         assert list(at_hand.CURRENT.get()) == layers[:4]
+
+
+def test_the_same_holds_without_dynamic_vram(packed_file):
+    model = diffusion.load(str(packed_file), Settings()).model.to(DEVICE)
+    residence, layer = Residence(model, model.diffusion_model, DEVICE), model.diffusion_model.final_layer.linear
+    assert residence.extent(()) == 0
+    layer.to("meta")
+    assert residence.extent(()) is None and residence.extent([layer]) == 0
