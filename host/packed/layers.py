@@ -227,7 +227,7 @@ class PackedLayer(torch.nn.Module):
         if known and (found := known.get(self)) is not None and found.dtype is input.dtype:
             return use(input, found.weight, found.bias)
         # With nothing to fetch or cast, skip the host's asking: it takes longer than a small layer runs.
-        uncast = bias is None or (bias.dtype == input.dtype and not self.bias_function)
+        uncast = bias is None or (bias.dtype is input.dtype and not self.bias_function)
         if uncast and (bias is None or bias.device == device) and is_packed(weight) and weight._qdata.device == device:
             return use(input, weight, bias)
         weight, bias, lease = self._fetch(device, input.dtype)
@@ -305,7 +305,7 @@ class PackedLayer(torch.nn.Module):
         patches = self.sear_patches
         if type(weight) is Tensor:
             return F.linear(input, weight, bias)
-        if self.needs_whole_weight():
+        if (patches is not None or self.weight_function) and self.needs_whole_weight():
             return F.linear(input, self._dense(weight, input.dtype), bias)
         if patches is None:
             return multiply(input, weight, bias)
@@ -338,7 +338,7 @@ class Operations(comfy.ops.manual_cast):
                 return super().forward_comfy_cast_weights(input)
             if torch.compiler.is_compiling():
                 return packed_layer(input, self._handle, (*input.shape[:-1], self.out_features), input.dtype)
-            return self.forward_packed(input, input.dtype)
+            return self.project(input) if INT8.get() is None else self.forward_packed(input, input.dtype)
 
     class Embedding(PackedLayer, comfy.ops.manual_cast.Embedding):
         def __init__(

@@ -213,13 +213,13 @@ def _decode(raw: Tensor, params: PackedParams, dtype: torch.dtype) -> Tensor:
 def multiply(
     x: Tensor, weight: Any, bias: Tensor | None, down: Tensor | None = None, up: Tensor | None = None
 ) -> Tensor:
-    params = weight._params
-    settings = settings_of(params)
+    params, raw = weight._params, weight._qdata
+    settings = params.override.settings or params.settings  # `settings_of`, less the call
     # No kernel reads blocks that span rows, and the product with bare codes can overflow in float16.
-    if weight._qdata.shape[0] != params.orig_shape[0] or (params.scale is not None and x.dtype == torch.float16):
+    if raw.size(0) != params.orig_shape[0] or (params.scale is not None and x.dtype == torch.float16):
         return _with_lora(F.linear(x, expand(weight, x.dtype), bias), x, down, up)
     if params.scale is not None:
-        bare: Tensor = linear.run(settings, x, weight._qdata, params.type_name, None, None, None)
+        bare: Tensor = linear.run(settings, x, raw, params.type_name, None, None, None)
         factors = params.scale.on(x.device)
         return _with_lora(
             bare.mul_(factors) if bias is None else torch.addcmul(bias, bare, factors, out=bare), x, down, up
@@ -230,7 +230,7 @@ def multiply(
         x = basis.enter(settings, x)
         down = None if down is None else basis.enter(settings, down)
         bias, up = basis.stored_rows(bias), basis.stored_rows(up)
-    y: Tensor = linear.run(settings, x, weight._qdata, params.type_name, bias, down, up, is_sparse(weight, x))
+    y: Tensor = linear.run(settings, x, raw, params.type_name, bias, down, up, is_sparse(weight, x))
     return y if basis is None else basis.plain_rows(y, -1)
 
 
