@@ -183,7 +183,7 @@ OP = Op(
             Needs(
                 **HOPPER,
                 dtypes=HALVES,
-                multiples={"input channels": 8, "output channels": 8},
+                multiples={"input channels": 8},
                 at_most={"input voxels": INT32_MAX, "weights": INT32_MAX, "kernel side": 3},
                 layout=(DENSE_VECTORS, UNIT_STRIDE, ALIGNED),
                 epilogues=EPILOGUES,

@@ -10,7 +10,7 @@ from ..runtime.card import multiprocessors
 from ..runtime.launch_cuda import Kernel, tensor_map
 from ..wgmma.launch import launch
 from ..wgmma.tiles import CLUSTER, Tile, waves, widest_divisor, width_for
-from .channels_last import channels_last, dense_frames
+from .channels_last import channels_last, dense_frames, empty_clip
 from .conv3d import Conv
 
 MOST_SUMS, LEAST_STAGES = 192, 4  # the first is of one thread
@@ -82,13 +82,21 @@ def _launch(call: Conv, layout: Layout, frames: int, filters: Tensor, gain: Tens
     )  # fmt: skip
 
 
+def _output(call: Conv) -> Tensor:
+    """The copy engine needs each pixel to start at a multiple of 16 bytes, so there may be gaps between them."""
+    n = len(call.weight)
+    return empty_clip(call.x, len(call.x), n + -n % 8, *call.output_size)[:, :n] if n % 8 else call.empty_output()
+
+
 def conv3d(call: Conv) -> Tensor:
-    out = call.empty_output()
+    out = _output(call)
     layout = layout_for(out.dtype, call.weight.shape, out.shape, multiprocessors(out.device))
-    residual, panel = out if call.residual is None else channels_last(call.residual), layout.tile.panel
+    residual, panel = out, layout.tile.panel
+    if call.residual is not None:
+        residual = out.copy_(call.residual) if out.shape[1] % 8 else channels_last(call.residual)
     outputs = [tensor_map(clip.permute(0, 2, 3, 4, 1), 1, 1, 8, 8, panel) for clip in (out, residual)]
     _launch(call, layout, out.shape[2], _in_reading_order(call.weight, layout.tile.depth // 2), None, outputs)
-    return out
+    return channels_last(out)
 
 
 def doubled(call: Conv) -> Tensor:

@@ -29,6 +29,7 @@ SHAPES = {
     "strided in space": ((1, 40, 1, 8, 9), 24, CUBE, (1, 2, 2), (2, 0, 0)),
     "pixels": ((1, 3, 2, 10, 10), 96, CUBE, UNIT, (2, 0, 0)),
     "to pixels": ((1, 32, 2, 5, 6), 3, CUBE, UNIT, (1, 1, 0)),
+    "to patches": ((2, 32, 1, 11, 19), 12, (1, 3, 3), UNIT, (0, 0, 0)),
     "carried": ((2, 96, 1, 5, 6), 96, CUBE, UNIT, (0, 2, 0)),
     "looking ahead": ((2, 32, 2, 4, 5), 112, CUBE, UNIT, (0, 1, 1)),
     "strided in time": ((1, 32, 4, 4, 5), 176, (3, 1, 1), (2, 1, 1), (2, 0, 0)),
@@ -59,9 +60,9 @@ def expected(call):
 
 def serves(name, case):
     """Plans are run on every width that they can compute, also where the gates would not spend time on them."""
-    (_, c, *_), n, _, stride, _ = SHAPES[case]
+    (_, c, *_), _, _, stride, _ = SHAPES[case]
     if name == "cuda.wgmma":
-        return max(stride[1:]) == 1 and c % 8 == n % 8 == 0
+        return max(stride[1:]) == 1 and c % 8 == 0
     return name not in PLANS or not PLANS[name].tma or (max(stride[1:]) == 1 and c % 32 == 0)
 
 
