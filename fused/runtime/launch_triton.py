@@ -81,7 +81,7 @@ class _Variant(NamedTuple):
 
 
 _SKIPPED = _Variant(lambda *_: None, int, (), [], None)
-MAX_COMPILERS = 8
+MAX_COMPILERS = 16
 
 
 class _Compilers(ThreadPoolExecutor):
@@ -93,8 +93,12 @@ class _Compilers(ThreadPoolExecutor):
 
     def submit(self, compile_one: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         def quietly() -> Any:
+            compiled = None
             with contextlib.suppress(Exception):
-                return compile_one(*args, **kwargs)
+                compiled = compile_one(*args, **kwargs)
+                if isinstance(compiled, triton.compiler.CompiledKernel):  # up to Triton 3.6, this runs the C compiler
+                    triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+            return compiled
 
         return super().submit(quietly)
 
@@ -129,15 +133,19 @@ def _with_more_shared(compiled: Any, nbytes: int) -> Any:
     return larger
 
 
-def _hash_callees_first(function: Any, callers: tuple[str, ...] = ()) -> None:
+_hashed: dict[int, Any] = {}
+
+
+def _hash_callees_first(function: Any) -> None:
     """Triton puts a callee's constants into its caller's cache key only if it has hashed the callee before.
 
     Left alone, the key would depend on which kernels ran first, and a restart could compile them all again.
     """
-    if isinstance(function, triton.JITFunction) and function.hash is None:
-        for name in function.fn.__code__.co_names:  # attributes too, so `store` seems to call itself
-            if name not in callers:
-                _hash_callees_first(function.fn.__globals__.get(name), (*callers, name))
+    if isinstance(function, triton.JITFunction) and id(function) not in _hashed:
+        _hashed[id(function)] = function
+        for name in function.fn.__code__.co_names:
+            _hash_callees_first(function.fn.__globals__.get(name))
+        function.hash = None  # it has one already if it has been a dictionary's key
         _ = function.cache_key
 
 

@@ -1,5 +1,6 @@
 """Sear starts its linear kernels without Triton's front end, and must still tell apart all that it tells apart."""
 
+import json
 import types
 
 import pytest
@@ -73,3 +74,25 @@ def test_calls_that_need_different_variants_get_them(name):
         bias = noise(n + 1, dtype=HALF)[shift:][:n] if with_bias else torch.zeros(n, device=DEVICE)
         y = run(name, (x, raw, "Q4_K", bias if with_bias else None, None, None))
         assert error(y, x[0].double() @ decode(raw, "Q4_K", torch.float64).T + bias) < 2e-2
+
+
+KEYS = """
+import importlib, json, pathlib, sys, triton, comfy_sear.fused
+from comfy_sear.fused.runtime.launch_triton import _hash_callees_first
+root, kernels = pathlib.Path(comfy_sear.fused.__path__[0]), {}
+for path in sorted(root.rglob("*_triton.py")):
+    module = importlib.import_module(f"comfy_sear.fused.{path.parent.name}.{path.stem}")
+    kernels |= {(path.stem, name): each for name, each in vars(module).items() if name.endswith("_kernel")}
+order = list(kernels.values())
+if sys.argv[1] == "as keys":
+    order = list(dict.fromkeys(reversed(order)))
+for kernel in order:
+    _hash_callees_first(kernel)
+print(json.dumps({".".join(name): kernel.cache_key for name, kernel in kernels.items()}))
+"""
+
+
+def test_a_cache_key_depends_neither_on_the_order_nor_on_the_kernel_having_been_hashed_before(tmp_path):
+    """Or it is compiled again after a restart."""
+    first, second = (json.loads(run_python(tmp_path, "-c", KEYS, how).stdout) for how in ("plain", "as keys"))
+    assert first == second and len(first) > 30
