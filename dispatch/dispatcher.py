@@ -90,13 +90,23 @@ class Dispatcher:
 
     def choose(self, op: Op, settings: Settings, call: Call) -> Choice:
         """What `call` would run, for a caller that runs it itself. The op's results are left as they are."""
-        admission = gates.admit(op, settings, call, self._describe_device(call[0].device))
+        admission = self.admit(op, settings, call)
         with self._lock:
             if (choice := self._known(admission)) is None:
                 with self.unrecorded(call[0].device):
                     choice = _on_device(call[0].device, self._select)(admission, call)
         choice.calls += 1
         return choice
+
+    def admit(self, op: Op, settings: Settings, call: Call) -> Admission:
+        return gates.admit(op, settings, call, self._describe_device(call[0].device))
+
+    def needs_selection(self, admission: Admission) -> bool:
+        """Asking makes and records no choice."""
+        choice, store = self._choices.get(_slot(admission)), self._store(admission.card)
+        if not admission.eligible or (choice is not None and choice.source != "undecided"):
+            return False
+        return not (store and store.load(admission.key, admission.by_name))
 
     def kernel(self, op: Op, name: str, device: torch.device) -> Callable[[Call], Any]:
         """For a caller that has asked `choose`, and runs a candidate which passed."""
@@ -181,7 +191,7 @@ class Dispatcher:
         }
 
     def _first_call(self, context: Any, op: Op, settings: Settings, call: Call) -> Any:
-        admission = gates.admit(op, settings, call, self._describe_device(call[0].device))
+        admission = self.admit(op, settings, call)
         if (known := self._known(admission)) is not None:
             settled = known.chosen == op.baseline.name or self._capturing(call[0].device)
             try:

@@ -12,6 +12,7 @@ from torch import Tensor
 @dataclass
 class Run:
     trial: bool = False  # which uses the ops' torch paths, and so tunes nothing for its sizes
+    precompiling: bool = False  # a trial in which the ops only compile their kernels, and its result means nothing
     output: Callable[[Iterable[Tensor]], Tensor] | None = None  # fills the host's buffer, until a decoder takes it
     reviewed: set[object] = field(default_factory=set)  # patches
     tables: dict[Hashable, Tensor] = field(default_factory=dict)  # rotations, which the tiles of one shape share
@@ -22,8 +23,8 @@ CURRENT: ContextVar[Run | None] = ContextVar("sear_run", default=None)
 
 
 @contextlib.contextmanager
-def fused_run(trial: bool = False) -> Iterator[None]:
-    token = CURRENT.set(Run(trial))
+def fused_run(trial: bool = False, precompiling: bool = False) -> Iterator[None]:
+    token = CURRENT.set(Run(trial or precompiling, precompiling))
     try:
         yield
     finally:

@@ -19,10 +19,10 @@ from ...dispatch.op import FLOATS
 from ...dispatch.records import Choice
 from ...fused.linear import int8_inputs
 from ...fused.linear.int8_inputs import Activated, Input, Onto
-from ...fused.linear.reference import Codes, Int8Linear, Int8Plan
+from ...fused.linear.reference import Codes, Int8Linear, Int8Plan, Linear
 from ...ops import int8_linear
 from .. import callbacks, spare
-from . import layers
+from . import layers, precompile
 from .group import Group, Products
 
 # A check takes the CPU about this long, and the GPU as long as the exact layer would on so many tokens.
@@ -52,7 +52,7 @@ class Run:
         self._spare = spare.join(patcher, self._give_back)
         self._prompts: Hashable = None
         self._settled: set[Hashable] = set()
-        self._steps = 1
+        self._steps, self._precompiled = 1, False
         self.outcome: dict[Any, bool] = {}  # for each layer that would gain, whether it runs in int8
         self.is_due = True  # whether this call of the model checks layers
         self.changes = 0  # to what a CUDA graph of it would hold
@@ -145,23 +145,27 @@ class Run:
         if (key := (members, given.x.shape[:2], given.x.dtype, function)) not in self._routes:
             widest = max(members, key=lambda layer: layer.out_features)
             if (alike := (layers.kind(widest), *key[1:])) not in self._routes:
-                self._routes[alike] = self._choose(widest, given.x, function)
+                self._routes[alike] = self._choose(widest, given, function)
                 if self._routes[alike] is None:  # with its input made already, it would gain even less
                     self._routes.setdefault((*alike[:-1], ""), None)
             self._routes[key] = self._routes[alike]
         return self._routes[key]
 
-    def _choose(self, layer: Any, x: Tensor, function: str) -> _Route | None:
-        tokens = x.shape[0] * x.shape[1]
+    def _choose(self, layer: Any, given: Input, function: str) -> _Route | None:
+        x, tokens = given.x, given.x.shape[0] * given.x.shape[1]
         products = tokens * layer.out_features * layer.in_features
         if tokens < int8_linear.LEAST_TOKENS or products < int8_linear.LEAST_PRODUCTS:
             return None
         blank = x.new_empty(layer.in_features).expand(tokens, -1)  # it is tuned on noise
-        choice = layers.with_operands(
-            layer,
-            blank,
-            lambda call: DISPATCHER.choose(int8_linear.OP, self._settings, Int8Linear(*call[:6], function)),
-        )
+
+        def choose(operands: Linear) -> Choice:
+            asked = int8_linear.OP, self._settings, Int8Linear(*operands[:6], function)
+            if not self._precompiled and DISPATCHER.needs_selection(DISPATCHER.admit(*asked)):
+                self._precompiled = True
+                precompile.for_layers(self._eligible, given, self._settings)
+            return DISPATCHER.choose(*asked)
+
+        choice = layers.with_operands(layer, blank, choose)
         choice.calls -= 1  # they are counted as they run
         if choice.chosen not in int8_linear.PLANS:
             return None

@@ -11,6 +11,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from ....dispatch import precompile
 from ....fused.conv.channels_last import empty_clip
 from ....fused.conv.conv3d import Conv
 from ....fused.conv.norm_pad import BORDERS
@@ -50,6 +51,8 @@ class Stage(NamedTuple):
 
 def runner(op: ModuleType, fusion: Fusion, switch: bool) -> Callable[..., Any]:
     """Takes the op's arguments."""
+    if current_run().precompiling:
+        return partial(precompile.candidates, op.OP, fusion.settings_if(switch))
     run: Callable[..., Any] = op.OP.baseline.run if current_run().trial else partial(op.run, fusion.settings_if(switch))
     return run
 
@@ -186,6 +189,8 @@ class Network:
 
     def attend(self, host: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """One head over all but the first two axes, as `host` does it. The op stands in only for torch's own kernel."""
+        if current_run().precompiling:
+            return v
         if host is not stock.pytorch_attention or not self._may_attend or is_foreign(host) or torch_is_patched():
             return host(q, k, v)
         tokens = (each.flatten(2).transpose(1, 2)[:, :, None] for each in (q, k, v))

@@ -13,7 +13,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ....dispatch import DISPATCHER
+from ....dispatch import DISPATCHER, precompile
 from ... import compat
 from ..refusals import Ours, is_patch
 from ..replacement import Arguments, Gate, Refusal, Replacement, Survey
@@ -128,11 +128,18 @@ class NetworkTrial:
                 self._outcomes[key] = _try(block, host, ours, noise, device, source.known)
             except _Undecided as cause:
                 return Refusal(f"could not be tried ({cause})")
+            if self.timed is not None and self._outcomes[key] is None:
+                precompile.during(partial(_precompile, block, ours, x[:1, :, : frames[0]] if frames else x[:1]), device)
         if reason := self._outcomes[key]:
             return Refusal(reason)
         if self.timed is None or (source.known and not race.is_small(self.timed, x)):
             return None
         return race.refusal(self.timed, source, replacement.key, host, ours, x, device, partial(_bare, block))
+
+
+def _precompile(block: Any, ours: Method, x: Tensor) -> None:
+    with _bare(block), fused_run(precompiling=True):
+        ours(x)
 
 
 def _try(block: Any, host: Method, ours: Method, noise: Tensor, device: torch.device, known: bool) -> str | None:
