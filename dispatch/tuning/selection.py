@@ -32,6 +32,14 @@ def _finite(x: torch.Tensor) -> bool:
     return bool(x.amax().isfinite() & x.amin().isfinite())
 
 
+def _spoil(outputs: Sequence[torch.Tensor], call: Call) -> None:
+    """The next candidate may get this memory for its result, and would pass wherever it wrote nothing."""
+    given = {arg.untyped_storage().data_ptr() for arg in call if isinstance(arg, torch.Tensor)}
+    for output in outputs:
+        if output.is_floating_point() and output.untyped_storage().data_ptr() not in given:
+            output.fill_(math.nan)
+
+
 def summary(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0] if len(lines) == 1 else lines[0] + ' ... ' + lines[-1]}"[:400]
@@ -164,7 +172,9 @@ class Selection:
             if not all(map(_finite, outputs)):
                 self._verdicts[candidate.name] = Verdict(candidate.name, "wrong", "its result is not finite")
                 return None
-            return policy.measure(probe.sample(*outputs), probe.reference)
+            error = policy.measure(probe.sample(*outputs), probe.reference)
+            _spoil(outputs, call)
+            return error
 
         return self._attempt(candidate, check)
 

@@ -12,6 +12,7 @@ from comfy_sear.dispatch import DISPATCHER, Settings
 from comfy_sear.dispatch.op import Candidate, Needs
 from support import ops, verdicts
 from support.examples import DTYPE_OPS, MODULES, assert_its_kernels_ran, example, on_triton
+from support.injected import Rig, X, kernel
 
 ANYTHING = Needs(gpu=False, epilogues=("bias", "residual", "lora", "scale", "shift", "branch", "gate", "factor"))
 
@@ -98,6 +99,20 @@ def test_our_kernels_pass_and_nothing_keeps_their_arguments(name, monkeypatch):
     del args
     gc.collect()
     assert not any(ref() is not None for ref in watched)
+
+
+def test_a_kernel_that_leaves_rows_unwritten_fails_although_it_gets_the_last_results_memory():
+    memory = torch.empty_like(X)  # as a caching allocator hands it out
+
+    def writing(rows):
+        def run(x):
+            memory[:rows] = 3 * x[:rows]
+            return memory
+
+        return run
+
+    rig = Rig(kernel("short", 1, writing(-1)), kernel("whole", 50, writing(None)), baseline=writing(None))
+    assert rig.call() == "whole" and rig.verdict("short")["status"] == "wrong" and torch.equal(rig.result, 3 * X)
 
 
 def test_an_in_place_op_is_applied_once_however_often_it_is_tried():
