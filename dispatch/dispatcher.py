@@ -32,10 +32,6 @@ def tuning_enabled() -> bool:
     return os.environ.get("SEAR_TUNE", "").lower() != "off"
 
 
-def _slot(admission: Admission) -> tuple[Device, str]:
-    return admission.card, repr(admission.key)
-
-
 def _capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
@@ -103,10 +99,7 @@ class Dispatcher:
 
     def needs_selection(self, admission: Admission) -> bool:
         """Asking makes and records no choice."""
-        choice, store = self._choices.get(_slot(admission)), self._store(admission.card)
-        if not admission.eligible or (choice is not None and choice.source != "undecided"):
-            return False
-        return not (store and store.load(admission.key, admission.by_name))
+        return self._decided(admission) is None and bool(admission.eligible) and not self._saved(admission)
 
     def kernel(self, op: Op, name: str, device: torch.device) -> Callable[[Call], Any]:
         """For a caller that has asked `choose`, and runs a candidate which passed."""
@@ -205,15 +198,21 @@ class Dispatcher:
         return self._run_and_route(context, admission, self._select(admission, call), call)
 
     def _known(self, admission: Admission) -> Choice | None:
-        choice = self._choices.get(_slot(admission))
-        if choice is not None and choice.source != "undecided":
+        if (choice := self._decided(admission)) is not None:
             return choice
         if not admission.eligible:
             only = Verdict(admission.op.baseline.name, "chosen", "no other candidate can serve this call")
             return self._record(admission, "only candidate", [only])
-        store = self._store(admission.card)
-        saved = store and store.load(admission.key, admission.by_name)
+        saved = self._saved(admission)
         return self._record(admission, "saved", saved) if saved else None
+
+    def _decided(self, admission: Admission) -> Choice | None:
+        choice = self._choices.get(admission.slot)
+        return None if choice is None or choice.source == "undecided" else choice
+
+    def _saved(self, admission: Admission) -> list[Verdict] | None:
+        store = self._store(admission.card)
+        return store.load(admission.key, admission.by_name) if store else None
 
     def _select(self, admission: Admission, call: Call) -> Choice:
         op, eligible = admission.op, admission.eligible
@@ -231,7 +230,7 @@ class Dispatcher:
         return choice
 
     def _record(self, admission: Admission, source: Source, verdicts: list[Verdict]) -> Choice:
-        slot, key = _slot(admission), admission.key
+        slot, key = admission.slot, admission.key
         chosen = winner(verdicts)
         calls = self._choices[slot].calls if slot in self._choices else 0
         candidates, allocates = verdicts + admission.refused, admission.by_name[chosen].allocates

@@ -43,6 +43,11 @@ class Admission:
             **self.settings._asdict(),
         }
 
+    @property
+    def slot(self) -> tuple[Device, str]:
+        """Where a process keeps that choice."""
+        return self.card, repr(self.key)
+
 
 def admit(op: Op, settings: Settings, call: Call, card: Device) -> Admission:
     settings.check()

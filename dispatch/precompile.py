@@ -1,7 +1,7 @@
 """Compiles many calls' kernels side by side, ahead of selections that would each wait for their own in turn."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from .op import Op
 from .policy import Settings
 
 DEVICES = ("cuda",)
-_met: set[str] = set()
+_met: set[Hashable] = set()
 
 
 def during(work: Callable[[], object], device: torch.device) -> None:
@@ -30,8 +30,8 @@ def candidates(op: Op, settings: Settings, *args: Any) -> Any:
     """Within `during`, in place of a call of the op. Its result is left unwritten."""
     call = op.arguments(*args)
     admission = DISPATCHER.admit(op, settings, call)
-    is_new = (key := repr((admission.card, admission.key))) not in _met
-    _met.add(key)
+    is_new = (slot := admission.slot) not in _met
+    _met.add(slot)
     if is_new and DISPATCHER.needs_selection(admission):
         imposed = [each for each in admission.eligible if each.backend == settings.backend]
         for candidate in imposed or admission.eligible:

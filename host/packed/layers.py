@@ -305,6 +305,7 @@ class PackedLayer(torch.nn.Module):
         patches = self.sear_patches
         if type(weight) is Tensor:
             return F.linear(input, weight, bias)
+        # Most layers have neither, and the call would show in a step that waits for the CPU.
         if (patches is not None or self.weight_function) and self.needs_whole_weight():
             return F.linear(input, self._dense(weight, input.dtype), bias)
         if patches is None:
