@@ -1,7 +1,6 @@
 """Cards that the tests do not run on still get kernels that compile and fit."""
 
 import json
-import re
 
 import pytest
 
@@ -10,17 +9,13 @@ from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.ops import linear
 from comfy_sear.ops.conv3d import PLANS
 from support import ROOT, run_python, slow
+from support.every_kernel import in_the_source
 from support.examples import DIFFUSION_OPS, MODULES
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 # Kernels for these have no less shared memory than for sm_86, and the same instructions, apart from the copy engine's.
 LIKE_86 = {80: "first", 89: "first", 120: "recent"}
 FOR_HOPPER_ALONE = {"flash_kernel"}
-
-
-def in_the_source():
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "fused").rglob("*_triton.py"))
-    return set(re.findall(r"^def (\w+_kernel)\(", source, re.MULTILINE))
 
 
 def compiled_for(sm, folder, scope="all"):
@@ -77,7 +72,8 @@ WIDTHS = """
 import json, re, runpy, sys, torch
 tools = runpy.run_path(sys.argv[1])
 compiled, shapes = tools["compile_instead_of_launching"](90), {}
-run = tools["MODULES"]["conv3d"].OP.named(sys.argv[2]).run
+from comfy_sear.ops import conv3d
+run = conv3d.OP.named(sys.argv[2]).run
 for n in (96, 112, 160, 176, 192, 320, 384, 3, 24, 40):
     run(torch.empty(1, 64, 1, 4, 4).bfloat16(), torch.empty(n, 64, 1, 1, 1).bfloat16())
     shapes[n] = sorted({int(width) for width in re.findall(r"mma_async\\S*\\.m64n(\\d+)k16", compiled[-1].asm["ptx"])})
@@ -98,10 +94,12 @@ import runpy, sys, torch
 target = int(sys.argv[2]) if sys.argv[2].isdigit() else sys.argv[2]
 torch.version.hip = None if target == 75 else "7.0"
 tools = runpy.run_path(sys.argv[1])
-compiled, op = tools["compile_instead_of_launching"](target), tools["MODULES"]["linear"].OP
+from comfy_sear.dispatch import Settings, gates
+from comfy_sear.ops import linear
+compiled, op = tools["compile_instead_of_launching"](target), linear.OP
 card = tools["Device"]("cuda", "card", (7, 5) if target == 75 else None, 64 << 10)
 call = op.arguments(torch.empty(1, 4096).half(), torch.empty(64, 2176, dtype=torch.uint8), "IQ4_XS")
-for candidate in tools["gates"].admit(op, tools["Settings"]("fast"), call, card).eligible:
+for candidate in gates.admit(op, Settings("fast"), call, card).eligible:
     candidate.kernel(call)
 print(*sorted({kernel.name for kernel in compiled if kernel.metadata.shared <= card.shared_memory}))
 """
@@ -119,8 +117,8 @@ import runpy, sys, torch
 tools = runpy.run_path(sys.argv[1])
 compiled = tools["compile_instead_of_launching"](90)
 from comfy_sear.fused.linear.int8_triton import Codes, multiply
-plan = tools["MODULES"]["int8_linear"].PLANS["triton.tma"]
-multiply(plan, torch.empty(64, 256), Codes.empty(64, 4096, "cpu"), Codes.empty(256, 4096, "cpu"))
+from comfy_sear.ops.int8_linear import PLANS
+multiply(PLANS["triton.tma"], torch.empty(64, 256), Codes.empty(64, 4096, "cpu"), Codes.empty(256, 4096, "cpu"))
 print(compiled[0].metadata.shared)
 """
 

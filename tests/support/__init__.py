@@ -119,13 +119,13 @@ def awkward_blocks(kind, rows, blocks_per_row):
     return raw.view(rows, -1)
 
 
-def run_python(folder, *arguments, **environment):
+def run_python(folder, *arguments, under=(), **environment):
     """Run a fresh interpreter in `folder`, with a copy of the pack importable as comfy_sear."""
     copy_pack(folder / "comfy_sear")
     inherited = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")]))
     inherited["COMFYUI_PATH"] = str(require_comfyui())
-    command = [sys.executable, *map(str, arguments)]
+    command = [*under, sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=inherited | environment, capture_output=True, text=True)
 
 

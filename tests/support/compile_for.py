@@ -20,23 +20,13 @@ import triton.runtime.cache
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from comfy_sear.dispatch import Settings, gates
 from comfy_sear.dispatch.environment import Device
-from comfy_sear.fused.linear.int8_balance import neutral
-from comfy_sear.fused.linear.int8_balance_triton import balance_
-from comfy_sear.fused.linear.int8_inputs import Activated, AddNorm
-from comfy_sear.fused.linear.int8_triton import multiply, quantize_input, read_noise
-from comfy_sear.fused.linear.reference import Codes
-from comfy_sear.fused.linear.sparse_triton import compress
 from comfy_sear.fused.runtime import launch_triton
 from comfy_sear.gguf import BLOCK_TYPES
-from comfy_sear.ops.int8_linear import PLANS
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from support.examples import MODULES, Inputs
-
-# Their kernels take long to compile at real widths, so where one configuration is enough, it is the example's.
-SLOW = ("linear", "conv3d")
+from support.every_kernel import launches
+from support.examples import Inputs
 
 
 class Blanks(Inputs):
@@ -47,14 +37,6 @@ class Blanks(Inputs):
 
     def packed(self, type_name, n, k):
         return torch.empty(n, BLOCK_TYPES[type_name].nbytes(k), dtype=torch.uint8)
-
-
-def calls(size, small):
-    make = Blanks(torch.device("cpu"))
-    for name in SLOW if small else ():
-        yield "example", MODULES[name].OP, MODULES[name].OP.example(make)
-    for module in MODULES.values():
-        yield from ((case, module.OP, call) for case, call in module.OP.variants(make, size).items())
 
 
 def compile_instead_of_launching(sm, first_only=lambda: False):
@@ -87,14 +69,22 @@ def registers_stay_in_use(ptx):
     return any(pending != "0" for pending in waits)
 
 
-def other_int8_stages(x):
-    """Those that only a block calls."""
-    balance, row = neutral(x.shape[2], x.device), x[:, :1]
-    quantize_input(Activated(x[..., 1024:], x[..., 1024:], "silu", x[..., :1024]), balance)
-    codes, _ = quantize_input(AddNorm(x, x, row, row, row, plus_one=True), balance)
-    balance_(balance, torch.ones(2, x.shape[2]), torch.ones(x.shape[2]))
-    read_noise(torch.empty(32), x[0], codes)
-    multiply(PLANS["triton.gather"], x[0], codes, Codes.empty(x.shape[2], x.shape[2], x.device), x[0], x[0, 0])
+def facts(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "atomics": bool(re.search(r"\s(atom|red)\.", ptx)),
+        "tensor_cores": "mma" in ptx,
+        "async_loads": "cp.async" in ptx,
+        "wide_stores": "st.global.v4" in ptx,
+        "wide_loads": "ld.global.v4" in ptx,
+        "byte_products": "dp4a" in ptx,
+        "overlapped": registers_stay_in_use(ptx),
+        "handed_over": "wgmma.wait_group.sync.aligned 0; //" in ptx,
+        "waits": "griddepcontrol.wait" in ptx,
+        "chained": getattr(kernel.metadata, "launch_pdl", False),
+    }
 
 
 def main(sm, shared_memory, scope):
@@ -104,46 +94,16 @@ def main(sm, shared_memory, scope):
     card = Device("cuda", f"sm_{sm}", divmod(sm, 10), shared_memory)
     compiled, seen = compile_instead_of_launching(sm, first_only), set()
     for size in (16, 23) if scope == "all" else (16,):
-        for case, op, call in calls(size, scope != "all"):
-            for candidate in op.candidates:
-                refusal = gates.refusal(candidate, [], op.describe(call), card, Settings("fast"))
-                if refusal or candidate.backend != "triton":
+        for case, op, candidate, launch in launches(Blanks(torch.device("cpu")), card, size, scope != "all"):
+            launch()
+            assert compiled, f"{op.name}'s {candidate.name} compiled nothing"
+            while compiled:
+                kernel = compiled.pop()
+                if first_only() and kernel.hash in seen:
                     continue
-                candidate.kernel(call)
-                if op.name == "decode" and case == "Q4_K":  # the stage of a CUDA kernel
-                    compress(call.raw, "Q4_K", torch.float16)
-                if op.name == "int8_linear":
-                    other_int8_stages(call.x[None])
-                assert compiled, f"{op.name}'s {candidate.name} compiled nothing"
-                while compiled:
-                    kernel = compiled.pop()
-                    if first_only() and kernel.hash in seen:
-                        continue
-                    ptx = kernel.asm["ptx"]
-                    record = {
-                        "kernel": kernel.name,
-                        "op": op.name,
-                        "case": case,
-                        "candidate": candidate.name,
-                        "size": size,
-                    }
-                    record.update(new=kernel.hash not in seen, shared=kernel.metadata.shared)
-                    record.update(
-                        declared=candidate.needs.shared_memory, atomics=bool(re.search(r"\s(atom|red)\.", ptx))
-                    )
-                    record.update(
-                        tensor_cores="mma" in ptx, async_loads="cp.async" in ptx, wide_stores="st.global.v4" in ptx
-                    )
-                    record.update(
-                        wide_loads="ld.global.v4" in ptx,
-                        byte_products="dp4a" in ptx,
-                        overlapped=registers_stay_in_use(ptx),
-                        handed_over="wgmma.wait_group.sync.aligned 0; //" in ptx,
-                        waits="griddepcontrol.wait" in ptx,
-                        chained=getattr(kernel.metadata, "launch_pdl", False),
-                    )
-                    seen.add(kernel.hash)
-                    print(json.dumps(record))
+                record = {"op": op.name, "case": case, "candidate": candidate.name, "size": size, **facts(kernel)}
+                print(json.dumps(record | {"new": kernel.hash not in seen, "declared": candidate.needs.shared_memory}))
+                seen.add(kernel.hash)
 
 
 if __name__ == "__main__":

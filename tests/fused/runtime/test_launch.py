@@ -19,7 +19,8 @@ tools = runpy.run_path(sys.argv[1])
 launched, threads = tools["compile_instead_of_launching"](86), []
 triton.knobs.compilation.listener = lambda **_: threads.append(threading.current_thread())
 raw, x = torch.empty(64, 144, dtype=torch.uint8), torch.empty(2, 256).half()
-named = tools["MODULES"]["linear"].OP.named
+from comfy_sear.ops import linear
+named = linear.OP.named
 calls = [functools.partial(named(name).run, x, raw, "Q4_K", None, None, None) for name in sys.argv[2:]]
 if len(calls) > 1:
     from comfy_sear.fused.transformer.activate_triton import activate_kernel

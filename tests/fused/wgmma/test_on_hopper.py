@@ -1,9 +1,6 @@
 """The CUDA kernels against float64, at every width that is one instruction."""
 
 import functools
-import shutil
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -15,7 +12,7 @@ from comfy_sear.fused.linear.dense import Dense
 from comfy_sear.fused.runtime import nvrtc
 from comfy_sear.fused.runtime.launch_triton import compile_together
 from comfy_sear.fused.wgmma import launch
-from support import DEVICE, ROOT, copy_pack, error, wgmma
+from support import DEVICE, error, wgmma
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -88,15 +85,3 @@ def test_the_far_end_of_more_than_2_31_elements():
     x, weight = wgmma.normal(180_003, 64, dtype=torch.float16), wgmma.normal(12288, 64, dtype=torch.float16)
     gemm_cuda.dense(Dense(out := x.new_empty((len(x), len(weight))), x, weight))
     assert out.numel() > 2**31 and error(out[-200:], expected(x[-200:], weight)) < 2.5e-4
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs the CUDA toolkit's compute-sanitizer")
-def test_compute_sanitizer_finds_nothing(tmp_path, monkeypatch):
-    copy_pack(tmp_path / "comfy_sear")
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    shutil.copy(ROOT / "tests/support/wgmma.py", tmp_path)
-    ours = [f"--kernel-name=regex=^{name}$" for name in ("gemm", "gemv", "conv", "filters", "compress_kernel")]
-    options = "--error-exitcode=1", "--report-api-errors=no", "--launch-timeout=0", "--padding=256"
-    command = ["compute-sanitizer", *options, *ours, sys.executable, "wgmma.py"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0 and "all done" in result.stdout, result.stdout[-3000:] + result.stderr[-3000:]
