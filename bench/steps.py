@@ -22,7 +22,7 @@ from ..gguf import GGUFFile
 from ..host import int8
 from ..host.fusion.dit import chunks
 from ..ops import int8_linear
-from . import measure, peers, weights
+from . import incumbent, measure, peers, weights
 from .comparison import Comparison, Contender, first_run, in_turn
 from .sampling import Run, Sampler, adapted, exact_twin
 from .workloads import WORKLOADS, Workload
@@ -49,9 +49,25 @@ class _Suite:
     def _loaded(self, precision: str) -> Any:
         return NODES["SearLoadDiffusionModel"].execute(self._path.name, precision)[0]
 
+    def _incumbent_ms(self) -> dict[str, float]:
+        if self._job.incumbent is None or self._workload.architecture is None:
+            return {}
+        model, times = self._job.incumbent.diffusion_model(self._path), {}
+        for work in self._workload.works:
+            measure.check_incumbent(
+                work.name, work.checked.predict(model), self._comparison.baselines[work.name].reference
+            )
+            times[work.name] = work.first.step_ms(model)
+        return times
+
     def packed(self) -> Rows:
+        theirs: dict[str, float] = {}
+        with self._job.attempt(f"{self._work.name}, {incumbent.NAME}"):
+            theirs = self._incumbent_ms()
         for precision in self._precisions:
-            yield from self._rows(Contender(f"Q4_K, {precision}", self._loaded(precision), precision, fused=True))
+            name = f"Q4_K, {precision}"
+            for row in self._rows(Contender(name, self._loaded(precision), precision, fused=True)):
+                yield dataclasses.replace(row, incumbent_ms=theirs.get(row.work.removesuffix(f", {name}")))
 
     def _checked(self, precision: str) -> tuple[Any, measure.Row]:
         """For a row that compares two ways of Sear's own."""

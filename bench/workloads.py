@@ -22,11 +22,11 @@ class Workload(NamedTuple):
     other_types: Mapping[str, str] = {}
     zero_centred: tuple[str, ...] = ()
     edit: Callable[[str, torch.Tensor], bool] | None = None
+    architecture: str | None = None  # ComfyUI-GGUF's name for it. Without one, that pack is not timed
 
     def write(self, path: Path, device: torch.device) -> Path:
-        return weights.write_gguf(
-            path, self.shapes, "Q4_K", None, device, self.metadata, self.other_types, self.zero_centred, self.edit
-        )
+        more = self.metadata, self.other_types, self.zero_centred, self.edit
+        return weights.write_gguf(path, self.shapes, "Q4_K", self.architecture, device, *more)
 
 
 def _side(miniature: bool, pixels: int = 1024) -> tuple[int, int]:
@@ -61,7 +61,7 @@ def flux(miniature: bool) -> Workload:
     large, small = (Sampler((1, 16, *_side(miniature, n)), text_width, _steps(miniature), tokens) for n in (1024, 512))
     targets = _targets(0.71, 0.52) | {"ComfyUI's int8 file, fused": 0.78}
     works = _picture("Flux.1, 1024x1024", large, targets), _picture("Flux.1, 512x512", small, _targets(0.78))
-    return Workload(shapes, works)
+    return Workload(shapes, works, architecture="flux")
 
 
 def flux_with_outliers(miniature: bool) -> Workload:
@@ -74,12 +74,14 @@ def qwen_image(miniature: bool) -> Workload:
     layers = 30  # all of them take 38 GiB dense
     sampler = Sampler((1, 16, 1, *_side(miniature)), 3584, _steps(miniature), _tokens(miniature, 128))
     work = _picture(f"Qwen-Image, {layers} of 60 layers, 1024x1024", sampler, _targets(0.75, 0.6))
-    return Workload(models.qwen_image(1 if miniature else layers), (work,))
+    return Workload(models.qwen_image(1 if miniature else layers), (work,), architecture="qwen_image")
 
 
 def z_image(miniature: bool) -> Workload:
     sampler = Sampler((1, 16, *_side(miniature)), 2560, _steps(miniature), _tokens(miniature, 128))
-    return Workload(models.z_image(miniature), (_picture("Z-Image, 1024x1024", sampler, _targets(0.81, 0.6)),))
+    work = _picture("Z-Image, 1024x1024", sampler, _targets(0.81, 0.6))
+    tokens = dict.fromkeys(("x_pad_token", "cap_pad_token"), "F32")  # as in published files
+    return Workload(models.z_image(miniature), (work,), other_types=tokens, architecture="lumina2")
 
 
 def krea_2(miniature: bool) -> Workload:
@@ -97,13 +99,14 @@ def sdxl(miniature: bool) -> Workload:
     shapes = models.sdxl(miniature)
     # Many of its matrices are 640 wide, which no block of Q4_K fits. ComfyUI-GGUF's converter leaves such rows in F16.
     halves = {name: "F16" for name, shape in shapes.items() if len(shape) > 1 and (len(shape) > 2 or shape[1] % 256)}
-    return Workload(shapes, (_picture("SDXL with CFG, 1024x1024", sampler, _targets(0.8)),), other_types=halves)
+    work = _picture("SDXL with CFG, 1024x1024", sampler, _targets(0.8))
+    return Workload(shapes, (work,), other_types=halves, architecture="sdxl")
 
 
 def wan(miniature: bool) -> Workload:
     sampler = Sampler((1, 16, 3, 8, 8) if miniature else (1, 16, 21, 60, 104), 4096, 1, _tokens(miniature, 512))
     work = Work("Wan 14B, 81x480x832", sampler, _shortened(sampler), 0, _targets(0.74, 0.55))
-    return Workload(models.wan(miniature), (work,))
+    return Workload(models.wan(miniature), (work,), architecture="wan")
 
 
 def wan_720(miniature: bool) -> Workload:

@@ -39,33 +39,34 @@ def _full_size_vaes(rows: list[Row]) -> list[Row]:
     return _all(rows, "vae", r".*code, (?!1x256x256)\d+x\d+x\d+")
 
 
-def _families(steps: list[Row]) -> str:
+def _families(steps: list[Row], theirs: list[Row]) -> str:
     lines: dict[str, dict[str, str]] = {}
+    ratios = {row["work"]: f"{row['incumbent_ms'] / row['baseline_ms']:.2f}x" for row in theirs}
     for row in steps:
         name, precision = row["work"].split(", Q4_K, ")
-        line = lines.setdefault(name, {"A step in Q4_K, against the 16-bit model": name, "`strict`": "", "`fast`": ""})
-        line[f"`{precision}`"] = f"{row['ratio']:.2f}x the time"
+        blank = {"A step in Q4_K, in multiples of the 16-bit model's time": name, "`strict`": "", "`fast`": ""}
+        line = lines.setdefault(name, blank | {"ComfyUI-GGUF": ratios.get(f"{name}, Q4_K", "")})
+        line[f"`{precision}`"] = f"{row['ratio']:.2f}x"
     return table(lines.values())
 
 
 def _headline(rows: list[Row]) -> str:
     flux, steps = _all(rows, "flux", FLUX + "Q4_K, strict")[0], _from_the_loader(rows)
-    theirs = _all(rows, "flux", FLUX + "Q4_K", "incumbent")[0]
+    theirs = of_kind(rows, "incumbent", "steps")
     int8 = [row for row in of_kind(rows, "default", "steps") if row["work"] in INT8_FILE]
     vaes, texts = _full_size_vaes(rows), _all(rows, "language", ".*, decode")
     first = _all(rows, "startup", "Flux.*first run")[0]
     speed_ups = [1 / row["ratio"] for row in vaes]
     peak, stock_peak = (number(flux, name, ".1f") for name in ("peak_gib", "baseline_peak_gib"))
     lines = {
-        "Flux.1 at 1024², Q4_K, with `fuse` off": f"{flux['ratio']:.2f}x the time, in {peak} GiB instead of "
-        f"{stock_peak}. ComfyUI-GGUF takes {theirs['incumbent_ms'] / theirs['baseline_ms']:.1f}x",
         **{INT8_FILE[row["work"]]: f"{row['ratio']:.2f}x the time" for row in int8},
+        "VRAM for Flux.1 at 1024² in Q4_K": f"{peak} GiB instead of {stock_peak}",
         "Image and video VAEs": f"{min(speed_ups):.1f} to {max(speed_ups):.1f} times as fast as stock",
         **{f"Text from {row['work'].removesuffix(', decode')}": f"{row['tokens_per_s']:.0f} tokens/s" for row in texts},
         "The first Flux image": f"{added_s(first):.0f} s longer, once, to compile and time kernels",
     }
     others = table({"Also": work, "Result": words} for work, words in lines.items())
-    return f"{_families(steps)}\n\n{others}\n\n{source([*steps, flux, *vaes, *texts, first, theirs])}"
+    return f"{_families(steps, theirs)}\n\n{others}\n\n{source([*steps, flux, *vaes, *texts, first, *theirs])}"
 
 
 def _steps(rows: list[Row]) -> str:

@@ -115,10 +115,10 @@ def test_the_prefill_check_holds_int8_to_its_own_operands(monkeypatch):
 
 
 @pytest.mark.skipif("SEAR_INCUMBENT" not in os.environ, reason="needs SEAR_INCUMBENT to name a ComfyUI-GGUF checkout")
-@pytest.mark.parametrize("suite", ["flux", "encoder", "linear", "prefill"])
+@pytest.mark.parametrize("suite", ["steps --models flux sdxl wan", "flux", "encoder", "linear", "prefill"])
 def test_the_incumbent_is_timed(suite, tmp_path):
     flags = ["--miniature", "--json", "out.json", "--incumbent", os.environ["SEAR_INCUMBENT"]]
-    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", suite, *flags)
+    done = run_python(tmp_path, "-m", "comfy_sear.cli", "bench", *suite.split(), *flags)
     assert done.returncode == 0, done.stderr[-3000:]
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert rows and all(f"ComfyUI-GGUF {row['incumbent_ms']:.4g} ms" in done.stdout for row in rows)

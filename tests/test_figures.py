@@ -55,8 +55,8 @@ def test_a_new_row_reaches_every_page_with_its_machine_and_without_its_target(do
     filled = re.sub(r"\|(  \|)+", "|", docs.tables)  # the other rows decide which empty columns there are
     assert f"| {FLUX}, strict | dense | 777.0 / 100.0 | 7.770 | 1.0e-3 / 2.0e-3 | 5.00 |" in filled
     assert f"| {docs.gpu} and Abacus (3 cores) | torch 7.7, cuDNN 9.19 | `flux` |" in docs.tables
-    for name in ("README.md", "docs/speed.md"):
-        assert "| 7.77x" in docs.read(name) and "Abacus (3 cores)" in docs.read(name)
+    for name, figure in (("README.md", "| 5.0 GiB"), ("docs/speed.md", "| 7.77x")):
+        assert figure in docs.read(name) and "Abacus (3 cores)" in docs.read(name)
     chart = docs.read("docs/internals/benchmarks.svg")
     assert "7.77 of dense" in chart and "target" not in chart
     after = docs.rows("default", "flux")
@@ -107,7 +107,7 @@ def test_language_and_startup_rows_have_columns_of_their_own(docs):
 def test_the_readme_gives_a_familys_precisions_side_by_side_and_comfyuis_int8_file(docs):
     names = "A new family, 1024x1024, Q4_K, fast", "Flux.1, 1024x1024, ComfyUI's int8 file"
     publish(docs, results(docs, *(measured("steps", name, 33.0, 100.0) for name in names)))
-    assert "| A new family, 1024x1024 |  | 0.33x the time |" in docs.read("README.md")
+    assert "| A new family, 1024x1024 |  | 0.33x |" in docs.read("README.md")
     assert "int8 file, without Sear | 0.33x the time |" in docs.read("README.md")
 
 
@@ -128,7 +128,12 @@ def test_the_incumbent_keeps_the_baseline_of_its_own_run(docs):
     publish(docs, results(docs, measured("flux", f"{FLUX}, strict", 40.0, 50.0)))
     assert docs.tables.count("| 450.0 |") == 1 and f"| {FLUX} | 450.0 | 100.0 | 4.50 |" in docs.tables
     assert "| with LoRAs | 900.0 |  |  |" in docs.tables
-    assert "ComfyUI-GGUF takes 4.5x" in docs.read("README.md")
+
+
+def test_the_readme_has_the_incumbent_beside_each_family(docs):
+    work = "Flux.1, 1024x1024, Q4_K, strict"
+    publish(docs, results(docs, measured("steps", work, 70.0, 100.0, incumbent_ms=450.0)))
+    assert re.search(r"^\| Flux.1, 1024x1024 \| 0.70x \|.*\| 4.50x \|$", docs.read("README.md"), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
