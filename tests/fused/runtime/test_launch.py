@@ -66,7 +66,7 @@ def test_the_portable_switch_leaves_only_a_geforce_cards_kernels(own, lowered, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemv", "fused_32", "int8"])
+@pytest.mark.parametrize("name", ["gemv", "fused_32", "gemv_int8"])
 def test_calls_that_need_different_variants_get_them(name):
     """Sizes of 1 and multiples of 16, aligned pointers and absent arguments each compile to their own code."""
     for n, shift, with_bias in [(32, 0, True), (32, 1, True), (21, 0, True), (1, 0, True), (32, 0, False)]:
