@@ -103,17 +103,24 @@ class _Suite:
         )  # fmt: skip
 
     def misses(self) -> Rows:
-        (model, row), sampler, runs = self._checked("fast"), self._work.sampler, []
-        for name, value in (("bound_for", lambda _: Bound(1e-9, 1e-9)), ("LEAST_TOKENS", math.inf)):
-            with mock.patch.object(int8_linear, name, value):
-                sampler.sample(model, 4)  # which tunes the exact layers
-                runs.append(sampler.run(model))
+        (model, row), sampler = self._checked("fast"), self._work.sampler
+
+        def run(setting: tuple[str, Any]) -> Run:
+            with mock.patch.object(int8_linear, *setting):
+                done = sampler.run(model)
             if int8.share_in_8_bits(model):
                 raise measure.WrongResult(f"{row.work}: layers ran in int8 although none may")
+            return done
+
+        sides = {"ours": ("bound_for", lambda _: Bound(1e-9, 1e-9)), "without": ("LEAST_TOKENS", math.inf)}
+        in_turn(run, sides, 1)  # which tunes the exact layers. A shorter run would try fewer of them
+        runs = in_turn(run, sides, 1 if self._job.miniature else 3)
+        ours, without = (statistics.median(each.whole_ms for each in own) for own in runs.values())
+        step_ms = statistics.median(each.step_ms for each in runs["without"])
         yield dataclasses.replace(
-            row, work=f"{row.work}, every layer misses", baseline="no layer tried", ours_ms=runs[0].whole_ms,
-            baseline_ms=runs[1].whole_ms, max_ratio=None, max_added_s=runs[1].step_ms / 1e3, share_in_int8=0.0,
-            ceiling_ms=(sampler.timed_steps + 1) * (row.ceiling_ms or 0), baseline_peak_gib=None,
+            row, work=f"{row.work}, every layer misses", baseline="no layer tried", ours_ms=ours, baseline_ms=without,
+            max_ratio=None, max_added_s=step_ms / 1e3, share_in_int8=0.0, baseline_peak_gib=None,
+            ceiling_ms=(sampler.timed_steps + 1) * (row.ceiling_ms or 0),
         )  # fmt: skip
 
     def in_chunks(self) -> Rows:

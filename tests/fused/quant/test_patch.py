@@ -5,9 +5,10 @@ import torch
 
 from comfy_sear.bench.weights import random_packed
 from comfy_sear.dispatch import Settings
+from comfy_sear.fused.quant.decode import decode
 from comfy_sear.gguf import BLOCK_TYPES
 from comfy_sear.ops import patch
-from support import DEVICE, HALVES, assert_triton_ran, error, noise, ops, oracle_decode
+from support import BONSAI_TYPES, DEVICE, HALVES, assert_triton_ran, error, noise, ops, oracle_decode
 from support.examples import MAKE
 
 KINDS = ["LoHa", "LoKr", "DoRA"]
@@ -18,7 +19,8 @@ def expected(call):
     wide = call._replace(
         **{k: v.cpu().double() for k, v in call._asdict().items() if k != "raw" and torch.is_tensor(v)}
     )
-    weight = oracle_decode(call.raw.cpu(), call.type_name).double()
+    raw, name = call.raw.cpu(), call.type_name
+    weight = (decode(raw, name, torch.float32) if name in BONSAI_TYPES else oracle_decode(raw, name)).double()
     change = torch.zeros_like(weight) if call.left is None else wide.left @ wide.right
     if call.second_left is not None:
         change = change * (wide.second_left @ wide.second_right)
