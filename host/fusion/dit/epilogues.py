@@ -75,10 +75,10 @@ def with_swiglu(steps: Steps, layers: Sequence[Any], x: Tensor) -> Tensor | None
 
     if len(layers) == 1:
         return with_whole_weight(steps, layers[0], x, halves)
-    if not _pairs_gain(x):
-        return None
     # Only a decoded weight outlasts the fetching of the next: all else may lie in a buffer that the host reuses.
     if not all(serves(steps, layer, x) and is_packed(layer.weight) and layer.bias is None for layer in layers):
+        return None
+    if not _pairs_gain(x):  # after `serves`, since torch.compile cannot trace this
         return None
     gate, value = (with_whole_weight(steps, layer, x, lambda rows, _: rows(ALL)) for layer in layers)
     return None if gate is None or value is None else _activated(steps, x, 0, gate, None, value)

@@ -11,6 +11,7 @@ from comfy_sear.bench import measure, models, weights
 from comfy_sear.bench.miniatures import MODELS
 from comfy_sear.bench.sampling import Sampler
 from comfy_sear.dispatch import DISPATCHER, Settings
+from comfy_sear.dispatch.backends import CUDA
 from comfy_sear.host.fusion import adapters, dit
 from comfy_sear.host.fusion.dit import families, trial
 from comfy_sear.host.load import diffusion
@@ -137,7 +138,10 @@ def test_an_unknown_model_passes_through():
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "LTX"])
-def test_fused_blocks_compile_without_a_graph_break(name):
+def test_fused_blocks_compile_without_a_graph_break(name, monkeypatch):
+    if not GPU:  # with one, this asks the driver
+        state = type(CUDA).state
+        monkeypatch.setattr(type(CUDA), "state", lambda *args: torch._dynamo.graph_break() or state(*args))
     stock = build(name)
     expected, ours, seen = step(stock, name), dit.fuse(stock), []
     model = stock.model.diffusion_model

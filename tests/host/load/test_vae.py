@@ -183,8 +183,8 @@ def test_through_the_server(server, family, known):
     assert error(pixels, expected) < (3e-2 if GPU and family != "h3" else 5e-3 if GPU else 1e-5)  # bf16, fp16, fp32
     used = new_work(before, report)
     assert used and fusion_states(report, last=1) == {"fused"}
-    if GPU:
-        assert_triton_ran(used)
+    if GPU:  # no attention kernel is for so few tokens
+        assert_triton_ran([op for op in used if op["op"] != "attention"])
 
 
 def test_the_loader_node_matches_the_stock_loader_and_survives_a_bad_file(server):
