@@ -10,10 +10,9 @@ from comfy_sear.fused.linear.int8_balance_triton import balance_
 from comfy_sear.fused.linear.int8_inputs import Activated, AddNorm
 from comfy_sear.fused.linear.int8_triton import quantize_input, read_noise
 from comfy_sear.fused.quant.decode import decode
-from comfy_sear.fused.token.experts import mixed
 from comfy_sear.fused.token.feed import fed
 from comfy_sear.fused.transformer.gated_add import GatedAdd
-from comfy_sear.ops import attention, experts, gated_add, patch, project, quantize
+from comfy_sear.ops import attention, gated_add, patch, project, quantize
 from support import DEVICE, error, int8, wgmma
 from support.attention import exact
 from support.examples import MAKE
@@ -96,15 +95,6 @@ def test_quantising():
     values, columns, kernel = normal(122_881, 3072), torch.ones(3072, device=DEVICE), quantize.OP.named("triton").kernel
     whole, end = (kernel(quantize.Quantize(rows, columns, "Q4_K")) for rows in (values, values[-4:]))
     assert torch.equal(whole[-4:], end) and error(decode(end, "Q4_K", torch.float32), values[-4:]) < 0.08
-
-
-@pytest.mark.parametrize("name, bound", [("triton.gemv", 1e-5), ("triton.gemv_int8", 2e-4)])
-def test_experts(name, bound):
-    call = experts.example(MAKE, ("Q4_K", "Q4_K", "Q6_K"), 1280, 8, 2048, 768)
-    call.scores[0, -1] = call.scores.max() + 0.5
-    before, expected = call.out.double(), mixed(call, torch.float64)
-    experts.OP.named(name).kernel(call)
-    assert error(call.out - before, expected) < bound
 
 
 def test_a_routers_rows():

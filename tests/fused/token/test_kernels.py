@@ -190,8 +190,9 @@ def test_append_for_a_layer_without_keys_of_its_own():
         ("triton.gemv_int8", ("Q4_0", "Q8_0", "Q5_0"), 37, 1, 64, 96),
         ("triton.gemv_int8", ("Q4_0", "Q8_0", "IQ4_NL"), 4, 3, 64, 32),
         *(
-            pytest.param(name, ("Q4_K", "Q4_K", "Q6_K"), 128, 8, 2048, 768, marks=ON_GPU)
+            pytest.param(name, ("Q4_K", "Q4_K", "Q6_K"), count, 8, 2048, 768, marks=ON_GPU)
             for name in ("triton.gemv", "triton.gemv_int8")
+            for count in (128, 1280)
         ),
     ],
 )
