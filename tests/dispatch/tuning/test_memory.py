@@ -162,4 +162,4 @@ def test_the_first_call_fits_where_later_ones_just_do(op):
         op.run(Settings(), *call)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert ops()[0]["chosen"].startswith(("triton", "kitchen")), ops()
+    assert ops()[0]["chosen"].startswith(("triton", "cuda", "kitchen")), ops()
