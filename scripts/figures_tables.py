@@ -1,4 +1,4 @@
-"""The full tables of docs/internals/benchmarks.md: one for each suite, and one for each flag."""
+"""The full tables of docs/internals/benchmarks.md: one for each suite, and one for ComfyUI-GGUF."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -38,10 +38,6 @@ def source(rows: list[Row]) -> str:
             where = ", and on ".join(dict.fromkeys(map(hardware, machines_of(own))))
             sentences.append(f"From `comfy-sear bench {suites}{flag}`, on {where}.")
     return "\n".join(sentences)
-
-
-def _unpublished(arguments: str) -> str:
-    return f"`comfy-sear bench {arguments}` has no published figures."
 
 
 def captioned(rows: list[Row], cells: Callable[[Row], Cells]) -> str:
@@ -129,19 +125,6 @@ def _incumbent(row: Row) -> Cells:
     }
 
 
-def _portable(rows: list[Row]) -> str:
-    ratios = {(row["suite"], row["work"]): number(row, "ratio", ".3f") for row in of_kind(rows, "default")}
-
-    def cells(row: Row) -> Cells:
-        timed = {
-            heading: text for heading, text in _timed(row).items() if heading in ("Work", "Baseline", "ms", "Ratio")
-        }
-        return {**timed, "Ratio with all kernels": ratios.get((row["suite"], row["work"]), "")}
-
-    own = of_kind(rows, "portable")
-    return captioned(own, cells) if own else _unpublished("--portable")
-
-
 def _machines(rows: list[Row]) -> str:
     def cells(machine: Row) -> Cells:
         runs = dict.fromkeys(f"`{row['suite']}{FLAGS[row['kind']]}`" for row in rows if row["machine"] == machine)
@@ -154,15 +137,31 @@ def _machines(rows: list[Row]) -> str:
 
 
 def _suite(rows: list[Row], suite: str) -> str:
-    layouts = {"language": _language, "lookup": _lookup, "startup": _startup}
-    own = of_kind(rows, "default", suite)
-    return captioned(own, layouts.get(suite, _timed)) if own else _unpublished(suite)
+    """A portable run's figure follows the one that it compares with."""
+    layout, compared = {
+        "language": (_language, "Tokens/s"),
+        "lookup": (_lookup, "Through the dispatcher, µs"),
+        "startup": (_startup, "Added, s"),
+    }.get(suite, (_timed, "Ratio"))
+    own, portable = of_kind(rows, "default", suite), of_kind(rows, "portable", suite)
+    figures = {row["work"]: layout(row)[compared] for row in portable}
+
+    def cells(row: Row) -> Cells:
+        line = {}
+        for heading, text in layout(row).items():
+            line[heading] = text
+            if heading == compared:
+                line["Portable"] = figures.get(row["work"], "")
+        return line
+
+    if not own:
+        return f"`comfy-sear bench {suite}` has no published figures."
+    return f"{table(map(cells, own))}\n\n{source(own + portable)}"
 
 
 def tables(rows: list[Row]) -> dict[str, str]:
     return {
         **{MARKS.get(suite, suite): _suite(rows, suite) for suite in SUITES},
         "machines": _machines(rows),
-        "portable": _portable(rows),
         "incumbent": captioned(of_kind(rows, "incumbent"), _incumbent),
     }

@@ -49,6 +49,7 @@ def test_an_edited_figure_is_put_back(docs, name):
 
 
 def test_a_new_row_reaches_every_page_with_its_machine_and_without_its_target(docs):
+    docs.drop("kind", "portable")
     before = docs.rows("default", "flux")
     earlier, later = (measured("flux", f"{FLUX}, strict", ms, 100.0, peak_gib=5.0) for ms in (555.0, 777.0))
     publish(docs, results(docs, earlier), results(docs, later))
@@ -88,14 +89,13 @@ def test_some_models_of_the_steps_suite_leave_the_others_rows(docs):
 
 
 def test_a_suite_that_has_not_been_run_says_so(docs):
-    lines = docs.read("docs/benchmarks.json").splitlines(keepends=True)
-    kept = "".join(line for line in lines if '"suite": "lookup"' not in line)
-    (docs.folder / "docs/benchmarks.json").write_text(kept, encoding="utf-8")
+    docs.drop("suite", "lookup")
     publish(docs)
     assert "`comfy-sear bench lookup` has no published figures." in docs.tables
 
 
 def test_language_and_startup_rows_have_columns_of_their_own(docs):
+    docs.drop("kind", "portable")
     text = measured("language", "Qwen3-8B, Q4_K, decode", 4.0, 2.0, tokens_per_s=250.0, gb_per_s=1234.0)
     first = measured("startup", "Flux.1 image and VAE, first run", 9000.0, 2000.0, cases=[{"kernels": 21}])
     publish(docs, results(docs, text, first))
@@ -116,8 +116,19 @@ def test_a_portable_run_stands_beside_the_default_one(docs):
     row, device = measured("vae", usual["work"], 30.0, 40.0, "stock"), {"name": f"{docs.gpu} (portable kernels)"}
     changed = publish(docs, results(docs, row, device=device, portable=True, finished=["vae"]))
     assert changed == {"docs/benchmarks.json", "docs/internals/benchmarks.md"}
-    assert f"| {usual['work']} | stock | 30.0 / 40.0 | 0.750 | {usual['ratio']:.3f} |" in docs.tables
-    assert re.search(f"`comfy-sear bench vae.* --portable`, on {docs.gpu} and Abacus .3 cores.", docs.tables)
+    lines = [line for line in docs.tables.splitlines() if "code, " in line]
+    assert lines[0].startswith(f"| {usual['work']} |") and f" | {usual['ratio']:.3f} | 0.750 | " in lines[0]
+    assert lines[1].split(" | ")[4] == ""
+    assert f"`comfy-sear bench vae --portable`, on {docs.gpu} and Abacus (3 cores)" in docs.tables
+
+
+def test_a_portable_run_of_text_or_of_a_first_image_gives_its_rate_or_its_wait(docs):
+    text, first = "Qwen3-8B, Q4_K, decode", "Flux.1 image and VAE, first run"
+    for ms, portable in ((4000.0, False), (5000.0, True)):
+        rate = measured("language", text, ms, 2.0, tokens_per_s=1e6 / ms)
+        wait = measured("startup", first, ms, 1000.0, cases=[{"kernels": 21}])
+        publish(docs, results(docs, rate, wait, portable=portable))
+    assert f"| {text} | 250 | 200 |" in docs.tables and f"| {first} | 4.0 | 1.0 | 3.0 | 4.0 | 21 |" in docs.tables
 
 
 def test_the_incumbent_keeps_the_baseline_of_its_own_run(docs):

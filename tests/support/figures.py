@@ -27,6 +27,11 @@ class Docs:
         rows = json.loads(self.read("docs/benchmarks.json"))["rows"]
         return [row for row in rows if (row["kind"], row["suite"]) == (kind, suite)]
 
+    def drop(self, field, value):
+        figures = json.loads(self.read("docs/benchmarks.json"))
+        figures["rows"] = [row for row in figures["rows"] if row[field] != value]
+        (self.folder / "docs/benchmarks.json").write_text(json.dumps(figures), encoding="utf-8")
+
     def publish(self, *results):
         """Standard output lists the files that changed."""
         paths = [self.folder / f"{index}.json" for index in range(len(results))]
