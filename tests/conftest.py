@@ -97,6 +97,7 @@ def module_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_dispatcher(monkeypatch, tmp_path):
     monkeypatch.setenv("SEAR_CACHE_DIR", str(tmp_path / "choices"))
+    monkeypatch.setattr(DISPATCHER, "_stores", {})  # pytest before 9.2 can hand out an earlier test's tmp_path again
     DISPATCHER.forget()
 
 
