@@ -133,6 +133,6 @@ def test_the_far_end_of_more_than_2_31_weights(name):
 
 @pytest.mark.gpu
 def test_the_far_end_of_a_merge_ten_times_as_large_as_wans():
-    args = x, raw, type_name, bias, down, up = arguments("Q4_K", 140, HALF, n=138_240, k=5120)
+    args = x, raw, type_name, bias, down, up, *_ = arguments("Q4_K", 140, HALF, n=138_240, k=5120)
     y = run("merge+cublas", args)[:, -64:]
     assert_within_policy(y, (x, raw[-64:], type_name, bias[-64:], down, up[-64:]), lossy=False)
